@@ -1,0 +1,1 @@
+"""For people: diagnosis, report, exports and live progress."""

@@ -1,0 +1,202 @@
+"""What the parts hand each other. A study stores these, so a change here is a change of its format."""
+
+import json
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Value = bool | int | float | str | list[str] | None
+Knobs = dict[str, Value]
+Verdict = Literal["better", "no_clear_gain", "none_feasible", "unfinished"]
+
+
+class Config(Struct, frozen=True):
+    """One way to launch one engine. Knobs have the names of its long flags."""
+
+    engine: str
+    knobs: Knobs
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.engine, self.knobs], sort_keys=True)
+
+
+class Finding(Struct, frozen=True):
+    cause: str
+    evidence: str
+    remedy: str
+    severity: Literal["error", "warning", "note"] = "error"
+    basis: Literal["seen", "suspected"] = "seen"
+
+
+class Percentiles(Struct, frozen=True):
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    mean: float | None = None
+
+
+class Telemetry(Struct, frozen=True, omit_defaults=True):
+    """Means over a probe's window. None where the GPU or the engine does not tell. Shares run from 0 to 1."""
+
+    gpu_busy: float | None = None
+    memory_busy: float | None = None
+    memory_used_gib: float | None = None
+    power_w: float | None = None
+    clock_share: float | None = None
+    throttled: list[str] = []
+    other_processes: int = 0
+    host_busy: float | None = None
+    running: float | None = None
+    waiting: float | None = None
+    kv_use: float | None = None
+    preemptions: float | None = None
+    prefix_hit_tokens: float | None = None
+    prompt_tokens: float | None = None
+
+
+class Probe(Struct, frozen=True):
+    """One replica measured at one load: users in a closed loop, else requests per second."""
+
+    load: float
+    output_tok_per_s: float = 0.0
+    ttft_ms: Percentiles = Percentiles()
+    tpot_ms: Percentiles = Percentiles()
+    e2e_ms: Percentiles = Percentiles()
+    # The statistics that the study judges, by name. A failed request counts as endless, and None means endless.
+    judged_ms: dict[str, float | None] = {}
+    requests_ok: int = 0
+    requests_failed: int = 0
+    output_tokens: int = 0
+    window_s: float = 0.0
+    overloaded: bool = False
+    errors: dict[str, int] = {}
+    notes: list[str] = []
+    telemetry: Telemetry = Telemetry()
+
+
+class Startup(Struct, frozen=True):
+    """What an engine said about itself while it started."""
+
+    seconds: float = 0.0
+    kv_cache_gib: float | None = None
+    kv_cache_tokens: int | None = None
+    context: int | None = None
+    # Knobs to which the engine gave a value of its own.
+    actual: Knobs = {}
+
+
+class Memory(Struct, frozen=True):
+    """An estimate of where one GPU's memory goes."""
+
+    total_gib: float
+    weights_gib: float
+    activations_gib: float
+    graphs_gib: float
+    runtime_gib: float
+    kv_cache_gib: float
+
+    @property
+    def overhead_gib(self) -> float:
+        return self.activations_gib + self.graphs_gib + self.runtime_gib
+
+    @property
+    def unused_gib(self) -> float:
+        return self.total_gib - self.weights_gib - self.overhead_gib - max(self.kv_cache_gib, 0)
+
+
+class Reference(Struct, frozen=True):
+    """The baseline's greedy continuations of real prompts, which candidates are held against."""
+
+    prompts: list[list[int]]
+    continuations: list[list[int]]
+    log_likelihoods: list[float] | None
+    own_disagreement: float | None
+
+
+class Quality(Struct, frozen=True):
+    method: Literal["log_likelihood", "greedy_agreement"]
+    distance: float
+    passed: bool
+
+
+class Trial(Struct):
+    """One launch of one configuration. Times are seconds on the budget's clock."""
+
+    number: int
+    config: Config
+    role: Literal["default", "candidate", "confirmation"]
+    # The knobs that the command names, which leaves out those at the engine's default.
+    flags: Knobs
+    gpus_per_replica: int
+    replicas: int
+    lossy: bool = False
+    state: Literal["running", "complete", "dropped", "failed"] = "running"
+    command: list[str] = []
+    devices: list[str] = []
+    started_s: float = 0.0
+    ended_s: float = 0.0
+    memory: Memory | None = None
+    startup: Startup | None = None
+    quality: Quality | None = None
+    probes: list[Probe] = []
+    best: Probe | None = None
+    score: float | None = None
+    bottleneck: str | None = None
+    failure: Finding | None = None
+    # A confirmation belongs to the search as it stood after this many trials.
+    after_trials: int | None = None
+
+    @property
+    def gpu_minutes(self) -> float:
+        return len(self.devices) * max(self.ended_s - self.started_s, 0) / 60
+
+
+class Gain(Struct, frozen=True):
+    """A ratio of scores, with its 95% confidence interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+
+class Outcome(Struct, frozen=True):
+    verdict: Verdict
+    reason: str
+    winner: int | None = None
+    gain: Gain | None = None
+
+
+class Installed(Struct, frozen=True):
+    """An engine as it was found. `environment` holds what its launches set, without secrets."""
+
+    executable: str
+    version: str
+    on_path: bool = True
+    environment: dict[str, str] = {}
+
+
+class Manifest(Struct):
+    """Everything about a study but its trials."""
+
+    format: int
+    autotune_version: str
+    created: str
+    spec: dict[str, Any]
+    model_revision: str | None
+    workload: str
+    workload_digest: str
+    device: str
+    gpus: int
+    driver: str | None
+    engines: dict[str, Installed]
+    context: int | None
+    # Each knob's values in the search, as `engine/knob`.
+    space: dict[str, list[Value]]
+    limits: str | None = None
+    reference: Reference | None = None
+    baseline: int | None = None
+    dropped_engines: dict[str, str] = {}
+    notes: list[str] = []
+    spent_s: float = 0.0
+    outcome: Outcome | None = None

@@ -1,0 +1,1 @@
+"""What is known before a launch: hardware, model, memory and roofline."""

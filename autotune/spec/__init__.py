@@ -1,0 +1,1 @@
+"""What the user asks for: study, search space, workload and limits."""

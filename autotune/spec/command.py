@@ -1,0 +1,87 @@
+"""Converts between a launch command as typed and its parts."""
+
+import re
+import shlex
+from dataclasses import dataclass
+
+from autotune.errors import InputError
+from autotune.records import Knobs
+from autotune.secrets import is_secret
+from autotune.spec.space import knob_name, knob_value
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_FLAG = re.compile(r"--?[A-Za-z]")
+_SHELL = re.compile(r"[|&;]+|\d?[<>].*")
+
+
+@dataclass(frozen=True)
+class Command:
+    """`NAME=value ... word word --flag value ...`, less its secrets, whose names are in `withheld`."""
+
+    environment: dict[str, str]
+    words: list[str]
+    flags: list[tuple[str, list[str]]]
+    withheld: list[str]
+
+    def __str__(self) -> str:
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        assignments += [f"{name}=" for name in self.withheld if not name.startswith("-")]
+        flags = [word for flag, values in self.flags for word in (flag, *values)]
+        flags += [name for name in self.withheld if name.startswith("-")]
+        return " ".join([*assignments, shlex.join([*self.words, *flags])])
+
+
+def parse_command(text: str) -> Command:
+    try:
+        tokens = shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", text))
+    except ValueError as error:
+        raise InputError(f"Cannot read the command: {str(error).lower()}. Check its quotes.") from None
+    if shell := next((token for token in tokens if _SHELL.fullmatch(token) and not token.endswith(">")), None):
+        raise InputError(f"The command holds {shell!r}, but no shell runs it. Give the engine's command alone.")
+    environment: dict[str, str] = {}
+    while tokens and ((match := _ASSIGNMENT.fullmatch(tokens[0])) or tokens[0] == "env"):
+        tokens.pop(0)
+        environment |= {match[1]: match[2]} if match else {}
+    words: list[str] = []
+    flags: list[tuple[str, list[str]]] = []
+    for token in tokens:
+        if _FLAG.match(token) and not (token == "-m" and len(words) == 1):
+            flag, equals, value = token.partition("=")
+            flags.append((flag, [value] if equals else []))
+        else:
+            (flags[-1][1] if flags else words).append(token)
+    return Command(
+        {name: value for name, value in environment.items() if not is_secret(name)},
+        words,
+        [(flag, values) for flag, values in flags if not is_secret(flag)],
+        [name for name in [*environment, *dict(flags)] if is_secret(name)],
+    )
+
+
+def flags_to_knobs(flags: list[tuple[str, list[str]]], aliases: dict[str, str]) -> Knobs:
+    knobs: Knobs = {}
+    for flag, values in flags:
+        if level := re.fullmatch(r"-O(\d)", flag):
+            flag, values = "-O", [level[1]]
+        head, dot, key = flag.partition(".")  # The keys of a JSON flag, as in -cc.mode, keep their spelling.
+        name = knob_name(head)
+        name = aliases.get(name, name) + dot + key
+        if values:
+            knobs[name] = knob_value(values[0]) if len(values) == 1 else values
+        else:
+            knobs[name.removeprefix("no-")] = not name.startswith("no-")
+    return knobs
+
+
+def knobs_to_argv(knobs: Knobs) -> list[str]:
+    argv: list[str] = []
+    for name, value in knobs.items():
+        if isinstance(value, bool):
+            argv.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            argv += [f"--{name}", *value]
+        elif isinstance(value, str) and value.startswith("-"):
+            argv.append(f"--{name}={value}")
+        elif value is not None:
+            argv += [f"--{name}", str(value)]
+    return argv

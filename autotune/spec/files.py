@@ -1,0 +1,120 @@
+"""Reads files as people save them: any BOM, any line ending, gzipped or not."""
+
+import codecs
+import gzip
+import io
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeVar, cast
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from autotune.errors import InputError, suggest
+
+MAX_SETTINGS_BYTES = 2**20
+MAX_DEPTH = 20
+MAX_NODES = 100_000
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@contextmanager
+def open_text(path: Path, what: str, errors: str = "strict") -> Iterator[IO[str]]:
+    try:
+        with path.expanduser().open("rb") as file:
+            stream = cast(io.BufferedReader, gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file)  # noqa: SIM115
+            yield io.TextIOWrapper(stream, _encoding(stream.peek(2**16), errors), errors)
+    except (OSError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read the {what} {path}: {reason}. Check the path.") from None
+    except UnicodeError:
+        raise InputError(f"The {what} {path} is not text in one encoding. Save it as UTF-8.") from None
+
+
+def _encoding(head: bytes, errors: str) -> str:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if head[1:2] == head[3:4] == b"\0":
+        return "utf-16-le"
+    try:
+        codecs.getincrementaldecoder("utf-8")(errors).decode(head)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8-sig"
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which YAML would let the last one win."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def read_settings(path: Path, what: str) -> dict[str, Any]:
+    """The mapping in a YAML or JSON file."""
+    with open_text(path, what) as file:
+        text = file.read(MAX_SETTINGS_BYTES + 1)
+    if len(text) > MAX_SETTINGS_BYTES:
+        raise InputError(f"The {what} {path} is over the limit of 1 MiB. Check that it is the right file.")
+    too_deep = InputError(f"The {what} {path} has over {MAX_DEPTH} levels or {MAX_NODES:,} values. Flatten it.")
+    try:
+        # JSON may be indented with tabs, which YAML forbids.
+        source = text.replace("\t", " ") if text.lstrip().startswith("{") else text
+        source = "\n".join(line.rstrip() for line in source.replace("\xa0", " ").split("\n"))
+        documents = [found for found in yaml.load_all(source, _Loader) if found is not None]
+    except RecursionError:
+        raise too_deep from None
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise InputError(f"{place}: {problem}. Write `key: value` lines, indented with spaces.") from None
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise InputError(f"The {what} {path} must hold one set of `key: value` lines.")
+    level: list[Any] = documents
+    for _ in range(MAX_DEPTH):
+        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if sum(map(len, nested)) > MAX_NODES:
+            raise too_deep
+        level = [child for children in nested for child in children]
+    if level:
+        raise too_deep
+    return {str(key): value for key, value in documents[0].items()}
+
+
+def field_names(settings: dict[Any, Any]) -> dict[str, Any]:
+    """`Input-Tokens`, `input tokens` and `--input-tokens` all name the field `input_tokens`."""
+    fields = {"_".join(str(key).lower().replace("-", " ").split()): value for key, value in settings.items()}
+    if len(fields) < len(settings):
+        raise InputError(f"One of these settings is given twice, in two spellings: {', '.join(map(str, settings))}.")
+    return fields
+
+
+def validate(model: type[Model], settings: dict[str, Any], source: object = None) -> Model:
+    """Build a pydantic model, turning its complaints into one plain message."""
+    prefix = f"{source}: " if source else ""
+    try:
+        return model.model_validate({key: value for key, value in field_names(settings).items() if value is not None})
+    except InputError as error:
+        raise InputError(f"{prefix}{error}") from None
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            name = ".".join(map(str, problem["loc"]))
+            if problem["type"] == "extra_forbidden":
+                problems.append(f"Unknown setting {name}. {suggest(name, model.model_fields)}")
+            elif problem["type"] == "missing":
+                problems.append(f"The setting {name} is missing. Add it.")
+            else:
+                problems.append(f"{name}: {problem['msg']}, not {problem['input']!r:.80}.")
+        raise InputError(prefix + " ".join(problems)) from None

@@ -1,0 +1,202 @@
+"""The settings of a study. A field has the name of its flag."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from autotune.errors import InputError
+from autotune.records import Knobs
+from autotune.spec.command import parse_command
+from autotune.spec.files import field_names, read_settings, validate
+from autotune.spec.limits import Statistic, format_limits, parse_limits, parse_seconds
+from autotune.spec.space import Knob, parse_pins, parse_space
+from autotune.spec.workload import PRESETS
+
+MAX_LOAD = 20_000
+NAME = re.compile(r"\w[\w.-]{0,99}")
+
+# Settings that may change when a study resumes: they do not alter what a trial measures.
+_ADJUSTABLE = {"budget", "trials", "name", "dir", "storage", "ray_address", "gpu_price", "stall_timeout", "engine_path"}
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _duration(value: object, info: ValidationInfo) -> str:
+    parse_seconds(value, str(info.field_name))
+    return str(value)
+
+
+Word = BeforeValidator(_lower)
+Duration = Annotated[str, BeforeValidator(_duration)]
+Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
+
+
+class TrafficSpec(BaseModel):
+    """The requests to send, and the limits that their latency must keep."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, hide_input_in_errors=True
+    )
+
+    workload: str = "chat"
+    input_tokens: Tokens | None = None
+    output_tokens: Tokens | None = None
+    arrivals: Annotated[Literal["closed", "poisson", "bursty", "trace"] | None, Word] = None
+    concurrency: Annotated[int, Field(ge=1, le=MAX_LOAD)] | None = None
+    rate: Annotated[float, Field(gt=0, le=MAX_LOAD)] | None = None
+    slo: str | None = None
+    tokenizer: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    probe_time: Duration | None = None
+    stall_timeout: Duration = "5m"
+
+    @field_validator("workload", mode="before")
+    @classmethod
+    def _workload(cls, value: object) -> str:
+        return str(_lower(value) if _lower(value) in list(PRESETS) else value)
+
+    @field_validator("slo", mode="before")
+    @classmethod
+    def _slo(cls, value: object) -> str | None:
+        if isinstance(value, dict):
+            value = [f"{name}={bound}" for name, bound in value.items()]
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value or "")
+        return format_limits(parse_limits(text)) or None
+
+    @model_validator(mode="after")
+    def _one_load(self) -> Self:
+        if self.concurrency and self.pattern != "closed":
+            raise InputError("A concurrency is a closed loop, and a rate or arrivals an open one. Give one of them.")
+        if self.rate and self.pattern == "closed":
+            raise InputError("A closed loop has a concurrency, not a rate. Use poisson, bursty or trace arrivals.")
+        return self
+
+    @property
+    def pattern(self) -> str:
+        return self.arrivals or ("poisson" if self.rate else "closed")
+
+    @property
+    def stall_s(self) -> float:
+        return parse_seconds(self.stall_timeout, "stall_timeout")
+
+
+class StudySpec(TrafficSpec):
+    model: Annotated[str, Field(min_length=1)]
+    revision: str | None = None
+    gpus: Annotated[int, Field(ge=0, le=4096)] | None = None
+    gpu_type: str | None = None
+    engine: list[str] = []
+    engine_path: list[str] = []
+    budget: Duration = "1h"
+    trials: Annotated[int, Field(ge=1)] | None = None
+    objective: Annotated[Literal["goodput", "throughput", "latency", "energy"], Word] = "goodput"
+    latency: str = "e2e_p50"
+    context: Tokens | None = None
+    baseline: str | None = None
+    set: Annotated[Knobs, BeforeValidator(parse_pins)] = {}
+    space: Annotated[dict[str, Knob], BeforeValidator(parse_space)] = {}
+    sampler: Annotated[Literal["guided", "tpe", "random", "grid"], Word] = "guided"
+    lossless: bool = False
+    quality_tolerance: Annotated[float, Field(ge=0)] = 0.05
+    gpu_price: Annotated[float, Field(gt=0)] | None = None
+    name: str | None = None
+    dir: Path = Path("runs")
+    storage: Annotated[str | None, Field(repr=False, exclude=True)] = None
+    ray_address: str | None = None
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _engines(cls, value: object) -> list[str]:
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        return list(dict.fromkeys(re.findall(r"[^\s,;]+", text.lower())))
+
+    @field_validator("engine_path", mode="before")
+    @classmethod
+    def _paths(cls, value: object) -> list[str]:
+        if isinstance(value, dict):
+            return [f"{_lower(name)}={path}" for name, path in value.items()]
+        return list(map(str, value if isinstance(value, list | tuple) else [value]))
+
+    @field_validator("latency")
+    @classmethod
+    def _latency(cls, value: str) -> str:
+        return Statistic.parse(value).name
+
+    @field_validator("baseline")
+    @classmethod
+    def _without_secrets(cls, value: str | None) -> str | None:
+        return value and str(parse_command(value))
+
+    @field_validator("name")
+    @classmethod
+    def _folder_name(cls, value: str | None) -> str | None:
+        if value is not None and not NAME.fullmatch(value):
+            raise InputError(f"name: {value!r} cannot name a folder. Use up to 100 letters, digits, dots and dashes.")
+        return value
+
+    @field_validator("storage")
+    @classmethod
+    def _database(cls, value: str | None) -> str | None:
+        if value is not None and not re.match(r"(postgres(ql)?(\+\w+)?|sqlite)://", value):
+            raise InputError("storage: give a URL such as postgresql://user@host/database.")
+        return value
+
+    @model_validator(mode="after")
+    def _objective_fits(self) -> Self:
+        has_load = bool(self.concurrency or self.rate)
+        if self.objective == "latency" and not has_load:
+            raise InputError("The latency objective needs the load to serve. Add --concurrency N or --rate R.")
+        if self.objective != "latency" and has_load:
+            raise InputError(
+                f"The {self.objective} objective searches for the load. Drop --concurrency and --rate, "
+                "or use --objective latency."
+            )
+        if self.objective == "throughput" and self.slo:
+            raise InputError("The throughput objective has no limits. Drop --slo, or use --objective goodput.")
+        return self
+
+    @classmethod
+    def from_file(cls, path: str | Path, **overrides: Any) -> Self:
+        """Read a study file. `overrides` win over it, and their pins are added to its own."""
+        settings = anchored(read_settings(Path(path), "study file"), Path(path).parent)
+        return validate(cls, merged(settings, overrides), path)
+
+    @property
+    def budget_s(self) -> float:
+        return parse_seconds(self.budget, "budget")
+
+    @property
+    def folder(self) -> Path:
+        """Without a name, each distinct study has a folder of its own, so the same command finds it again."""
+        digest = hashlib.sha256(json.dumps(identity(self.stored()), sort_keys=True).encode()).hexdigest()
+        slug = re.sub(r"[^a-z0-9.]+", "-", Path(self.model).name.lower()).strip("-.")[:60] or "study"
+        return self.dir.expanduser() / (self.name or f"{slug}-{digest[:6]}")
+
+    def stored(self) -> dict[str, Any]:
+        """The settings that differ from the defaults, so that a new setting leaves old studies as they are."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"dir"})
+
+
+def identity(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in stored.items() if name not in _ADJUSTABLE}
+
+
+def merged(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    pins = parse_pins(settings.get("set") or {}) | parse_pins(overrides.get("set") or {})
+    return settings | overrides | {"set": pins}
+
+
+def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Paths in a file count from that file's folder."""
+    settings = field_names(settings)
+    for name in ("workload", "space", "model", "tokenizer", "gpu_type"):
+        value = settings.get(name)
+        if isinstance(value, str) and value and _lower(value) not in list(PRESETS) and (folder / value).exists():
+            settings[name] = str((folder / value).resolve())
+    return settings

@@ -1,0 +1,122 @@
+"""What each kind of GPU can do, by its maker's data sheet."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from autotune.errors import InputError, suggest
+from autotune.spec.files import read_settings, validate
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+PCIE_GB_S = 32.0
+
+
+class Card(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    name: str
+    # What CUDA sees, which is less than the label says.
+    memory_gib: Positive
+    bandwidth_gb_s: Positive
+    # Dense 16-bit tensor speed.
+    tflops: Positive
+    capability: Annotated[float, Field(ge=0)]
+    # To another GPU, one way.
+    link_gb_s: Positive = PCIE_GB_S
+    # False where the speeds are a guess. Nothing is then ruled out.
+    known: bool = True
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.capability == 0
+
+    @property
+    def has_nvlink(self) -> bool:
+        return self.link_gb_s > 2 * PCIE_GB_S
+
+
+# name, the words that a spelling must hold, GiB, GB/s, TFLOPS, capability, link GB/s. The first match wins.
+_TABLE = [
+    ("T4", "t4", 14.56, 320, 65, 7.5, 16),
+    ("V100S-32GB", "v100s", 31.74, 1134, 130, 7.0, 16),
+    ("V100-PCIe-16GB", "v100 pcie 16", 15.77, 900, 112, 7.0, 16),
+    ("V100-PCIe-32GB", "v100 pcie", 31.74, 900, 112, 7.0, 16),
+    ("V100-16GB", "v100 16", 15.77, 900, 125, 7.0, 150),
+    ("V100-32GB", "v100", 31.74, 900, 125, 7.0, 150),
+    ("A10", "a10", 22.06, 600, 125, 8.6, 32),
+    ("A10G", "a10g", 22.06, 600, 70, 8.6, 32),
+    ("A30", "a30", 23.5, 933, 165, 8.0, 32),
+    ("A40", "a40", 44.34, 696, 150, 8.6, 32),
+    ("RTX A6000", "a6000", 47.4, 768, 155, 8.6, 32),
+    ("A100-PCIe-40GB", "a100 pcie 40", 39.49, 1555, 312, 8.0, 32),
+    ("A100-PCIe-80GB", "a100 pcie", 79.25, 1935, 312, 8.0, 32),
+    ("A100-40GB", "a100 40", 39.49, 1555, 312, 8.0, 300),
+    ("A100-80GB", "a100", 79.25, 2039, 312, 8.0, 300),
+    ("A800-80GB", "a800", 79.25, 2039, 312, 8.0, 200),
+    ("L4", "l4", 22.03, 300, 121, 8.9, 32),
+    ("L20", "l20", 44.39, 864, 119.5, 8.9, 32),
+    ("L40", "l40", 44.39, 864, 181, 8.9, 32),
+    ("L40S", "l40s", 44.39, 864, 362, 8.9, 32),
+    ("RTX 3090", "3090", 23.58, 936, 71, 8.6, 32),
+    ("RTX 4060 Laptop", "4060 laptop", 7.62, 256, 29, 8.9, 16),
+    ("RTX 4060", "4060", 7.62, 272, 30, 8.9, 16),
+    ("RTX 4090", "4090", 23.52, 1008, 165, 8.9, 32),
+    ("RTX 5090", "5090", 31.36, 1792, 210, 12.0, 64),
+    ("H20", "h20", 95.0, 4000, 148, 9.0, 450),
+    ("H100-PCIe", "h100 pcie", 79.19, 2000, 756, 9.0, 64),
+    ("H100-NVL", "h100 nvl", 93.1, 3900, 835, 9.0, 300),
+    ("H100", "h100", 79.19, 3350, 989, 9.0, 450),
+    ("H800", "h800", 79.19, 3350, 989, 9.0, 200),
+    ("H200", "h200", 139.81, 4800, 989, 9.0, 450),
+    ("B200", "b200", 178.35, 8000, 2250, 10.0, 900),
+]
+# These words mark another chip, so a spelling that holds one matches only a row that holds it too.
+_VARIANTS = {"laptop", "ti", "super", "mig"}
+
+
+def find_card(spelling: str) -> Card | None:
+    text = re.sub(r"(\d)gi?b\b", r"\1", spelling.lower().replace("_", " ").replace("mobile", "laptop"))
+    words = set(re.findall(r"[a-z0-9]+", re.sub(r"(rtx|sxm\d?|pcie|laptop)", r" \1 ", text)))
+    words |= {word.removesuffix("g") for word in words if re.fullmatch(r"\d+g", word)}
+    for name, needed, memory, bandwidth, tflops, capability, link in _TABLE:
+        if words >= set(needed.split()) >= words & _VARIANTS:
+            return Card(
+                name=name,
+                memory_gib=memory,
+                bandwidth_gb_s=bandwidth,
+                tflops=tflops,
+                capability=capability,
+                link_gb_s=link,
+            )
+    return None
+
+
+def card_of_type(gpu_type: str) -> Card:
+    """The card that `--gpu-type` names, or describes in a file."""
+    path = Path(gpu_type).expanduser()
+    if path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json"):
+        return validate(Card, read_settings(path, "GPU file"), path)
+    if card := find_card(gpu_type):
+        return card
+    raise InputError(
+        f"Unknown GPU type {gpu_type!r}. {suggest(gpu_type.upper(), (row[0] for row in _TABLE))} For another card, "
+        "give a YAML file with name, memory_gib, bandwidth_gb_s, tflops and capability."
+    )
+
+
+def guessed_card(name: str, memory_gib: float, capability: float) -> Card:
+    """Middling speeds for a GPU that is not in the table. The search corrects them from its first probe."""
+    return Card(name=name, memory_gib=memory_gib, bandwidth_gb_s=1000, tflops=150, capability=capability, known=False)
+
+
+def cpu_card(memory_gib: float, cores: int) -> Card:
+    return Card(
+        name="CPU",
+        memory_gib=memory_gib,
+        bandwidth_gb_s=min(8 * cores, 200),
+        tflops=0.05 * cores,
+        capability=0,
+        known=False,
+    )

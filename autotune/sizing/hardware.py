@@ -1,0 +1,219 @@
+"""The machine at hand, through NVML. No other module uses NVML."""
+
+import os
+import platform
+import re
+import resource
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pynvml
+
+from autotune.errors import AutotuneError
+from autotune.sizing.cards import PCIE_GB_S, Card, cpu_card, find_card, guessed_card
+
+GIB = 2**30
+# A desktop keeps a little memory in use. More than this share means that someone is working on the GPU.
+_IDLE_SHARE = 0.1
+NVLINK, SAME_SWITCH, SAME_NUMA_NODE, FAR = range(4)
+_THROTTLES = {
+    "power cap": pynvml.nvmlClocksThrottleReasonSwPowerCap,
+    "hardware slowdown": pynvml.nvmlClocksThrottleReasonHwSlowdown,
+    "power brake": pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown,
+    "heat": pynvml.nvmlClocksThrottleReasonSwThermalSlowdown | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown,
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int  # NVML counts in PCI order.
+    name: str
+    memory_gib: float
+    capability: float
+    used_gib: float = 0.0
+    busy: bool = False
+    cores: tuple[int, ...] = ()
+    # What CUDA_VISIBLE_DEVICES calls it: its index, or the UUID of a MIG slice.
+    cuda_name: str = ""
+
+
+@dataclass(frozen=True)
+class Machine:
+    host: str
+    cores: tuple[int, ...]
+    ram_gib: float
+    shm_free_gib: float
+    open_files: int
+    gpus: list[Gpu] = field(default_factory=list)
+    distances: dict[tuple[int, int], int] = field(default_factory=dict)
+    driver: str | None = None
+    cuda: tuple[int, int] | None = None
+    wsl: bool = False
+
+    def card(self, gpu: Gpu | None) -> Card:
+        if gpu is None:
+            return cpu_card(self.ram_gib, len(self.cores))
+        card = None if gpu.cuda_name.startswith("MIG") else find_card(gpu.name)
+        card = card or guessed_card(gpu.name, gpu.memory_gib, gpu.capability)
+        on_pcie = bool(self.distances) and NVLINK not in self.distances.values()
+        link = min(card.link_gb_s, 2 * PCIE_GB_S) if on_pcie else card.link_gb_s
+        return card.model_copy(update={"memory_gib": gpu.memory_gib, "capability": gpu.capability, "link_gb_s": link})
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One GPU at one moment. WSL2, vGPU and MIG leave fields out."""
+
+    busy: float | None
+    memory_busy: float | None
+    used_gib: float | None
+    power_w: float | None
+    clock_share: float | None
+    throttled: list[str]
+    pids: list[int]
+
+
+def survey(environment: Mapping[str, str] = os.environ) -> Machine:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves visible, and the host around them."""
+    host: dict[str, Any] = {
+        "host": platform.node(),
+        "cores": tuple(sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))),
+        "ram_gib": psutil.virtual_memory().total / GIB,
+        "shm_free_gib": shutil.disk_usage("/dev/shm").free / GIB if Path("/dev/shm").is_dir() else 0.0,
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        "wsl": "microsoft" in platform.release().lower(),
+    }
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible.strip() in ("", "-1", "NoDevFiles"):
+        return Machine(**host)
+    try:
+        with _nvml():
+            handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            gpus = _visible_gpus(handles, visible)
+            pairs = [(a.index, b.index) for a in gpus for b in gpus if a.index != b.index]
+            cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
+            return Machine(
+                **host,
+                gpus=gpus,
+                distances={(a, b): _distance(handles[a], handles[b]) for a, b in pairs},
+                driver=pynvml.nvmlSystemGetDriverVersion(),
+                cuda=cuda and (cuda // 1000, cuda % 1000 // 10),
+            )
+    except pynvml.NVMLError as error:
+        absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        if error.value in absent and not has_nvidia_hardware():
+            return Machine(**host)
+        raise AutotuneError(
+            f"This machine has an NVIDIA GPU, but NVML fails: {error}. Check nvidia-smi, reboot after a driver "
+            "update, or give the container --gpus all. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES=''."
+        ) from None
+
+
+def has_nvidia_hardware(root: Path = Path("/")) -> bool:
+    if any(root.glob("dev/nvidia[0-9]*")):
+        return True
+    devices = root.glob("sys/bus/pci/devices/*")
+    return any((d / "vendor").read_text().strip() == "0x10de" and (d / "class").read_text()[:4] == "0x03" for d in devices)
+
+
+def read_gpus(indices: Sequence[int]) -> list[Reading]:
+    if not indices:
+        return []
+    try:
+        with _nvml():
+            return [_reading(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in indices]
+    except pynvml.NVMLError:
+        return []
+
+
+@contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()  # NVML counts these calls, so they nest.
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _optional(query: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _visible_gpus(handles: list[Any], visible: str | None) -> list[Gpu]:
+    if visible is None:
+        return [_gpu(index, handle, handle, str(index)) for index, handle in enumerate(handles)]
+    uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+    gpus: dict[int, Gpu] = {}
+    for name in map(str.strip, visible.split(",")):
+        if name.startswith("MIG-"):
+            piece = pynvml.nvmlDeviceGetHandleByUUID(name)
+            index = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(piece))
+            return [_gpu(index, handles[index], piece, name)]  # A CUDA process sees one slice.
+        found = [i for i, uuid in enumerate(uuids) if name == str(i) or (re.match("GPU-.", name) and uuid.startswith(name))]
+        if not found:
+            break  # CUDA also stops at the first entry that names no GPU.
+        gpus[found[0]] = _gpu(found[0], handles[found[0]], handles[found[0]], str(found[0]))
+    if handles and not gpus:
+        raise AutotuneError(f"CUDA_VISIBLE_DEVICES={visible} names none of the {len(handles)} GPUs here. Correct it.")
+    return sorted(gpus.values(), key=lambda gpu: gpu.index)
+
+
+def _memory_gib(handle: Any) -> tuple[float, float] | None:
+    """The memory that CUDA can have, and the part of it in use. Only version 2 tells the driver's own apart."""
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    memory = memory or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return None if memory is None else ((memory.total - getattr(memory, "reserved", 0)) / GIB, memory.used / GIB)
+
+
+def _gpu(index: int, handle: Any, piece: Any, cuda_name: str) -> Gpu:
+    # A GPU that shares the host's memory reports none of its own.
+    total, used = _memory_gib(piece) or (psutil.virtual_memory().total / GIB, 0.0)
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    words = _optional(pynvml.nvmlDeviceGetCpuAffinity, handle, ((os.cpu_count() or 1) + 63) // 64) or []
+    working = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, piece) or []
+    return Gpu(
+        index=index,
+        name=pynvml.nvmlDeviceGetName(piece),
+        memory_gib=total,
+        capability=major + minor / 10,
+        used_gib=used,
+        busy=used > max(_IDLE_SHARE * total, 1.5) or any((p.usedGpuMemory or 0) > GIB / 4 for p in working),
+        cores=tuple(64 * place + bit for place, word in enumerate(words) for bit in range(64) if word >> bit & 1),
+        cuda_name=cuda_name,
+    )
+
+
+def _distance(one: Any, other: Any) -> int:
+    link = _optional(pynvml.nvmlDeviceGetP2PStatus, one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    if link == pynvml.NVML_P2P_STATUS_OK:
+        return NVLINK
+    level = _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, one, other)
+    if level is None or level > pynvml.NVML_TOPOLOGY_NODE:
+        return FAR
+    return SAME_SWITCH if level <= pynvml.NVML_TOPOLOGY_MULTIPLE else SAME_NUMA_NODE
+
+
+def _reading(handle: Any) -> Reading:
+    use = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    memory = _memory_gib(handle)
+    power_mw = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
+    clock = _optional(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM)
+    top_clock = _optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM)
+    reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    return Reading(
+        busy=None if use is None else use.gpu / 100,
+        memory_busy=None if use is None else use.memory / 100,
+        used_gib=None if memory is None else memory[1],
+        power_w=None if power_mw is None else power_mw / 1000,
+        clock_share=clock / top_clock if clock and top_clock else None,
+        throttled=[name for name, bits in _THROTTLES.items() if reasons & bits],
+        pids=[process.pid for process in _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []],
+    )

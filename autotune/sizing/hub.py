@@ -1,0 +1,138 @@
+"""A model's files: in a folder, or on the Hugging Face hub at a pinned revision."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import AutotuneError, InputError
+from autotune.sizing.model import Model, read_model
+from autotune.spec.files import open_text
+
+_TIMEOUT_S = 10
+_NEVER_LOADED = ["original/*", "onnx/*", "metal/*", "*.gguf", "*.onnx", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.pth"]
+_BITS = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class Source:
+    """`name` is a hub id with its commit in `revision`, or a folder's absolute path."""
+
+    name: str
+    revision: str | None = None
+    checkpoint_bytes: int | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self.name.startswith("/")
+
+
+def locate(name: str, revision: str | None = None) -> Source:
+    path = Path(name).expanduser()
+    if path.is_file() and path.name == "config.json":
+        path = path.parent
+    if path.is_dir():
+        shards = [file for file in path.glob("*.safetensors") if not file.name.startswith("consolidated")]
+        size = sum(file.stat().st_size for file in shards if file.exists())
+        return Source(str(path.absolute()), None, size or None)
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"The model {name} is neither a folder nor a hub id such as Qwen/Qwen3-8B. Check the path.")
+    from huggingface_hub import HfApi, try_to_load_from_cache
+
+    try:
+        with _hub_errors(name):
+            info = HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_S)
+    except AutotuneError:
+        if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return Source(name, Path(cached).parent.name, locate(cached).checkpoint_bytes)
+        raise
+    counts = info.safetensors.parameters if info.safetensors else {}
+    # The hub counts packed weights as if unpacked, so only floating-point tensors give a size.
+    plain = all("F" in dtype for dtype in counts)
+    size = sum(count * int(_BITS.findall(dtype)[0]) // 8 for dtype, count in counts.items()) if plain else 0
+    return Source(name, info.sha, size or None)
+
+
+def fetch(source: Source, filename: str) -> Path | None:
+    """One small file of the model, or None if it has none by that name."""
+    if source.is_local:
+        return path if (path := Path(source.name, filename)).is_file() else None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    with _hub_errors(source.name), suppress(EntryNotFoundError):
+        return Path(hf_hub_download(source.name, filename, revision=source.revision))
+    return None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with open_text(path, "model file") as file:
+            settings = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Fetch it again from the model's repository.") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold a JSON object. Fetch it again from the model's repository.")
+    return settings
+
+
+def describe(source: Source) -> Model:
+    if (path := fetch(source, "config.json")) is None:
+        raise InputError(f"{source.name} has no config.json. Give a model in the Hugging Face format.")
+    return read_model(read_json(path), source.checkpoint_bytes)
+
+
+def download(source: Source) -> str:
+    """The folder that holds the weights, fetched first if this machine lacks them."""
+    if source.is_local:
+        return source.name
+    from huggingface_hub import HfApi, constants, snapshot_download, try_to_load_from_cache
+
+    try:
+        with _hub_errors(source.name):
+            info = HfApi().model_info(source.name, revision=source.revision, files_metadata=True, timeout=_TIMEOUT_S)
+    except AutotuneError:
+        cached = try_to_load_from_cache(source.name, "config.json", revision=source.revision)
+        if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
+            return str(Path(cached).parent)
+        raise
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    has_shards = any(fnmatch(name, "model*.safetensors") for name in sizes)
+    skipped = _NEVER_LOADED + (["*.bin", "*.pt"] if has_shards else [])
+    wanted = [name for name in sizes if not any(fnmatch(name, pattern) for pattern in skipped)]
+    missing = [name for name in wanted if not try_to_load_from_cache(source.name, name, revision=source.revision)]
+    cache = Path(constants.HF_HUB_CACHE)
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    if (needed := sum(sizes[name] for name in missing)) > free:
+        raise AutotuneError(
+            f"{source.name} needs {needed / 1e9:.1f} GB more in {cache}, which has {free / 1e9:.1f} GB free. "
+            "Make room, or point HF_HOME at a larger disk."
+        )
+    with _hub_errors(source.name):
+        return str(snapshot_download(source.name, revision=source.revision, ignore_patterns=skipped))
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise AutotuneError(f"{name} is gated. Accept its licence on the hub, and set HF_TOKEN.") from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{name} has no such revision. Check --revision.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"The model {name} is neither a folder nor on the hub. Check the spelling, or set HF_TOKEN if it is private."
+        ) from None
+    except Exception as error:  # noqa: BLE001  The hub's HTTP library, and so its errors, change between releases.
+        raise AutotuneError(
+            f"Cannot get {name} from the hub: {str(error).strip().partition(chr(10))[0]}. "
+            "Check the name, the network and HF_TOKEN, or give the model as a folder."
+        ) from None

@@ -1,0 +1,108 @@
+"""Bytes on one GPU. Each engine adds these up under its own meaning of its memory fraction."""
+
+import math
+from dataclasses import dataclass
+
+from autotune.sizing.model import Model
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What an engine's knobs amount to, in terms that hold for every engine."""
+
+    tp: int
+    batch: int
+    token_budget: int
+    context: int
+    dtype: str
+    pp: int = 1
+    dp: int = 1
+    expert_parallel: bool = False
+    kv_dtype: str = "auto"
+    # Set only if the engine quantizes the weights as it loads them.
+    weight_bits: float | None = None
+    # The largest batch that runs as a CUDA graph; 0 in eager mode.
+    graph_batch: int = 0
+    prefix_cache: bool = True
+    speculative: bool = False
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def kv_bytes(self) -> float:
+        if self.kv_dtype in ("auto", "float16", "bfloat16", "bf16"):
+            return self.value_bytes
+        return 0.5 if any(mark in self.kv_dtype for mark in ("int4", "fp4", "4bit", "3bit", "turbo")) else 1
+
+
+def bytes_per_weight(model: Model, shape: Shape) -> tuple[float, float]:
+    """In the dense layers, and in the routed experts."""
+    stored = model.quantization
+    size = (stored.bits if stored else shape.weight_bits or 8 * shape.value_bytes) / 8
+    return shape.value_bytes if stored and stored.experts_only else size, size
+
+
+def weights_gib(model: Model, shape: Shape) -> float:
+    dense, experts = bytes_per_weight(model, shape)
+    layers = model.dense * dense + model.experts * experts
+    tables = model.embedding * shape.value_bytes * (1 if model.tied or shape.pp > 1 else 2)
+    if model.checkpoint_bytes and not model.known:
+        stored_bytes = 4 if model.dtype == "float32" else 2
+        scale = 1 if model.quantization else dense / stored_bytes
+        return model.checkpoint_bytes * scale / (shape.tp * shape.pp) / GIB
+    stage = math.ceil(model.layers / shape.pp) / model.layers
+    return (layers * stage + tables + model.encoders * shape.value_bytes) / shape.tp / GIB
+
+
+def sequence_gib(model: Model, shape: Shape, tokens: float) -> float:
+    """The cache that one sequence of this length takes. KV heads are copied once there are more GPUs than heads."""
+    numbers = sum(
+        group.layers * max(group.kv_heads / shape.tp, 1) * group.width * min(tokens, group.window or tokens)
+        for group in model.attention
+    )
+    return max(numbers * shape.kv_bytes + model.state * shape.value_bytes / shape.tp, 1) / shape.pp / GIB
+
+
+def cache_tokens(model: Model, shape: Shape, kv_cache_gib: float) -> int:
+    """The tokens that a cache holds as sequences of the full context."""
+    return int(max(kv_cache_gib, 0) / sequence_gib(model, shape, shape.context) * shape.context)
+
+
+def forward_gib(model: Model, shape: Shape, tokens: int) -> float:
+    """The peak inside one layer: the MLP's gate, up and product, beside a few copies of the hidden state."""
+    return tokens * (3 * model.mlp_width / shape.tp + 4 * model.hidden) * shape.value_bytes / GIB
+
+
+def graphs_gib(model: Model, shape: Shape) -> float:
+    """A graph for each captured size records every layer's kernels: about 0.4 MiB a layer, twice that with experts."""
+    if not shape.graph_batch:
+        return 0.0
+    sizes = 3 + min(shape.graph_batch, 256) / 8 + max(shape.graph_batch - 256, 0) / 16
+    return 0.1 + sizes * model.layers / shape.pp * (0.8 if model.expert_count else 0.4) / 1024
+
+
+def indivisible(model: Model, shape: Shape) -> str | None:
+    """Why the model cannot be cut this way, if it cannot."""
+    tp = shape.tp
+    if model.heads % tp:
+        return f"{model.heads} attention heads do not divide by tensor parallel size {tp}"
+    for group in model.attention:
+        if group.kv_heads % tp and tp % group.kv_heads:
+            return f"{group.kv_heads} KV heads can be neither split nor copied over tensor parallel size {tp}"
+    if shape.pp > model.layers:
+        return f"{model.layers} layers cannot fill {shape.pp} pipeline stages"
+    if shape.expert_parallel and not model.expert_count:
+        return "expert parallelism needs a model with experts"
+    block = model.quantization and model.quantization.block
+    width = model.expert_width or model.mlp_width
+    if block and tp > 1 and not shape.expert_parallel and width % block == 0 and width % (tp * block):
+        return f"an MLP width of {width} over {tp} GPUs does not divide into quantization blocks of {block}"
+    return None

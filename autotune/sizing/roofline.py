@@ -1,0 +1,135 @@
+"""How fast a launch can be: hard ceilings, and an estimate of its whole load curve."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.sizing.cards import Card
+from autotune.sizing.memory import GIB, Shape, bytes_per_weight, sequence_gib
+from autotune.sizing.model import Model
+
+Floats = NDArray[np.float64]
+PARTS = ("weights", "kv_cache", "compute", "interconnect", "host")
+
+# The shares of the data sheet's figures that good kernels reach. The search corrects each part from its probes.
+_BANDWIDTH = 0.8
+_COMPUTE = 0.6
+_COMPUTE_8_BIT = 1.5  # Twice the tensor speed, less the cost of scaling.
+_LINK = 0.6
+# Whatever its size, a layer runs a dozen small kernels, and in eager mode the host must launch each of them.
+_LAYER_S = 35e-6
+_EAGER_LAYER_S = 450e-6
+_SEQUENCE_S = 8e-6  # Scheduling, sampling and streaming for one sequence in one step.
+_NVLINK_LATENCY_S = 6e-6
+_PCIE_LATENCY_S = 20e-6
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """A workload's mean request, and the share of its prompt that a prefix cache would hold."""
+
+    input_tokens: float
+    output_tokens: float
+    shared: float = 0.0
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Estimates for one replica at each of several concurrencies."""
+
+    output_tok_per_s: Floats
+    tpot_ms: Floats
+    ttft_ms: Floats
+    # For each concurrency, the share of TPOT that each of PARTS takes.
+    shares: Floats
+
+
+def max_decode_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
+    """One stream must read every weight that it uses for each token. Pipeline stages take turns, so only TP helps."""
+    return float(shape.tp * card.bandwidth_gb_s * 1e9 / _weights_read(model, shape, np.ones(1))[0])
+
+
+def max_prefill_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
+    flops = card.tflops * 1e12 * (2 if _in_8_bits(model, card, shape) else 1)
+    return shape.gpus * flops / (2 * (model.dense + model.experts * model.active_share))
+
+
+def max_link_tok_per_s(model: Model, card: Card, shape: Shape) -> float | None:
+    return card.link_gb_s * 1e9 / _link_bytes(model, shape) if shape.tp > 1 else None
+
+
+def load_curve(model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cache_gib: float, users: Floats) -> Curve:
+    """A closed loop under continuous batching: some steps only decode, and the others also carry a prefill chunk."""
+    cached = lengths.input_tokens * lengths.shared if shape.prefix_cache else 0
+    prompt, output = max(lengths.input_tokens - cached, 1), lengths.output_tokens
+    context = lengths.input_tokens + output / 2
+    per_rank = np.maximum(users / shape.dp, 1)
+    room = max(kv_cache_gib / sequence_gib(model, shape, prompt + output), 1)
+    # A step's token budget must cover the decodes, and the prompts that replace finished requests.
+    fed = max(shape.token_budget * output / (prompt + output), 1)
+    running = np.minimum(per_rank, min(shape.batch, room, fed))
+    batch = np.maximum(running / shape.pp, 1)
+
+    free_budget = np.maximum(shape.token_budget - batch, 1)
+    chunk = np.minimum(free_budget, prompt)
+    decode = _step(model, card, shape, batch, context, 0 * batch, 0)
+    mixed = _step(model, card, shape, batch, context, chunk, lengths.input_tokens)
+    # A request's own prefill comes before its first token, so only the others' slow it down.
+    mixed_share = np.minimum((running - 1) / shape.pp * prompt / output / chunk, 1)
+    parts = (1 - mixed_share) * decode + mixed_share * mixed
+    tpot = parts.sum(axis=0) * shape.pp
+
+    # Requests that finish together come back together, and wait for as much of each other as a step can hold.
+    wave = np.minimum(free_budget, prompt * np.sqrt(batch))
+    wave_s = _step(model, card, shape, batch, context, wave, lengths.input_tokens).sum(axis=0)
+    prefill = wave_s * (np.maximum(prompt / wave, 1) + shape.pp - 1 / running)
+    served = prefill + (output - 1) * tpot
+    waiting = served * (per_rank / running - 1)
+    return Curve(users * output / (served + waiting), 1e3 * tpot, 1e3 * (prefill + waiting), (parts / parts.sum(axis=0)).T)
+
+
+def _in_8_bits(model: Model, card: Card, shape: Shape) -> bool:
+    bits = model.quantization.activation_bits if model.quantization else shape.weight_bits
+    return bits == 8 and card.capability >= 8.9
+
+
+def _weights_read(model: Model, shape: Shape, tokens: Floats) -> Floats:
+    dense, experts = bytes_per_weight(model, shape)
+    touched = 1 - (1 - model.active_share) ** tokens
+    return model.dense * dense + model.experts * experts * touched + model.embedding * shape.value_bytes
+
+
+def _link_bytes(model: Model, shape: Shape) -> float:
+    """Two ring all-reduces a layer, for one token."""
+    return 2 * model.layers * model.hidden * shape.value_bytes * 2 * (shape.tp - 1) / shape.tp
+
+
+def _step(model: Model, card: Card, shape: Shape, batch: Floats, context: float, chunk: Floats, prompt: float) -> Floats:
+    """The seconds that each of PARTS takes in one step of one pipeline stage."""
+    tokens = batch + chunk
+    bandwidth = card.bandwidth_gb_s * 1e9 * _BANDWIDTH
+    flops = card.tflops * 1e12 * _COMPUTE * shape.tp * 2 / shape.value_bytes
+    reading = _weights_read(model, shape, tokens) / shape.tp / bandwidth
+    multiplying = 2 * (tokens * (model.dense + model.experts * model.active_share) + batch * model.embedding)
+    multiplying /= flops * (_COMPUTE_8_BIT if _in_8_bits(model, card, shape) else 1)
+    # Reading weights and multiplying by them overlap, though not perfectly.
+    both = np.hypot(reading, multiplying)
+    attended = sum(group.layers * min(prompt / 2, group.window or prompt) for group in model.attention)
+    attending = 4 * chunk * attended * model.heads * model.head_dim / flops
+    # Norms, activations and residuals pass each token's hidden state through memory, on every GPU.
+    passing = tokens * model.layers * (10 * model.hidden + 4 * model.mlp_width / shape.tp) * shape.value_bytes / bandwidth
+    kv = batch * sequence_gib(model, shape, context) * shape.pp * GIB / bandwidth
+
+    hops = np.log2(shape.tp)
+    # Over PCIe, larger groups share switches and cross sockets.
+    link = card.link_gb_s * 1e9 * _LINK / (1 if card.has_nvlink else max(shape.tp / 2, 1))
+    latency = 2 * model.layers * hops * (_NVLINK_LATENCY_S if card.has_nvlink else _PCIE_LATENCY_S)
+    talking = latency + tokens * _link_bytes(model, shape) / link
+
+    on_gpu = [reading**2 / both, kv, multiplying**2 / both + attending + passing, talking]
+    fixed = model.layers * _LAYER_S + batch * _SEQUENCE_S
+    # The host launches kernels while the GPU works, so only the excess shows.
+    busy = sum(on_gpu) + fixed
+    launching = np.where(batch > shape.graph_batch, np.hypot(model.layers * _EAGER_LAYER_S, busy) - busy, 0)
+    return np.stack([*on_gpu, fixed + launching]) / shape.pp

@@ -82,7 +82,9 @@ def survey(environment: Mapping[str, str] = os.environ) -> Machine:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves visible, and the host around them."""
     host: dict[str, Any] = {
         "host": platform.node(),
-        "cores": tuple(sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))),
+        "cores": tuple(
+            sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+        ),
         "ram_gib": psutil.virtual_memory().total / GIB,
         "shm_free_gib": shutil.disk_usage("/dev/shm").free / GIB if Path("/dev/shm").is_dir() else 0.0,
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
@@ -118,7 +120,9 @@ def has_nvidia_hardware(root: Path = Path("/")) -> bool:
     if any(root.glob("dev/nvidia[0-9]*")):
         return True
     devices = root.glob("sys/bus/pci/devices/*")
-    return any((d / "vendor").read_text().strip() == "0x10de" and (d / "class").read_text()[:4] == "0x03" for d in devices)
+    return any(
+        (d / "vendor").read_text().strip() == "0x10de" and (d / "class").read_text()[:4] == "0x03" for d in devices
+    )
 
 
 def read_gpus(indices: Sequence[int]) -> list[Reading]:
@@ -157,7 +161,9 @@ def _visible_gpus(handles: list[Any], visible: str | None) -> list[Gpu]:
             piece = pynvml.nvmlDeviceGetHandleByUUID(name)
             index = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(piece))
             return [_gpu(index, handles[index], piece, name)]  # A CUDA process sees one slice.
-        found = [i for i, uuid in enumerate(uuids) if name == str(i) or (re.match("GPU-.", name) and uuid.startswith(name))]
+        found = [
+            i for i, uuid in enumerate(uuids) if name == str(i) or (re.match("GPU-.", name) and uuid.startswith(name))
+        ]
         if not found:
             break  # CUDA also stops at the first entry that names no GPU.
         gpus[found[0]] = _gpu(found[0], handles[found[0]], handles[found[0]], str(found[0]))

@@ -15,7 +15,18 @@ from autotune.sizing.model import Model, read_model
 from autotune.spec.files import open_text
 
 _TIMEOUT_S = 10
-_NEVER_LOADED = ["original/*", "onnx/*", "metal/*", "*.gguf", "*.onnx", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.pth"]
+_NEVER_LOADED = [
+    "original/*",
+    "onnx/*",
+    "metal/*",
+    "*.gguf",
+    "*.onnx",
+    "*.h5",
+    "*.msgpack",
+    "*.ot",
+    "*.tflite",
+    "*.pth",
+]
 _BITS = re.compile(r"\d+")
 
 
@@ -129,7 +140,7 @@ def _hub_errors(name: str) -> Iterator[None]:
         raise InputError(f"{name} has no such revision. Check --revision.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
-            f"The model {name} is neither a folder nor on the hub. Check the spelling, or set HF_TOKEN if it is private."
+            f"The model {name} is neither a folder nor on the hub. Check it, or set HF_TOKEN if it is private."
         ) from None
     except Exception as error:  # noqa: BLE001  The hub's HTTP library, and so its errors, change between releases.
         raise AutotuneError(

@@ -204,7 +204,11 @@ def _encoder_parameters(settings: object) -> float:
         return 0
     number = _Config(settings).number
     hidden = number("embed_dim", "hidden_size", "width")
-    return number("num_hidden_layers", "depth", "layers") * hidden * (4 * hidden + 2 * (number("intermediate_size") or 4 * hidden))
+    return (
+        number("num_hidden_layers", "depth", "layers")
+        * hidden
+        * (4 * hidden + 2 * (number("intermediate_size") or 4 * hidden))
+    )
 
 
 def _quantization(settings: object) -> Quantization | None:
@@ -221,7 +225,11 @@ def _quantization(settings: object) -> Quantization | None:
     if "fp8" in algorithm:
         block = settings.get("weight_block_size")
         return Quantization(method, 8, block[0] if isinstance(block, list) and block else None, activation_bits=8)
-    bits = number("bits", "num_bits", "w_bit") or 4 * bool(settings.get("load_in_4bit")) or 8 * bool(settings.get("load_in_8bit"))
+    bits = (
+        number("bits", "num_bits", "w_bit")
+        or 4 * bool(settings.get("load_in_4bit"))
+        or 8 * bool(settings.get("load_in_8bit"))
+    )
     group = number("group_size", "q_group_size")
     if not bits:
         return None

@@ -86,7 +86,9 @@ def load_curve(model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cach
     prefill = wave_s * (np.maximum(prompt / wave, 1) + shape.pp - 1 / running)
     served = prefill + (output - 1) * tpot
     waiting = served * (per_rank / running - 1)
-    return Curve(users * output / (served + waiting), 1e3 * tpot, 1e3 * (prefill + waiting), (parts / parts.sum(axis=0)).T)
+    return Curve(
+        users * output / (served + waiting), 1e3 * tpot, 1e3 * (prefill + waiting), (parts / parts.sum(axis=0)).T
+    )
 
 
 def _in_8_bits(model: Model, card: Card, shape: Shape) -> bool:
@@ -105,7 +107,9 @@ def _link_bytes(model: Model, shape: Shape) -> float:
     return 2 * model.layers * model.hidden * shape.value_bytes * 2 * (shape.tp - 1) / shape.tp
 
 
-def _step(model: Model, card: Card, shape: Shape, batch: Floats, context: float, chunk: Floats, prompt: float) -> Floats:
+def _step(
+    model: Model, card: Card, shape: Shape, batch: Floats, context: float, chunk: Floats, prompt: float
+) -> Floats:
     """The seconds that each of PARTS takes in one step of one pipeline stage."""
     tokens = batch + chunk
     bandwidth = card.bandwidth_gb_s * 1e9 * _BANDWIDTH
@@ -118,7 +122,9 @@ def _step(model: Model, card: Card, shape: Shape, batch: Floats, context: float,
     attended = sum(group.layers * min(prompt / 2, group.window or prompt) for group in model.attention)
     attending = 4 * chunk * attended * model.heads * model.head_dim / flops
     # Norms, activations and residuals pass each token's hidden state through memory, on every GPU.
-    passing = tokens * model.layers * (10 * model.hidden + 4 * model.mlp_width / shape.tp) * shape.value_bytes / bandwidth
+    passing = (
+        tokens * model.layers * (10 * model.hidden + 4 * model.mlp_width / shape.tp) * shape.value_bytes / bandwidth
+    )
     kv = batch * sequence_gib(model, shape, context) * shape.pp * GIB / bandwidth
 
     hops = np.log2(shape.tp)

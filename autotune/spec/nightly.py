@@ -39,4 +39,6 @@ def read_nightly(path: Path) -> NightlySpec:
         if job.name is None or job.name in jobs:
             raise InputError(f"{path}, job {number}: give each job a name of its own. Its history is kept under it.")
         jobs[job.name] = job
-    return NightlySpec(jobs, parse_seconds(file.budget, "budget"), path.parent / file.dir.expanduser(), file.keep_logs_mb)
+    return NightlySpec(
+        jobs, parse_seconds(file.budget, "budget"), path.parent / file.dir.expanduser(), file.keep_logs_mb
+    )

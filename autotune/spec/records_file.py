@@ -90,7 +90,9 @@ def _table(file: IO[str], is_column: Callable[[str], bool]) -> Records:
     headers = enumerate((_header(line, is_column) for line in itertools.islice(lines, _LINES_BEFORE_HEADER)), 1)
     skipped, header = next(((number, found) for number, found in headers if found), (0, None))
     if header is None:
-        raise InputError("No header names a prompt or a length. Use the columns prompt, or input_tokens and output_tokens.")
+        raise InputError(
+            "No header names a prompt or a length. Use the columns prompt, or input_tokens and output_tokens."
+        )
     mark, names = header
     rows = csv.reader(lines, delimiter=mark, skipinitialspace=True)
     try:

@@ -1,0 +1,212 @@
+"""What autotune needs to know about an engine."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from packaging.version import InvalidVersion, Version
+
+from autotune.errors import InputError
+from autotune.records import Knobs, Memory, Startup, Value
+from autotune.sizing.cards import Card
+from autotune.sizing.memory import Shape
+from autotune.sizing.model import Model
+from autotune.spec.command import Command, flags_to_knobs, knobs_to_argv
+from autotune.spec.files import read_settings
+from autotune.spec.space import knob_name, knob_value
+
+Json = dict[str, Any]
+# Sends a body to a path of the running server. None means that the server refused it.
+Post = Callable[[str, Json], Json | None]
+Number = TypeVar("Number", int, float)
+
+_DTYPES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The model, the card and the engine's version: all that is fixed while the knobs vary."""
+
+    model: Model
+    card: Card
+    version: str
+
+    def since(self, version: str) -> bool:
+        try:
+            return Version(self.version).release >= Version(version).release
+        except InvalidVersion:
+            return True
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A user's command, understood."""
+
+    executable: str
+    model: str | None
+    revision: str | None
+    knobs: Knobs
+
+
+class Engine(ABC):
+    name: ClassVar[str]
+    # The newest release whose source this adapter was checked against.
+    version: ClassVar[str]
+    subcommand: ClassVar[tuple[str, ...]]
+    # The module of the older `python -m` way to start it.
+    module: ClassVar[str | None] = None
+    # The flag that carries the model, or None if it is the first argument.
+    model_flag: ClassVar[str | None] = None
+    host_flag: ClassVar[str] = "host"
+    port_flag: ClassVar[str] = "port"
+    served_name_flag: ClassVar[str] = "served-model-name"
+    context_flag: ClassVar[str]
+    default_port: ClassVar[int]
+    # Other spellings of its flags, without dashes.
+    aliases: ClassVar[dict[str, str]] = {}
+    # Whether `--no-FLAG` turns a switch off.
+    negates: ClassVar[bool] = False
+    reads_config_file: ClassVar[bool] = True
+    help_flags: ClassVar[tuple[str, ...]] = ("--help",)
+    ready_path: ClassVar[str] = "/health"
+    image: ClassVar[str]
+    runs_on_cpu: ClassVar[bool] = False
+    # Whether a launch for tuning is given the downloaded folder instead of the hub id.
+    loads_folder: ClassVar[bool] = False
+    # Whether `log_likelihood` works whatever the knobs are.
+    always_scores: ClassVar[bool] = True
+    # Part of every launch and every export.
+    environment: ClassVar[dict[str, str]] = {}
+    # The user's variables with these prefixes change how it runs, so exports carry them.
+    environment_prefixes: ClassVar[tuple[str, ...]]
+    # Only for tuning; never exported.
+    tuning_environment: ClassVar[dict[str, str]] = {}
+    tuning_flags: ClassVar[Knobs] = {}
+    # Its knobs by purpose: tp, batch, token_budget, memory, eager, kv_dtype, prefix_cache, and graph_batch or
+    # quantization where it has them.
+    roles: ClassVar[dict[str, str]]
+    # A new value of one of these misses its compile cache.
+    compiled_knobs: ClassVar[tuple[str, ...]] = ()
+    # Its Prometheus names for the fields of `Telemetry`.
+    metrics: ClassVar[dict[str, tuple[str, ...]]]
+    # Log lines of its own for the causes in faults.py, as patterns.
+    faults: ClassVar[dict[str, str]] = {}
+
+    @abstractmethod
+    def defaults(self, setting: Setting) -> Knobs:
+        """What its knobs are when a command does not name them. None means that it works the value out."""
+
+    @abstractmethod
+    def shape(self, knobs: Knobs, setting: Setting) -> Shape:
+        """What these knobs, over the defaults, amount to."""
+
+    @abstractmethod
+    def memory(self, knobs: Knobs, setting: Setting) -> Memory: ...
+
+    @abstractmethod
+    def objection(self, knobs: Knobs, setting: Setting) -> str | None:
+        """Why it would refuse these knobs, memory and divisibility aside."""
+
+    @abstractmethod
+    def read_log(self, log: str) -> Startup: ...
+
+    @abstractmethod
+    def log_likelihood(self, post: Post, model: str, tokens: list[int], start: int) -> float | None:
+        """The summed log-probability of `tokens[start:]`, or None if this launch cannot tell."""
+
+    def request(self, model: str, prompt: list[int], max_tokens: int) -> tuple[str, Json]:
+        """The path and body of a streamed, greedy request for exactly this many tokens."""
+        return "/v1/completions", {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        }
+
+    def companions(self, knobs: Knobs, setting: Setting) -> Knobs:
+        """Flags that these knobs need beside them."""
+        return {}
+
+    def argv(self, executable: str, model: str, flags: Knobs, host: str, port: int) -> list[str]:
+        named = [f"--{self.model_flag}", model] if self.model_flag else [model]
+        address: Knobs = {self.host_flag: host, self.port_flag: port}
+        return [executable, *self.subcommand, *named, *knobs_to_argv(flags | address)]
+
+    def launcher_words(self, words: list[str]) -> int:
+        """How many of a command's first words start this engine; 0 if they do not."""
+        count = len(self.subcommand) + 1
+        if words[1:3] == ["-m", self.module]:
+            return 3
+        return count if tuple(words[1:count]) == self.subcommand and self._is_mine(words[0]) else 0
+
+    def _is_mine(self, executable: str) -> bool:
+        return self.name in Path(executable).name.lower()
+
+    def understand(self, command: Command) -> Invocation:
+        knobs = flags_to_knobs(command.flags, self.aliases)
+        if self.reads_config_file and (file := knobs.pop("config", None)):
+            saved = read_settings(Path(str(file)), "engine's config file")
+            knobs = {self.aliases.get(knob_name(key), knob_name(key)): knob_value(saved[key]) for key in saved} | knobs
+        arguments = command.words[self.launcher_words(command.words) :]
+        if len(arguments) > 1:
+            raise InputError(f"The command has a stray word, {arguments[1]!r}, after the model. Remove or quote it.")
+        model = knobs.pop(self.model_flag or "model", None) or next(iter(arguments), None)
+        revision = knobs.pop("revision", None)
+        knobs.pop(self.host_flag, None)
+        knobs.pop(self.port_flag, None)
+        executable = command.words[0]
+        if command.words[1] == "-m":
+            executable = str(Path(executable).with_name(self.name))
+        return Invocation(executable, str(model) if model else None, str(revision) if revision else None, knobs)
+
+
+def number(knobs: Mapping[str, Value], name: str, default: Number) -> Number:
+    """A knob that must be a positive number. As in vLLM and SGLang, 8k is 8,000 and 8K is 8,192."""
+    value = knobs.get(name)
+    if value is None:
+        return default
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):
+        value = int(float(match[1]) * {"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20}[match[2]])
+    if isinstance(value, bool) or not isinstance(value, int | float) or value <= 0:
+        raise InputError(f"{name} must be a positive number, not {value!r}.")
+    if isinstance(default, int) and value != int(value):
+        raise InputError(f"{name} must be a whole number, not {value!r}.")
+    return type(default)(value)
+
+
+def fraction(knobs: Knobs, name: str, default: float) -> float:
+    if (value := number(knobs, name, default)) > 1:
+        raise InputError(f"{name} is a share of the memory, so {value:g} is too much. Give a number such as 0.9.")
+    return value
+
+
+def context_of(knobs: Knobs, name: str, model: Model) -> int:
+    longest = model.max_context or 2048
+    return longest if knobs.get(name) in ("auto", -1) else number(knobs, name, longest)
+
+
+def dtype_of(asked: Value, setting: Setting) -> str:
+    """All three engines run a float32 checkpoint in 16 bits, and fall to float16 on a GPU without bfloat16."""
+    if asked not in (None, "auto"):
+        return _DTYPES.get(str(asked), str(asked))
+    return "bfloat16" if setting.model.dtype != "float16" and not lacks(setting.card, 8.0) else "float16"
+
+
+def lacks(card: Card, capability: float) -> bool:
+    return not card.is_cpu and card.capability < capability
+
+
+def last_number(pattern: str, log: str) -> float | None:
+    found = re.findall(pattern, log)
+    return float(found[-1].replace(",", "")) if found else None
+
+
+def last_count(pattern: str, log: str) -> int | None:
+    value = last_number(pattern, log)
+    return None if value is None else int(value)

@@ -1,0 +1,166 @@
+"""LMDeploy, with both its backends. Its memory fraction is a share of what the weights leave, and pays for KV only."""
+
+import re
+from typing import ClassVar
+
+from autotune.engines.base import (
+    Engine,
+    Json,
+    Post,
+    Setting,
+    context_of,
+    dtype_of,
+    fraction,
+    lacks,
+    last_count,
+    last_number,
+    number,
+)
+from autotune.records import Knobs, Memory, Startup
+from autotune.sizing.memory import GIB, Shape, forward_gib, graphs_gib, weights_gib
+
+_RUNTIME_GIB = 0.6  # The CUDA context, which is gone from the free memory that it measures.
+_NCCL_GIB = 1.0
+_KV_DTYPES = {"0": "auto", "none": "auto", "4": "int4", "8": "int8", "16": "fp8", "17": "fp8_e5m2", "42": "turbo_quant"}
+
+
+class LMDeploy(Engine):
+    name = "lmdeploy"
+    version = "0.18.0"
+    subcommand = ("serve", "api_server")
+    host_flag = "server-name"
+    port_flag = "server-port"
+    served_name_flag = "model-name"
+    context_flag = "session-len"
+    default_port = 23333
+    reads_config_file = False
+    image = "openmmlab/lmdeploy"
+    loads_folder = True  # Given a hub id, it wants every file of the repository.
+    always_scores = False
+    environment_prefixes = ("LMDEPLOY_", "TM_")
+    # It logs its capacity only at INFO, where it would also log every prompt.
+    tuning_flags: ClassVar = {"log-level": "INFO", "max-log-len": 0}
+    roles: ClassVar = {
+        "tp": "tp",
+        "batch": "max-batch-size",
+        "token_budget": "max-prefill-token-num",
+        "memory": "cache-max-entry-count",
+        "eager": "eager-mode",
+        "kv_dtype": "quant-policy",
+        "prefix_cache": "enable-prefix-caching",
+    }
+    metrics: ClassVar = {
+        "running": ("lmdeploy:num_requests_running",),
+        "waiting": ("lmdeploy:num_requests_waiting",),
+        "kv_use": ("lmdeploy:gpu_cache_usage_perc",),
+        "prefix_hit_tokens": ("lmdeploy:cached_tokens_total",),
+        "prompt_tokens": ("lmdeploy:prompt_tokens_total",),
+    }
+    faults: ClassVar = {
+        "kv_too_small": r"No enough gpu memory for kv cache|cache out of memory, no request can be admitted",
+        "out_of_memory": r"No enough gpu memory for runtime|Warm-up for \d+ tokens failed",
+        "bad_parallelism": r"no valid parallel config|head_num % tp_size|num_attention_heads % tp",
+        "bad_flag": r"invalid (cache_max_entry_count|quant_policy)",
+    }
+
+    def defaults(self, setting: Setting) -> Knobs:
+        card, recent = setting.card.name.lower(), setting.since("0.8")
+        batch = 128
+        if re.search("a[18]00", card):
+            batch = 384 if recent else 256
+        elif re.search("h[128]00|l20y" if recent else "h[18]00", card):
+            batch = 1024 if recent else 512
+        return {
+            "tp": 1,
+            "backend": "turbomind",
+            "max-batch-size": batch,
+            "max-prefill-token-num": 8192,
+            "cache-max-entry-count": 0.8,
+            "eager-mode": False,
+            "dtype": "auto",
+            "quant-policy": 0,
+            "enable-prefix-caching": False,
+        }
+
+    def shape(self, knobs: Knobs, setting: Setting) -> Shape:
+        knobs = self.defaults(setting) | knobs
+        batch, policy = number(knobs, "max-batch-size", 128), str(knobs["quant-policy"])
+        return Shape(
+            tp=number(knobs, "tp", 1),
+            expert_parallel=number(knobs, "ep", 1) > 1,
+            batch=batch,
+            token_budget=number(knobs, "max-prefill-token-num", 8192) + batch,
+            context=context_of(knobs, self.context_flag, setting.model),
+            dtype=dtype_of(knobs["dtype"], setting),
+            kv_dtype=_KV_DTYPES.get(policy, policy),
+            # TurboMind launches its kernels from C++, so it has no eager mode to pay for.
+            graph_batch=0 if knobs["eager-mode"] and knobs["backend"] == "pytorch" else batch,
+            prefix_cache=bool(knobs["enable-prefix-caching"]),
+            speculative=bool(knobs.get("speculative-algorithm")),
+        )
+
+    def memory(self, knobs: Knobs, setting: Setting) -> Memory:
+        model, shape, pytorch = setting.model, self.shape(knobs, setting), knobs.get("backend") == "pytorch"
+        weights = weights_gib(model, shape)
+        runtime = _RUNTIME_GIB + (_NCCL_GIB if shape.tp > 1 else 0)
+        logits = (shape.token_budget + shape.batch) * model.vocabulary * 2 / GIB if pytorch else 0
+        free = setting.card.memory_gib - runtime - weights - logits
+        kv_cache = free * fraction(knobs, "cache-max-entry-count", 0.8)
+        activations = forward_gib(model, shape, shape.token_budget)
+        graphs = graphs_gib(model, shape) if pytorch else 0
+        return Memory(setting.card.memory_gib, weights, activations, graphs, runtime, kv_cache)
+
+    def objection(self, knobs: Knobs, setting: Setting) -> str | None:
+        shape = self.shape(knobs, setting)
+        if shape.tp & (shape.tp - 1):
+            return "tp must be a power of two"
+        if knobs.get("cache-max-entry-count") == 1:
+            return "cache-max-entry-count must be under 1"
+        if shape.dtype == "bfloat16" and lacks(setting.card, 8.0):
+            return "bfloat16 needs compute capability 8.0, and LMDeploy would run float16 instead"
+        if shape.kv_dtype.startswith("fp8") and knobs.get("backend") != "pytorch":
+            return "TurboMind has no fp8 KV cache"
+        if shape.kv_dtype != "auto" and lacks(setting.card, 7.0):
+            return "a quantized KV cache needs compute capability 7.0"
+        return None
+
+    def companions(self, knobs: Knobs, setting: Setting) -> Knobs:
+        # Left to itself, the PyTorch backend starts a Ray of its own or joins ours. TurboMind may fall back to it.
+        several = number(knobs, "tp", 1) > 1 and number(knobs, "dp", 1) == 1
+        return {"distributed-executor-backend": "mp"} if several else {}
+
+    def read_log(self, log: str) -> Startup:
+        budget_mib = last_number(r"Object cache budget: ([\d.]+) MB", log)
+        blocks = last_count(r"(?:Building CacheEngine with config:\s.*\bnum_gpu_blocks=|max_block_count = )(\d+)", log)
+        block_tokens = last_count(r"CacheEngine with config:\s.*\bblock_size=(\d+)", log) or 64
+        actual: Knobs = {"backend": "pytorch"} if "Fallback to pytorch engine" in log else {}
+        if prefill := last_count(r"No enough memory\. Update max_prefill_token_num=(\d+)", log):
+            actual["max-prefill-token-num"] = prefill
+        return Startup(
+            kv_cache_gib=budget_mib and budget_mib / 1024,
+            kv_cache_tokens=blocks and blocks * block_tokens,
+            context=last_count(r"`session_len` truncated to (\d+)", log),
+            actual=actual,
+        )
+
+    def request(self, model: str, prompt: list[int], max_tokens: int) -> tuple[str, Json]:
+        # Its completions route reads a list as many prompts, so token ids go through the chat route.
+        return "/v1/chat/completions", {
+            "model": model,
+            "messages": [],
+            "input_ids": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "top_k": 1,
+            "ignore_eos": True,
+            "return_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    def log_likelihood(self, post: Post, model: str, tokens: list[int], start: int) -> float | None:
+        """/get_ppl gives a sequence's mean cross-entropy, and refuses with prefix caching or speculation."""
+        whole, prompt = (post("/get_ppl", {"input": part}) or {} for part in (tokens, tokens[:start]))
+        if "ppl" not in whole or "ppl" not in prompt:
+            return None
+        return float(prompt["ppl"] * (start - 1) - whole["ppl"] * (len(tokens) - 1))

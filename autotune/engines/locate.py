@@ -1,0 +1,127 @@
+"""Finds an installed engine, and asks it once for its version and flags."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from autotune.engines.base import Engine
+from autotune.engines.help import Flags, read_help
+from autotune.errors import AutotuneError
+from autotune.records import Installed
+from autotune.secrets import is_secret, redact
+
+_ASK_TIMEOUT_S = 600
+_SHARED_ENVIRONMENT = {
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_SHARED_PREFIXES = ("NCCL_", "OMP_", "MKL_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
+_TUNING_ONLY = re.compile(r"_DEV_MODE$|_OFFLINE$|_PORT$")
+
+
+class Found(msgspec.Struct, frozen=True):
+    installed: Installed
+    flags: Flags
+    # The CUDA release that its torch was built for, "cpu", or None if that is not known.
+    build: str | None
+
+
+def home(environment: Mapping[str, str] = os.environ) -> Path:
+    """Where engines are installed, and their help is cached."""
+    cache = environment.get("XDG_CACHE_HOME") or Path(environment.get("HOME") or Path.home(), ".cache")
+    return Path(environment.get("AUTOTUNE_HOME") or Path(cache, "autotune")).absolute()
+
+
+def find_executable(engine: Engine, given: str | None, environment: Mapping[str, str]) -> Path | None:
+    """The given path, which may be an environment's folder; else PATH, this environment, then our own installs."""
+    if given and given != engine.name:
+        path = Path(given).expanduser()
+        places = [path / "bin" / engine.name, path / engine.name] if path.is_dir() else [path]
+        found = next(filter(None, (shutil.which(place, path=environment.get("PATH")) for place in places)), None)
+    else:
+        folders = [environment.get("PATH", ""), Path(sys.executable).parent, home(environment) / engine.name / "bin"]
+        found = shutil.which(engine.name, path=os.pathsep.join(map(str, folders)))
+    return Path(found).absolute() if found else None
+
+
+def find(engine: Engine, given: str | None = None, environment: Mapping[str, str] = os.environ) -> Found:
+    executable = find_executable(engine, given, environment)
+    if executable is None:
+        raise AutotuneError(
+            f"{engine.name} was not found {f'at {given}' if given and given != engine.name else 'on PATH'}. "
+            f"Run `autotune engine install {engine.name}`, or give its place with --engine-path."
+        )
+    prefixes = engine.environment_prefixes + _SHARED_PREFIXES
+    own = {
+        name: value
+        for name, value in environment.items()
+        if name.startswith(prefixes) and not (is_secret(name) or _TUNING_ONLY.search(name) or "/" in value)
+    }
+    settings = own | _SHARED_ENVIRONMENT | engine.environment
+    version, flags = _interview(engine, executable, {**environment, **settings, "HF_HUB_OFFLINE": "1"})
+    on_path = shutil.which(engine.name, path=environment.get("PATH", "")) == str(executable)
+    return Found(Installed(str(executable), version, on_path, settings), flags, _torch_build(executable))
+
+
+def python_of(executable: Path) -> Path | None:
+    """The interpreter of an engine's environment."""
+    python = executable.resolve().with_name("python")
+    return python if python.exists() else None
+
+
+def _packages(executable: Path, pattern: str) -> list[Path]:
+    return sorted(executable.resolve().parent.parent.glob(f"lib/python*/*-packages/{pattern}"))
+
+
+def _torch_build(executable: Path) -> str | None:
+    for file in _packages(executable, "torch/version.py"):
+        match = re.search(r"^cuda\b.*= '([\d.]+)'", file.read_text(), re.MULTILINE)
+        return match[1] if match else "cpu"
+    return None
+
+
+def _interview(engine: Engine, executable: Path, environment: dict[str, str]) -> tuple[str, Flags]:
+    """Importing an engine takes many seconds, so the flags are kept until its files change."""
+    records = _packages(executable, f"{engine.name}-*.dist-info")
+    if records:
+        version = records[-1].name.removesuffix(".dist-info").partition("-")[2]
+    else:
+        said = re.findall(r"\d+\.\d+[\w.+]*", _ask([str(executable), "--version"], environment).stdout)
+        version = said[-1] if said else "unknown"
+    stamp = [version, *(f"{path}:{path.stat().st_mtime_ns}" for path in (executable, *records))]
+    cache = home(environment) / "flags" / f"{hashlib.sha256(str(stamp).encode()).hexdigest()[:24]}.json"
+    with suppress(OSError, msgspec.DecodeError):
+        return version, msgspec.json.decode(cache.read_bytes(), type=Flags)
+    for help_flag in engine.help_flags:
+        answer = _ask([str(executable), *engine.subcommand, help_flag], environment)
+        if answer.returncode == 0 and (flags := read_help(answer.stdout)):
+            with suppress(OSError):
+                cache.parent.mkdir(parents=True, exist_ok=True)
+                cache.write_bytes(msgspec.json.encode(flags))
+            return version, flags
+    last_words = redact(answer.stderr.strip().rpartition("\n")[2], environment) or "it lists no flags"
+    raise AutotuneError(f"{executable} cannot show its help: {last_words}. Mend or reinstall {engine.name}.")
+
+
+def _ask(argv: list[str], environment: dict[str, str]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            argv,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_ASK_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise AutotuneError(f"{argv[0]} does not run: {error}. Mend or reinstall it.") from None

@@ -1,0 +1,155 @@
+"""SGLang. Its memory fraction is a share of the memory free before loading, and pays for weights and KV only."""
+
+from typing import ClassVar
+
+from autotune.engines.base import Engine, Post, Setting, context_of, dtype_of, fraction, lacks, last_count, number
+from autotune.records import Knobs, Memory, Startup
+from autotune.sizing.memory import Shape, forward_gib, graphs_gib, weights_gib
+
+_RUNTIME_GIB = 0.6  # The CUDA context, which is gone from the free memory that it measures.
+_NCCL_GIB = 1.0
+_PREFILL_GRAPHS_MIB = 400  # It allows 8 MiB for each of about fifty prefill sizes.
+
+
+class SGLang(Engine):
+    name = "sglang"
+    version = "1.0.1"
+    subcommand = ("serve",)
+    module = "sglang.launch_server"
+    model_flag = "model-path"
+    context_flag = "context-length"
+    default_port = 30000
+    ready_path = "/ready"  # Its /health generates a token.
+    image = "lmsysorg/sglang"
+    aliases: ClassVar = {
+        "model": "model-path",
+        "tp": "tp-size",
+        "tensor-parallel-size": "tp-size",
+        "pipeline-parallel-size": "pp-size",
+        "dp": "dp-size",
+        "data-parallel-size": "dp-size",
+        "ep": "ep-size",
+        "expert-parallel-size": "ep-size",
+    }
+    environment: ClassVar = {"SGLANG_HOST_IP": "127.0.0.1"}
+    environment_prefixes = ("SGLANG_", "SGL_")
+    # Without these, SIGTERM waits for open requests. The name changed in 1.0.
+    tuning_environment: ClassVar = {"SGL_FORCE_SHUTDOWN": "1", "SGLANG_FORCE_SHUTDOWN": "1"}
+    tuning_flags: ClassVar = {"enable-metrics": True}
+    roles: ClassVar = {
+        "tp": "tp-size",
+        "batch": "max-running-requests",
+        "token_budget": "chunked-prefill-size",
+        "memory": "mem-fraction-static",
+        "eager": "cuda-graph-backend-decode",
+        "graph_batch": "cuda-graph-max-bs-decode",
+        "kv_dtype": "kv-cache-dtype",
+        "quantization": "quantization",
+        "prefix_cache": "disable-radix-cache",
+    }
+    metrics: ClassVar = {
+        "running": ("sglang:num_running_reqs",),
+        "waiting": ("sglang:num_queue_reqs",),
+        "kv_use": ("sglang:token_usage",),
+        "preemptions": ("sglang:num_retracted_requests_total",),
+        "prefix_hit_tokens": ("sglang:cached_tokens_total",),
+        "prompt_tokens": ("sglang:prompt_tokens_total",),
+    }
+    faults: ClassVar = {
+        "kv_too_small": r"increase --mem-fraction-static|leave no GPU memory for the KV cache",
+        "gpu_busy": r"The memory capacity is unbalanced",
+        "port_in_use": r"is used by a process already",
+    }
+
+    def defaults(self, setting: Setting) -> Knobs:
+        gib = setting.card.memory_gib
+        return {
+            "tp-size": 1,
+            "pp-size": 1,
+            "ep-size": 1,
+            "max-running-requests": None,
+            "chunked-prefill-size": 2048 if gib < 20 else 4096 if gib < 60 else 8192 if gib < 160 else 16384,
+            "mem-fraction-static": None,
+            "cuda-graph-max-bs-decode": None,
+            "enable-mixed-chunk": False,
+            "dtype": "auto",
+            "kv-cache-dtype": "auto",
+            "quantization": None,
+            "disable-radix-cache": False,
+            "speculative-algorithm": None,
+        }
+
+    def shape(self, knobs: Knobs, setting: Setting) -> Shape:
+        knobs = self.defaults(setting) | knobs
+        tp, context = number(knobs, "tp-size", 1), context_of(knobs, self.context_flag, setting.model)
+        speculative = bool(knobs["speculative-algorithm"])
+        batch = number(knobs, "max-running-requests", 48 if speculative else 2048)
+        captured = batch if knobs["max-running-requests"] and setting.since("1.0") else _graph_batch(setting, tp)
+        eager = knobs.get("disable-cuda-graph") or knobs.get("cuda-graph-backend-decode") == "disabled"
+        unchunked = knobs["chunked-prefill-size"] == -1
+        return Shape(
+            tp=tp,
+            pp=number(knobs, "pp-size", 1),
+            dp=1 if knobs.get("enable-dp-attention") else number(knobs, "dp-size", 1),
+            expert_parallel=number(knobs, "ep-size", 1) > 1,
+            batch=batch,
+            token_budget=16384 if unchunked else number(knobs, "chunked-prefill-size", 8192),
+            context=context,
+            dtype=dtype_of(knobs["dtype"], setting),
+            kv_dtype=str(knobs["kv-cache-dtype"]),
+            weight_bits=8 if knobs["quantization"] == "fp8" and not setting.model.quantization else None,
+            graph_batch=0
+            if eager
+            else number(knobs, "cuda-graph-max-bs-decode", number(knobs, "cuda-graph-max-bs", captured)),
+            prefix_cache=not knobs["disable-radix-cache"],
+            speculative=speculative,
+        )
+
+    def memory(self, knobs: Knobs, setting: Setting) -> Memory:
+        model, total, shape = setting.model, setting.card.memory_gib, self.shape(knobs, setting)
+        reserve_mib = 512 + 1.5 * max(shape.token_budget, 2048) + 128 * shape.tp * shape.pp
+        reserve_gib = max((reserve_mib + 2 * shape.graph_batch + _PREFILL_GRAPHS_MIB) / 1024, 10 if total > 60 else 0)
+        runtime = _RUNTIME_GIB + (_NCCL_GIB if shape.tp > 1 else 0)
+        weights = weights_gib(model, shape)
+        kv_cache = (total - runtime) * fraction(knobs, "mem-fraction-static", 1 - reserve_gib / total) - weights
+        activations = forward_gib(model, shape, shape.token_budget)
+        return Memory(total, weights, activations, graphs_gib(model, shape), runtime, kv_cache)
+
+    def objection(self, knobs: Knobs, setting: Setting) -> str | None:
+        shape = self.shape(knobs, setting)
+        if lacks(setting.card, 7.5):
+            return "SGLang needs compute capability 7.5"
+        if shape.dtype == "bfloat16" and lacks(setting.card, 8.0):
+            return "bfloat16 needs compute capability 8.0"
+        if (shape.kv_dtype.startswith("fp8") or shape.weight_bits) and lacks(setting.card, 8.0):
+            return "fp8 needs compute capability 8.0"
+        if shape.tp % number(knobs, "ep-size", 1):
+            return "ep-size must divide tp-size"
+        return None
+
+    def read_log(self, log: str) -> Startup:
+        running = last_count(r"max_running_requests was reduced from the requested \d+ to (\d+)", log)
+        return Startup(
+            kv_cache_tokens=last_count(r"max_total_num_tokens=(\d+)", log),
+            context=last_count(r"max_total_num_tokens=.*\bcontext_len=(\d+)", log),
+            actual={"max-running-requests": running} if running else {},
+        )
+
+    def log_likelihood(self, post: Post, model: str, tokens: list[int], start: int) -> float | None:
+        answer = post(
+            "/v1/completions", {"model": model, "prompt": tokens, "max_tokens": 1, "echo": True, "logprobs": 1}
+        )
+        try:
+            scored = (answer or {})["choices"][0]["logprobs"]["token_logprobs"]
+            return float(sum(scored[at] for at in range(start, len(tokens))))
+        except (LookupError, TypeError):
+            return None
+
+
+def _graph_batch(setting: Setting, tp: int) -> int:
+    gib = setting.card.memory_gib
+    if gib < 20:
+        return 8
+    if gib >= 60:
+        return 256 if gib < 160 and tp < 4 else 512
+    return 160 if tp >= 4 else 128 if setting.since("1.0") else 48 if gib < 35 else 32

@@ -1,0 +1,178 @@
+"""vLLM. Its memory fraction is a share of the whole GPU, and pays for everything."""
+
+from typing import ClassVar
+
+from autotune.engines.base import (
+    Engine,
+    Post,
+    Setting,
+    context_of,
+    dtype_of,
+    fraction,
+    lacks,
+    last_count,
+    last_number,
+    number,
+)
+from autotune.records import Knobs, Memory, Startup
+from autotune.sizing.memory import GIB, Shape, forward_gib, graphs_gib, weights_gib
+
+_RUNTIME_GIB = 0.25
+_CPU_RUNTIME_GIB = 0.8  # On the CPU the worker's whole process counts.
+_LOAD_TIME_BITS = {"fp8": 8, "mxfp8": 8.25, "int8": 8, "nvfp4": 4.5, "bitsandbytes": 4.5}
+
+
+class Vllm(Engine):
+    name = "vllm"
+    version = "0.33.0"
+    subcommand = ("serve",)
+    module = "vllm.entrypoints.openai.api_server"
+    context_flag = "max-model-len"
+    default_port = 8000
+    negates = True
+    help_flags = ("--help=all", "--help")
+    image = "vllm/vllm-openai"
+    runs_on_cpu = True
+    aliases: ClassVar = {
+        "tp": "tensor-parallel-size",
+        "pp": "pipeline-parallel-size",
+        "dp": "data-parallel-size",
+        "ep": "enable-expert-parallel",
+        "q": "quantization",
+        "o": "optimization-level",
+        "cc": "compilation-config",
+        "sc": "speculative-config",
+        "device-memory-utilization": "gpu-memory-utilization",
+    }
+    environment: ClassVar = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    environment_prefixes = ("VLLM_",)
+    roles: ClassVar = {
+        "tp": "tensor-parallel-size",
+        "batch": "max-num-seqs",
+        "token_budget": "max-num-batched-tokens",
+        "memory": "gpu-memory-utilization",
+        "eager": "enforce-eager",
+        "graph_batch": "max-cudagraph-capture-size",
+        "kv_dtype": "kv-cache-dtype",
+        "quantization": "quantization",
+        "prefix_cache": "enable-prefix-caching",
+    }
+    compiled_knobs = (
+        "tensor-parallel-size",
+        "pipeline-parallel-size",
+        "max-num-seqs",
+        "max-num-batched-tokens",
+        "kv-cache-dtype",
+        "dtype",
+        "quantization",
+    )
+    metrics: ClassVar = {
+        "running": ("vllm:num_requests_running",),
+        "waiting": ("vllm:num_requests_waiting",),
+        "kv_use": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+        "preemptions": ("vllm:num_preemptions_total",),
+        "prefix_hit_tokens": ("vllm:prefix_cache_hits_total",),
+        "prompt_tokens": ("vllm:prompt_tokens_total",),
+    }
+    faults: ClassVar = {
+        "gpu_busy": r"Error in memory profiling",
+        "kv_too_small": r"To serve at least one request|exceeds available Mamba cache|requested memory for kv \(-",
+        "bad_flag": r"must be greater than or equal to max_num_seqs|is smaller than max_model_len",
+        "context_truncated": r"Auto-fit max_model_len: reduced",
+    }
+
+    def defaults(self, setting: Setting) -> Knobs:
+        card = setting.card
+        tokens, sequences = 2048, 128 if card.is_cpu else 256
+        if not card.is_cpu and card.memory_gib >= 70 and "a100" not in card.name.lower() and setting.since("0.8"):
+            tokens, sequences = 16384 if card.memory_gib >= 160 else 8192, 1024
+        return {
+            "tensor-parallel-size": 1,
+            "pipeline-parallel-size": 1,
+            "enable-expert-parallel": False,
+            "max-num-seqs": sequences,
+            "max-num-batched-tokens": tokens if setting.since("0.8") else None,
+            "gpu-memory-utilization": 0.92 if setting.since("0.20") else 0.9,
+            "enforce-eager": False,
+            "max-cudagraph-capture-size": None,
+            "dtype": "auto",
+            "kv-cache-dtype": "auto",
+            "quantization": None,
+            "enable-prefix-caching": setting.since("0.8"),
+            "speculative-config": None,
+        }
+
+    def shape(self, knobs: Knobs, setting: Setting) -> Shape:
+        knobs = self.defaults(setting) | knobs
+        context = context_of(knobs, self.context_flag, setting.model)
+        batch = number(knobs, "max-num-seqs", 256)
+        captured = min(2 * batch, 1024 if 10 <= setting.card.capability < 12 else 512)
+        method = str(knobs["quantization"]).partition("_")[0]
+        return Shape(
+            tp=number(knobs, "tensor-parallel-size", 1),
+            pp=number(knobs, "pipeline-parallel-size", 1),
+            dp=number(knobs, "data-parallel-size", 1),
+            expert_parallel=bool(knobs["enable-expert-parallel"]),
+            batch=batch,
+            # The V0 engine prefilled a whole context at once, unless that was over 32k.
+            token_budget=number(knobs, "max-num-batched-tokens", max(context, 2048) if context <= 32768 else 2048),
+            context=context,
+            dtype=dtype_of(knobs["dtype"], setting),
+            kv_dtype=str(knobs["kv-cache-dtype"]),
+            weight_bits=None if setting.model.quantization else _LOAD_TIME_BITS.get(method),
+            graph_batch=0 if knobs["enforce-eager"] else number(knobs, "max-cudagraph-capture-size", captured),
+            prefix_cache=bool(knobs["enable-prefix-caching"]),
+            speculative=any(name.startswith("spec") and value for name, value in knobs.items()),
+        )
+
+    def memory(self, knobs: Knobs, setting: Setting) -> Memory:
+        model, card, shape = setting.model, setting.card, self.shape(knobs, setting)
+        weights = weights_gib(model, shape) - (
+            number(knobs, "cpu-offload-gb", 0.0) if knobs.get("cpu-offload-gb") else 0
+        )
+        # Older runners profile a full batch of logits too, through several float32 copies; more when they sorted them.
+        logit_bytes = 0 if setting.since("0.29") else 14 if setting.since("0.16") else 38
+        sampling = (
+            shape.batch * model.vocabulary * logit_bytes + 3 * shape.token_budget * model.hidden * shape.value_bytes
+        )
+        activations = max(forward_gib(model, shape, shape.token_budget), sampling / GIB)
+        graphs = graphs_gib(model, shape)
+        runtime = _RUNTIME_GIB + ((1.85 if setting.since("0.16") else 0.4) if shape.tp > 1 else 0)
+        if card.is_cpu:
+            activations, graphs, runtime = 0, 0, _CPU_RUNTIME_GIB
+        budget = card.memory_gib * fraction(self.defaults(setting) | knobs, "gpu-memory-utilization", 0.9)
+        kv_cache = budget - weights - activations - runtime - (graphs if setting.since("0.21") else 0)
+        if isinstance(fixed := knobs.get("kv-cache-memory-bytes"), int):
+            kv_cache = fixed / GIB
+        return Memory(card.memory_gib, weights, activations, graphs, runtime, kv_cache)
+
+    def objection(self, knobs: Knobs, setting: Setting) -> str | None:
+        card, shape = setting.card, self.shape(knobs, setting)
+        if lacks(card, 7.5) and setting.since("0.20"):
+            return f"vLLM {setting.version} needs compute capability 7.5: use LMDeploy or an older vLLM"
+        if shape.dtype == "bfloat16" and lacks(card, 8.0):
+            return "bfloat16 needs compute capability 8.0"
+        if shape.kv_dtype.startswith("fp8") and lacks(card, 8.0):
+            return "an fp8 KV cache needs compute capability 8.0"
+        if shape.weight_bits == 8 and lacks(card, 7.5):
+            return "fp8 weights need compute capability 7.5"
+        if shape.batch > shape.token_budget:
+            return "max-num-seqs may not exceed max-num-batched-tokens"
+        return None
+
+    def read_log(self, log: str) -> Startup:
+        kv_cache_gib = r"(?:Available KV cache memory: |reserved for KV Cache is |set \()(-?[\d.]+)(?:/[\d.]+\))? ?GiB"
+        blocks = last_count(r"# (?:GPU|cuda) blocks: (\d+)", log)
+        return Startup(
+            kv_cache_gib=last_number(kv_cache_gib, log),
+            kv_cache_tokens=last_count(r"[GC]PU KV cache size: ([\d,]+) tokens", log) or (blocks and 16 * blocks),
+            context=last_count(r"Auto-fit max_model_len: reduced from \d+ to (\d+)", log),
+        )
+
+    def log_likelihood(self, post: Post, model: str, tokens: list[int], start: int) -> float | None:
+        answer = post("/v1/completions", {"model": model, "prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0})
+        try:
+            scored = (answer or {})["choices"][0]["prompt_logprobs"]
+            return float(sum(scored[at][str(tokens[at])]["logprob"] for at in range(start, len(tokens))))
+        except (LookupError, TypeError):
+            return None

@@ -1,0 +1,210 @@
+"""A stored study, read back: its verdict, and what to deploy."""
+
+import statistics
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autotune.engines import ENGINES
+from autotune.errors import InputError, suggest
+from autotune.records import Gain, Knobs, Manifest, Outcome, Probe, Trial, Verdict
+from autotune.store.folder import Folder
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """One configuration on all the study's GPUs. Its figures come from its relaunches, if it had any."""
+
+    trial: int
+    engine: str
+    # Starts one replica.
+    command: list[str]
+    environment: dict[str, str]
+    knobs: Knobs
+    flags: Knobs
+    replicas: int
+    gpus_per_replica: int
+    lossy: bool
+    startup_s: float | None
+    # Launches behind the figures below; 0 if they are the search's own, which are biased upward.
+    confirmations: int
+    # None if it met the limits at no load. Throughput is that of all replicas together.
+    output_tok_per_s: float | None
+    load_per_replica: float | None
+    tokens_per_joule: float | None
+    cost_per_million_tokens: float | None
+    probe: Probe | None
+
+
+@dataclass(frozen=True)
+class Result:
+    study: Path
+    manifest: Manifest
+    trials: list[Trial]
+    confirmations: list[Trial]
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.manifest.outcome or Outcome("unfinished", "The study has not ended. The same command resumes it.")
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.outcome.verdict
+
+    @property
+    def gain(self) -> Gain | None:
+        return self.outcome.gain
+
+    @property
+    def model(self) -> str:
+        return str(self.manifest.spec["model"])
+
+    @property
+    def objective(self) -> str:
+        return str(self.manifest.spec.get("objective", "goodput"))
+
+    @property
+    def load_unit(self) -> str:
+        spec = self.manifest.spec
+        return "requests/s" if spec.get("rate") or spec.get("arrivals", "closed") != "closed" else "users"
+
+    @property
+    def gpu_minutes(self) -> float:
+        return sum(launch.gpu_minutes for launch in self.trials + self.confirmations)
+
+    @cached_property
+    def ranked(self) -> list[Trial]:
+        """The trials that met the limits, by their score in the search."""
+        return sorted((trial for trial in self.trials if trial.score), key=lambda trial: -(trial.score or 0))
+
+    @property
+    def winner(self) -> Deployment | None:
+        """In an unfinished study, the unconfirmed leader."""
+        if self.manifest.outcome is None:
+            return self.deployment(self.ranked[0]) if self.ranked else None
+        return None if self.outcome.winner is None else self.deployment(self.trial(self.outcome.winner))
+
+    @property
+    def baseline(self) -> Deployment | None:
+        return None if self.manifest.baseline is None else self.deployment(self.trial(self.manifest.baseline))
+
+    @property
+    def best_lossless(self) -> Deployment | None:
+        """Beside a lossy winner, the best that leaves the arithmetic alone."""
+        lossless = [trial for trial in self.ranked if not trial.lossy]
+        return self.deployment(lossless[0]) if lossless and self.winner and self.winner.lossy else None
+
+    @property
+    def best_by_engine(self) -> dict[str, Deployment]:
+        best = {trial.config.engine: trial for trial in reversed(self.ranked)}
+        found = {name: self.deployment(best[name]) for name in self.manifest.engines if name in best}
+        return found | ({self.winner.engine: self.winner} if self.winner else {})
+
+    @property
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        """What the winner does differently: each knob's value in the baseline, and in the winner."""
+        old, new = self.baseline, self.winner
+        if old is None or new is None:
+            return {}
+        if old.engine != new.engine:
+            return {"engine": (old.engine, new.engine)} | {name: (None, value) for name, value in new.flags.items()}
+        return {name: (old.knobs.get(name), value) for name, value in new.knobs.items() if old.knobs.get(name) != value}
+
+    def trial(self, number: int) -> Trial:
+        if found := next((trial for trial in self.trials if trial.number == number), None):
+            return found
+        raise InputError(f"{self.study} has no trial {number}. `autotune show` lists its trials.")
+
+    def relaunches(self, trial: Trial) -> list[Trial]:
+        return [
+            launch
+            for launch in self.confirmations
+            if launch.config == trial.config and launch.after_trials == len(self.trials) and launch.score
+        ]
+
+    def log(self, trial: Trial) -> Path:
+        return Folder(self.study).log_path(trial)
+
+    def deployment(self, trial: Trial, probe: Probe | None = None) -> Deployment:
+        """A trial at its best load, or at the load of one of its probes."""
+        manifest, engine = self.manifest, ENGINES[trial.config.engine]
+        installed = manifest.engines[engine.name]
+        relaunches = [] if probe else self.relaunches(trial)
+        probes = [probe] if probe else [launch.best for launch in relaunches or [trial] if launch.best]
+        speed = statistics.geometric_mean(max(p.output_tok_per_s, 1e-9) for p in probes) if probes else None
+        shown = min(probes, key=lambda p: (p.load, abs(p.output_tok_per_s - (speed or 0))), default=None)
+        watts, price = shown and shown.telemetry.power_w, manifest.spec.get("gpu_price")
+        flags = ({"revision": manifest.model_revision} if manifest.model_revision else {}) | trial.flags
+        executable = engine.name if installed.on_path else installed.executable
+        starts = [launch.startup.seconds for launch in (trial, *relaunches) if launch.startup]
+        return Deployment(
+            trial=trial.number,
+            engine=engine.name,
+            command=engine.argv(executable, self.model, flags, LOOPBACK, engine.default_port),
+            environment=installed.environment,
+            knobs=trial.config.knobs,
+            flags=flags,
+            replicas=trial.replicas,
+            gpus_per_replica=trial.gpus_per_replica if manifest.gpus else 0,
+            lossy=trial.lossy,
+            startup_s=max(starts, default=None),
+            confirmations=len(relaunches),
+            output_tok_per_s=speed and speed * trial.replicas,
+            load_per_replica=shown.load if shown else None,
+            tokens_per_joule=speed / watts if speed and watts else None,
+            cost_per_million_tokens=price * trial.gpus_per_replica / 3600 / speed * 1e6 if speed and price else None,
+            probe=shown,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        manifest = self.manifest
+        summary = {
+            "study": str(self.study),
+            "verdict": self.verdict,
+            "reason": self.outcome.reason,
+            "gain": self.gain,
+            "winner": self.winner,
+            "baseline": self.baseline,
+            "best_lossless": self.best_lossless,
+            "best_by_engine": self.best_by_engine,
+            "dropped_engines": manifest.dropped_engines,
+            "model": self.model,
+            "model_revision": manifest.model_revision,
+            "device": manifest.device,
+            "gpus": manifest.gpus,
+            "driver": manifest.driver,
+            "engine_versions": {name: installed.version for name, installed in manifest.engines.items()},
+            "objective": self.objective,
+            "limits": manifest.limits,
+            "gpu_minutes": self.gpu_minutes,
+            "notes": manifest.notes,
+            "trials": [_flat(trial) for trial in self.trials],
+            "confirmations": [_flat(launch) for launch in self.confirmations],
+        }
+        return dict(msgspec.to_builtins(summary))
+
+
+def _flat(trial: Trial) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(trial)
+    del fields["config"]
+    return fields | {"engine": trial.config.engine, "knobs": trial.config.knobs}
+
+
+def studies(directory: Path) -> list[Path]:
+    return sorted(file.parent for file in directory.expanduser().glob("*/study.json"))
+
+
+def load(study: str | Path, dir: str | Path = "runs") -> Result:
+    """Open a study by its folder, or by its name under `dir`."""
+    places = (Folder(path.expanduser().absolute()) for path in (Path(study), Path(dir, study)))
+    folder = next((place for place in places if place.exists), None)
+    if folder is None:
+        remedy = suggest(str(study), (path.name for path in studies(Path(dir))), "`autotune list` shows the studies.")
+        raise InputError(f"There is no study {study}, as a folder or under {dir}. {remedy}")
+    return Result(folder.path, folder.manifest(), folder.trials(), folder.confirmations())

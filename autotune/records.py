@@ -9,6 +9,11 @@ Value = bool | int | float | str | list[str] | None
 Knobs = dict[str, Value]
 Verdict = Literal["better", "no_clear_gain", "none_feasible", "unfinished"]
 
+# Failures that say nothing of the configuration, so the launch is tried again.
+ENVIRONMENT_CAUSES = ("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time")
+# Failures that no configuration of that engine can mend.
+FATAL_CAUSES = ("model_access", "unsupported_model", "remote_code", "driver_mismatch", "no_gpu")
+
 
 class Config(Struct, frozen=True):
     """One way to launch one engine. Knobs have the names of its long flags."""

@@ -1,0 +1,80 @@
+"""What makes one probe better than another."""
+
+import math
+from dataclasses import dataclass, replace
+
+from autotune.records import Probe
+from autotune.spec.limits import Limit, Statistic, parse_limits
+from autotune.spec.study import StudySpec
+
+MAX_FAILED_SHARE = 0.01
+_TPOT, _TTFT = Statistic("tpot", 95), Statistic("ttft", 95)
+_TPOT_TIMES, _TTFT_TIMES, _LEAST_TTFT_MS = 3, 10, 1000
+DERIVED_LIMITS = (
+    f"p95 TPOT at most {_TPOT_TIMES} times, and p95 TTFT at most {_TTFT_TIMES} times (but 1 s or more), "
+    "the baseline's unloaded median"
+)
+
+
+@dataclass(frozen=True)
+class Goal:
+    objective: str = "goodput"
+    # None until they are derived from the baseline.
+    limits: tuple[Limit, ...] | None = ()
+    latency: Statistic | None = None
+    open_loop: bool = False
+    # What the whole deployment must serve, if the load is not searched.
+    load: float | None = None
+
+    @classmethod
+    def of(cls, spec: StudySpec, limits: str | None) -> "Goal":
+        derived = limits is None and spec.objective in ("goodput", "energy")
+        return cls(
+            objective=spec.objective,
+            limits=None if derived else tuple(parse_limits(limits or "")),
+            latency=Statistic.parse(spec.latency) if spec.objective == "latency" else None,
+            open_loop=spec.pattern != "closed",
+            load=spec.concurrency or spec.rate,
+        )
+
+    @property
+    def statistics(self) -> tuple[Statistic, ...]:
+        limited = (_TPOT, _TTFT) if self.limits is None else tuple(limit.statistic for limit in self.limits)
+        return (*limited, self.latency) if self.latency else limited
+
+    def derived_from(self, unloaded: Probe) -> "Goal":
+        def rounded(ms: float) -> float:
+            return float(f"{ms:.3g}")
+
+        limits = [Limit(_TTFT, rounded(max(_TTFT_TIMES * (unloaded.ttft_ms.p50 or 0), _LEAST_TTFT_MS)))]
+        if unloaded.tpot_ms.p50:
+            limits.append(Limit(_TPOT, rounded(_TPOT_TIMES * unloaded.tpot_ms.p50)))
+        return replace(self, limits=tuple(limits))
+
+    def excess(self, probe: Probe) -> float:
+        """The largest ratio of a latency to its limit; endless if requests failed or the load was too much."""
+        sent = probe.requests_ok + probe.requests_failed
+        if probe.overloaded or not probe.requests_ok or probe.requests_failed > MAX_FAILED_SHARE * sent:
+            return math.inf
+        judged = [(probe.judged_ms.get(limit.statistic.name), limit.max_ms) for limit in self.limits or ()]
+        return max((math.inf if ms is None else ms / max_ms for ms, max_ms in judged), default=0.0)
+
+    def meets(self, probe: Probe) -> bool:
+        return self.excess(probe) <= 1
+
+    def score(self, probe: Probe, replicas: int) -> float | None:
+        """Higher is better, limits aside: the deployment's tokens/s, its tokens per joule, or 1000 over a latency."""
+        if self.latency:
+            ms = probe.judged_ms.get(self.latency.name)
+            return 1000 / ms if ms else None
+        if self.objective == "energy":
+            return probe.output_tok_per_s / probe.telemetry.power_w if probe.telemetry.power_w else None
+        return probe.output_tok_per_s * replicas or None
+
+    def best(self, probes: list[Probe], replicas: int) -> Probe | None:
+        """The best probe among the loads that met the limits on average."""
+        excesses: dict[float, list[float]] = {}
+        for probe in probes:
+            excesses.setdefault(probe.load, []).append(self.excess(probe))
+        held = [p for p in probes if self.meets(p) and sum(excesses[p.load]) <= len(excesses[p.load])]
+        return max(held, key=lambda probe: self.score(probe, replicas) or 0, default=None)

@@ -1,0 +1,186 @@
+"""All that is known about the configurations before they are launched."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.engines.fit import Fit, assess
+from autotune.engines.space import Space
+from autotune.records import Config, Startup, Value
+from autotune.sizing.memory import Shape, sequence_gib
+from autotune.sizing.roofline import Curve, Floats, Lengths, load_curve
+
+# Concurrencies about 12% apart.
+LADDER = np.unique(np.round(2 ** np.arange(0, 12.01, 1 / 6)))
+
+# How far a knob may move TPOT beyond what the roofline says of it, as a standard deviation of the logarithm.
+_SPREADS = {
+    "tp": 0.08,
+    "token_budget": 0.04,
+    "kv_dtype": 0.04,
+    "quantization": 0.08,
+    "eager": 0.08,
+    "batch": 0.005,
+    "memory": 0.005,
+    "graph_batch": 0.01,
+    "prefix_cache": 0.01,
+}
+_OPAQUE_SPREAD = 0.12
+_ENGINE_SPREAD = 0.15
+_UNKNOWN_CARD_FACTOR = 3
+_CORRECTION_STEP_GIB = 0.25
+
+
+@dataclass(frozen=True)
+class Dimension:
+    engine: str
+    knob: str
+    values: list[Value]
+    spread: float
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    config: Config
+    key: str
+    fit: Fit
+    replicas: int
+    # The concurrencies open to it, and the roofline's estimate at each.
+    users: Floats
+    curve: Curve
+    # Its value's place in each dimension; one past the end where it has none.
+    codes: NDArray[np.intp]
+    ruled_out: str | None
+
+    @property
+    def gpus(self) -> int:
+        return self.fit.shape.gpus
+
+
+def arithmetic(config: Config, shape: Shape) -> tuple[object, ...]:
+    """Configurations that agree on this give the same outputs, but for the order of their sums."""
+    knobs = config.knobs
+    return config.engine, knobs.get("backend"), knobs.get("quantization"), shape.dtype, shape.kv_dtype
+
+
+def is_lossy(shape: Shape, baseline: Shape) -> bool:
+    """Whether it keeps fewer bits of anything than the baseline does."""
+    narrower = shape.value_bytes < baseline.value_bytes or shape.kv_bytes < min(baseline.kv_bytes, shape.value_bytes)
+    return narrower or (shape.weight_bits or math.inf) < (baseline.weight_bits or math.inf)
+
+
+class Terrain:
+    def __init__(
+        self,
+        spaces: list[Space],
+        lengths: Lengths,
+        gpus: int,
+        largest_replica: int | None = None,
+        users_of: Callable[[Config], Floats] = lambda _: LADDER,
+    ) -> None:
+        """`users_of` gives the concurrencies that a configuration can be probed at; none rules it out."""
+        self.spaces = {space.engine.name: space for space in spaces}
+        self.lengths = lengths
+        self.gpus = max(gpus, 1)
+        self._largest_replica = largest_replica or self.gpus
+        self._users_of = users_of
+        self._candidates: dict[str, Candidate] = {}
+        self._errors: dict[tuple[str, int], list[float]] = {}
+        self._corrections: dict[tuple[str, int], float] = {}
+        self.dimensions = [Dimension("", "engine", list(self.spaces), _ENGINE_SPREAD)] + [
+            Dimension(space.engine.name, name, knob.values, _spread(space, name))
+            for space in spaces
+            for name, knob in space.knobs.items()
+        ]
+
+    def candidate(self, config: Config) -> Candidate:
+        key = config.key
+        if key not in self._candidates:
+            space = self.spaces[config.engine]
+            tp = space.engine.shape(config.knobs, space.setting).tp
+            correction = self._corrections.get((config.engine, tp), self._corrections.get((config.engine, 0), 0))
+            fit = assess(space.engine, config.knobs, space.setting, self._largest_replica, correction)
+            users = self._users_of(config)
+            ruled_out = fit.ruled_out or (None if len(users) else "it is not among the configurations offered")
+            codes = np.array([_code(dimension, config) for dimension in self.dimensions])
+            replicas = max(self.gpus // fit.shape.gpus, 1)
+            curve = self._curve(config, fit, users)
+            self._candidates[key] = Candidate(config, key, fit, replicas, users, curve, codes, ruled_out)
+        return self._candidates[key]
+
+    def curve(self, candidate: Candidate, users: Floats) -> Curve:
+        return self._curve(candidate.config, candidate.fit, users)
+
+    def _curve(self, config: Config, fit: Fit, users: Floats) -> Curve:
+        setting = self.spaces[config.engine].setting
+        # Where the estimate leaves no cache and yet may be wrong, suppose that a full context fits.
+        kv_cache_gib = max(fit.memory.kv_cache_gib, sequence_gib(setting.model, fit.shape, fit.shape.context))
+        return load_curve(setting.model, setting.card, fit.shape, self.lengths, kv_cache_gib, users)
+
+    def logged_kv_cache_gib(self, config: Config, startup: Startup) -> float | None:
+        if startup.kv_cache_gib is not None or not startup.kv_cache_tokens:
+            return startup.kv_cache_gib
+        model, shape = self.spaces[config.engine].setting.model, self.candidate(config).fit.shape
+        return startup.kv_cache_tokens * sequence_gib(model, shape, shape.context) / shape.context
+
+    def correct(self, config: Config, startup: Startup) -> None:
+        """Move the memory estimates by the median error so far, of this parallel size or else of this engine."""
+        space = self.spaces[config.engine]
+        if (logged := self.logged_kv_cache_gib(config, startup)) is None:
+            return
+        error = logged - space.engine.memory(config.knobs, space.setting).kv_cache_gib
+        for group in (config.engine, self.candidate(config).fit.shape.tp), (config.engine, 0):
+            self._errors.setdefault(group, []).append(error)
+            median = statistics.median(self._errors[group])
+            if abs(median - self._corrections.get(group, math.inf)) > _CORRECTION_STEP_GIB:
+                self._corrections[group] = median
+                self._candidates.clear()
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(len(knob.values) for knob in space.knobs.values()) for space in self.spaces.values())
+
+    def everything(self) -> Iterator[Config]:
+        for space in self.spaces.values():
+            for values in itertools.product(*(knob.values for knob in space.knobs.values())):
+                yield space.config(dict(zip(space.knobs, values, strict=True)))
+
+    def layouts(self) -> Iterator[Config]:
+        """Each engine's start at each tensor parallel size."""
+        for space in self.spaces.values():
+            tp = space.engine.roles["tp"]
+            sizes = space.knobs[tp].values if tp in space.knobs else [None]
+            yield from (space.config({} if size is None else {tp: size}) for size in sizes)
+
+    def changed(self, config: Config, changes: dict[str, Value]) -> Config:
+        space = self.spaces[config.engine]
+        return space.config({name: config.knobs[name] for name in space.knobs if name in config.knobs} | changes)
+
+    def at_random(self, rng: np.random.Generator) -> Config:
+        space = list(self.spaces.values())[rng.integers(len(self.spaces))]
+        return space.config({name: knob.values[rng.integers(len(knob.values))] for name, knob in space.knobs.items()})
+
+    def changes(self, config: Config) -> int:
+        """How many knobs it moves from where the user has them."""
+        return sum(config.knobs.get(name) != value for name, value in self.spaces[config.engine].start.items())
+
+    def compile_key(self, config: Config) -> str:
+        return repr([config.engine, *map(config.knobs.get, self.spaces[config.engine].engine.compiled_knobs)])
+
+
+def _spread(space: Space, knob: str) -> float:
+    role = next((role for role, name in space.engine.roles.items() if name == knob), "")
+    card = space.setting.card
+    spread = 0.02 if knob == "dtype" and not card.is_cpu else _SPREADS.get(role, _OPAQUE_SPREAD)
+    return spread * (1 if card.known else _UNKNOWN_CARD_FACTOR)
+
+
+def _code(dimension: Dimension, config: Config) -> int:
+    value = config.knobs.get(dimension.knob) if dimension.engine else config.engine
+    mine = dimension.engine in ("", config.engine) and value in dimension.values
+    return dimension.values.index(value) if mine else len(dimension.values)

@@ -1,0 +1,39 @@
+"""The nginx that spreads requests over several replicas."""
+
+IMAGE = "nginx:1.28-alpine"
+# The settings travel in a variable, so that an export is one file.
+START = 'printf %s "$NGINX_CONF" > nginx.conf && exec nginx -p "$PWD" -c nginx.conf'
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def nginx_conf(listen: str, replicas: list[str]) -> str:
+    """It writes only to its working folder, so any user can run it. Buffering would hold back streamed tokens."""
+    servers = "".join(f"    server {replica};\n" for replica in replicas)
+    return f"""\
+daemon off;
+pid nginx.pid;
+error_log stderr;
+worker_rlimit_nofile 65536;
+events {{ worker_connections 32768; }}
+http {{
+  access_log off;
+  client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp; uwsgi_temp_path tmp; scgi_temp_path tmp;
+  upstream replicas {{
+    least_conn;
+{servers}  }}
+  server {{
+    listen {listen};
+    client_max_body_size 100m;
+    location / {{
+      proxy_pass http://replicas;
+      proxy_http_version 1.1;
+      proxy_buffering off;
+      proxy_request_buffering off;
+      proxy_read_timeout 1h;
+    }}
+  }}
+}}
+"""

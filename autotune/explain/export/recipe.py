@@ -1,0 +1,183 @@
+"""What every format has to say, worked out once."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePosixPath
+
+from autotune.engines import ENGINES
+from autotune.engines.base import Engine
+from autotune.errors import InputError
+from autotune.records import Installed, Knobs, Probe
+from autotune.spec.command import parse_command
+from autotune.spec.limits import parse_limits
+from autotune.store.result import LOOPBACK, Deployment, Result
+
+MODEL_MOUNT = "/model"
+SHARED_MEMORY_GIB = 16  # A ceiling, not a reservation. A container's default of 64 MiB is too little for NCCL.
+_UNMEASURED_START_S = 300
+_DOWNLOAD_S_PER_GIB = 20
+_RELEASE = re.compile(r"(\d+(?:\.\d+)+(?:\.post\d+)?)(?:\+(cu\d+))?")
+
+
+@dataclass(frozen=True)
+class Replica:
+    gpus: list[str]
+    port: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    result: Result
+    deployment: Deployment
+    host: str
+    asked_port: int | None
+    asked_image: str | None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w:][\w.:-]*", self.host, re.ASCII):
+            raise InputError(f"host: {self.host!r} is not an address. Write 127.0.0.1, 0.0.0.0 or a host's own.")
+        if self.port < 1 or self.replicas[-1].port > 65535:
+            raise InputError(f"port: {self.port} is out of range, or leaves no ports for the replicas. Try 8000.")
+        if self.asked_image is not None and not re.fullmatch(r"\w[\w./:@-]*", self.asked_image, re.ASCII):
+            raise InputError(f"image: {self.asked_image!r} is not an image's name. Write NAME:TAG.")
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.deployment.engine]
+
+    @property
+    def installed(self) -> Installed:
+        return self.result.manifest.engines[self.engine.name]
+
+    @property
+    def port(self) -> int:
+        return self.engine.default_port if self.asked_port is None else self.asked_port
+
+    @property
+    def reachable_host(self) -> str:
+        """Where a process on the same machine finds a server that listens on `host`."""
+        return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host)
+
+    @property
+    def is_local(self) -> bool:
+        return self.result.model.startswith("/")
+
+    @property
+    def model_name(self) -> str:
+        return PurePosixPath(self.result.model).name if self.is_local else self.result.model
+
+    @property
+    def name(self) -> str:
+        """Fit to name a container, a unit or a Kubernetes Service, and the same whichever engine wins."""
+        slug = re.sub(r"[^a-z0-9]+", "-", PurePosixPath(self.result.model).name.lower()).strip("-")
+        return f"serve-{slug[:40]}".rstrip("-")
+
+    @cached_property
+    def machines(self) -> int:
+        hosts = {device.rpartition(":")[0] for trial in self.result.trials for device in trial.devices}
+        return min(len(hosts), self.deployment.replicas) or 1
+
+    @cached_property
+    def replicas(self) -> list[Replica]:
+        """Those of one machine. Several leave `port` to their balancer, so clients need not know their number."""
+        count, size = math.ceil(self.deployment.replicas / self.machines), self.deployment.gpus_per_replica
+        first = self.port + (count > 1)
+        return [Replica([str(n * size + gpu) for gpu in range(size)], first + n) for n in range(count)]
+
+    @property
+    def flags(self) -> Knobs:
+        address = (self.engine.host_flag, self.engine.port_flag)
+        return {name: value for name, value in self.deployment.flags.items() if name not in address}
+
+    def argv(self, port: int) -> list[str]:
+        """Its last word is the port."""
+        return self.engine.argv(self.deployment.command[0], self.result.model, self.flags, self.host, port)
+
+    @property
+    def container_argv(self) -> list[str]:
+        engine, model, flags = self.engine, self.result.model, self.flags
+        if self.is_local:
+            model = MODEL_MOUNT
+            flags[engine.served_name_flag] = flags.get(engine.served_name_flag) or self.model_name
+        return engine.argv(engine.name, model, flags, "0.0.0.0", engine.default_port)
+
+    def readiness_argv(self, host: str, port: int) -> list[str]:
+        """Every engine brings a Python, and unlike curl and urllib this asks no proxy."""
+        code = (
+            f'import sys, http.client as h; c = h.HTTPConnection("{host}", int(sys.argv[1]), timeout=5); '
+            f'c.request("GET", "{self.engine.ready_path}"); sys.exit(c.getresponse().status != 200)'
+        )
+        return ["python3", "-c", code, str(port)]
+
+    @property
+    def start_limit_s(self) -> int:
+        """The measured start had warm caches and no download to wait for."""
+        memory = self.result.trial(self.deployment.trial).memory
+        weights_gib = memory.weights_gib * max(self.deployment.gpus_per_replica, 1) if memory else 0
+        download_s = 0 if self.is_local else _DOWNLOAD_S_PER_GIB * weights_gib
+        return 10 * math.ceil((60 + 3 * (self.deployment.startup_s or _UNMEASURED_START_S) + download_s) / 10)
+
+    @property
+    def _release(self) -> re.Match[str] | None:
+        """The engines' own images are releases, built for GPUs."""
+        return _RELEASE.fullmatch(self.installed.version) if self.deployment.gpus_per_replica else None
+
+    @property
+    def image(self) -> str:
+        if self.asked_image:
+            return self.asked_image
+        if self._release:
+            return f"{self.engine.image}:v{self._release[1]}"
+        return f"localhost/{self.engine.name}:{re.sub(r'[^A-Za-z0-9.]', '-', self.installed.version)}"
+
+    def notes(self, one_machine: bool = True) -> list[str]:
+        """For the head of a file. Without apostrophes and brackets, which a shell export would have to quote."""
+        result, deployment, manifest = self.result, self.deployment, self.result.manifest
+        size = deployment.gpus_per_replica
+        notes = [
+            f"{self.model_name} on {self.engine.name} {self.installed.version}: "
+            f"trial {deployment.trial} of the autotune study {result.study.name}.",
+            f"{deployment.replicas} replica{'s' * (deployment.replicas > 1)} "
+            + (f"with {size} x {manifest.device} per replica." if size else "on the CPU."),
+            self._capacity(),
+        ]
+        if result.verdict == "unfinished":
+            notes.append("The study is unfinished, so a better configuration may yet be found.")
+        if deployment.probe and not deployment.confirmations:
+            notes.append("These figures are unconfirmed: they come from one launch in the search, and may be too high.")
+        if deployment.lossy:
+            notes.append("This configuration is lossy: it lowers precision, so its answers can differ.")
+        if one_machine and self.machines > 1:
+            notes.append(f"The study used {self.machines} machines. Run this on each, and spread requests over them.")
+        if withheld := parse_command(manifest.spec.get("baseline") or "").withheld:
+            notes.append(f"The baseline had secrets, which autotune never stores. Add again: {', '.join(withheld)}.")
+        return notes
+
+    def container_notes(self) -> list[str]:
+        notes, build = [], f"{self.engine.name} {self.installed.version}"
+        if not self.asked_image and not self._release:
+            notes.append(f"No image is known to match this build of {build}. Build {self.image}, or use --image.")
+        elif not self.asked_image and self._release and self._release[2]:
+            notes.append(f"The image is the same release as {build}, but may be built for another CUDA.")
+        if paths := [name for name, value in self.flags.items() if re.search(r"""(^|["'=])/\w""", str(value))]:
+            notes.append(f"These flags name paths on the measured machine. Mount them: {', '.join(paths)}.")
+        return notes
+
+    def _capacity(self) -> str:
+        deployment, limits = self.deployment, self.result.manifest.limits
+        if deployment.probe is None:
+            return "This trial failed, or met the limits at no load."
+        measured = (
+            f"Measured: {deployment.output_tok_per_s or 0:,.0f} output tokens/s in all, "
+            f"at {deployment.probe.load:g} {self.result.load_unit} per replica"
+        )
+        if not limits:
+            return f"{measured}."
+        return f"{measured}, {'within' if within_limits(deployment.probe, limits) else 'OUTSIDE'} the limits {limits}."
+
+
+def within_limits(probe: Probe, limits: str | None) -> bool:
+    judged = ((probe.judged_ms.get(limit.statistic.name), limit.max_ms) for limit in parse_limits(limits or ""))
+    return not probe.overloaded and all(ms is not None and ms <= max_ms for ms, max_ms in judged)

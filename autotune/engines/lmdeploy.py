@@ -58,9 +58,10 @@ class LMDeploy(Engine):
     }
     faults: ClassVar = {
         "kv_too_small": r"No enough gpu memory for kv cache|cache out of memory, no request can be admitted",
-        "out_of_memory": r"No enough gpu memory for runtime|Warm-up for \d+ tokens failed",
+        "out_of_memory": r"No enough gpu memory for runtime|Warm-up for \d+ tokens failed|CUDA runtime error: out of",
         "bad_parallelism": r"no valid parallel config|head_num % tp_size|num_attention_heads % tp",
         "bad_flag": r"invalid (cache_max_entry_count|quant_policy)",
+        "backend_fallback": r"Fallback to pytorch|not supported by turbomind",
     }
 
     def defaults(self, setting: Setting) -> Knobs:

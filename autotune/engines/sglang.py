@@ -57,6 +57,8 @@ class SGLang(Engine):
     }
     faults: ClassVar = {
         "kv_too_small": r"increase --mem-fraction-static|leave no GPU memory for the KV cache",
+        "out_of_memory": r"graph failed: CUDA out of memory",
+        "hang": r"Watchdog timeout \(self",
         "gpu_busy": r"The memory capacity is unbalanced",
         "port_in_use": r"is used by a process already",
     }

@@ -329,7 +329,7 @@ def _match(lines: list[_Line], engines: list[Engine]) -> dict[_Line, _Kind]:
 
 def _unknown_error(lines: list[_Line], only_exceptions: bool) -> _Line | None:
     """The first exception that is not merely passing on another; failing that, any sign of an error."""
-    errors = []
+    errors: list[tuple[bool, bool, int, _Line]] = []
     for line in lines:
         if _STOPPING.search(line.text) and not errors:
             return None  # Processes that are told to stop complain of each other's absence.

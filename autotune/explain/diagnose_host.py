@@ -1,0 +1,86 @@
+"""What the machine and the environment say about a slow or failing engine."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from autotune.measure.device import DeviceSpeed
+from autotune.records import Finding
+from autotune.sizing.cards import Card
+from autotune.sizing.hardware import FAR, Gpu, Machine, Reading
+
+# A sound card copies at 80 to 90% of its data sheet, and multiplies at 60 to 80%.
+_LEAST_BANDWIDTH = 0.6
+_LEAST_COMPUTE = 0.4
+_LEAST_SHM_GIB = 1
+# Hypervisors and clouds add a profile, such as -4Q or single letters, to the card's name.
+_VIRTUAL = re.compile(r"\b(GRID|vGPU)\b|-\d+[ABCQ]\b|(-[A-Z]\b){2,}")
+_DEBUGGING = {
+    "CUDA_LAUNCH_BLOCKING": "makes the host wait for every kernel",
+    "VLLM_TRACE_FUNCTION": "logs every Python call",
+    "TORCHDYNAMO_DISABLE": "turns compiling off",
+}
+
+
+def environment_findings(environment: Mapping[str, str]) -> Iterator[Finding]:
+    for name, effect in _DEBUGGING.items():
+        if environment.get(name) == "1":
+            yield Finding("debug_setting", f"{name}=1 {effect}.", "Unset it.", "warning")
+
+
+def suspects(environment: Mapping[str, str], gpu_name: str, driver: str | None, slow: bool) -> Iterator[Finding]:
+    """What is unusual about a host. None of it is a fault in itself, so it is a warning only beside a slow speed."""
+    severity: Literal["warning", "note"] = "warning" if slow else "note"
+    if names := sorted(name for name in environment if name.startswith("CUDA_MPS_")):
+        remedy = "MPS shares a GPU between processes, and can limit each. Try once without it, alone on the GPU."
+        yield Finding("mps", f"{' and '.join(names)} is set.", remedy, severity, "suspected")
+    if _VIRTUAL.search(gpu_name):
+        remedy = "Ask the provider whether the GPU is shared or limited. An unlicensed vGPU is slowed on purpose."
+        yield Finding("virtual_gpu", f"{gpu_name} looks like a virtual GPU's name.", remedy, severity, "suspected")
+    if driver and slow:
+        remedy = "Check that it supports the CUDA release of the engine's torch without a compatibility layer."
+        yield Finding("driver", f"The driver is {driver}.", remedy, "note", "suspected")
+
+
+def machine_findings(
+    machine: Machine, readings: Sequence[Reading], cuda_build: str | None, serving: bool
+) -> Iterator[Finding]:
+    """`serving` means that the engine in question may be what keeps the GPUs busy."""
+    if machine.gpus and cuda_build == "cpu":
+        yield Finding("no_gpu", "The engine's torch is a CPU build.", "Reinstall it with `autotune engine install`.")
+    elif machine.cuda and cuda_build and machine.cuda[0] < int(cuda_build.partition(".")[0]):
+        yield Finding(
+            "driver_mismatch",
+            f"Driver {machine.driver} runs CUDA {machine.cuda[0]}, and the engine's torch needs {cuda_build}.",
+            "Update the driver, or install a build of the engine for it.",
+        )
+    if (busy := [gpu for gpu in machine.gpus if gpu.busy]) and not serving:
+        used = ", ".join(f"GPU {gpu.index} has {gpu.used_gib:.1f} GiB in use" for gpu in busy)
+        remedy = "Unless that is the engine itself, stop it or choose other GPUs. Busy GPUs are not timed."
+        yield Finding("gpu_busy", f"{used}.", remedy, "warning" if len(busy) == len(machine.gpus) else "note")
+    for gpu, reading in zip(machine.gpus, readings, strict=False):
+        # A busy GPU at its power cap is working as designed.
+        if reasons := [reason for reason in reading.throttled if reason != "power cap"]:
+            evidence = f"GPU {gpu.index} is slowed by {' and '.join(reasons)}."
+            yield Finding("throttled", evidence, "Check its cooling and its power supply.", "warning")
+    if len(machine.gpus) > 1 and machine.shm_free_gib < _LEAST_SHM_GIB:
+        evidence = f"/dev/shm has {machine.shm_free_gib * 1024:.0f} MiB free, and several GPUs talk through it."
+        yield Finding("shared_memory", evidence, "Start the container with --ipc=host.", "warning", "suspected")
+    if far := sorted(pair for pair, distance in machine.distances.items() if distance == FAR):
+        evidence = f"GPUs {far[0][0]} and {far[0][1]} reach each other only across CPU sockets."
+        yield Finding("topology", evidence, "Keep each replica on GPUs of one socket.", "note")
+    if machine.wsl and machine.gpus:
+        remedy = "Windows shares the GPU and may move its memory to RAM, so expect noise. Trust only repeated runs."
+        yield Finding("wsl", "This is WSL2.", remedy, "note")
+
+
+def device_finding(gpu: Gpu, card: Card, speed: DeviceSpeed) -> Finding:
+    seen = f"GPU {gpu.index} ({gpu.name}) copies {speed.bandwidth_gb_s:,.0f} GB/s and does {speed.tflops:,.0f} TFLOPS"
+    if not card.known:
+        return Finding("device_speed", f"{seen}.", "autotune has no data sheet to hold that against.", "note")
+    bandwidth, compute = speed.bandwidth_gb_s / card.bandwidth_gb_s, speed.tflops / card.tflops
+    seen += f": {bandwidth:.0%} and {compute:.0%} of its data sheet."
+    if bandwidth >= _LEAST_BANDWIDTH and compute >= _LEAST_COMPUTE:
+        return Finding("device_speed", seen, "None is needed: the GPU itself is sound.", "note")
+    remedy = "No engine flag will help. Check the power limit, clocks and cooling, and whether the GPU is shared."
+    return Finding("slow_device", seen, remedy, "warning")

@@ -1,0 +1,328 @@
+"""`autotune doctor`: gathers the evidence that was given, and has it explained."""
+
+import math
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from autotune.engines import DEFAULT_ENGINE, ENGINES, engine_named, engine_of
+from autotune.engines.base import Engine, Setting
+from autotune.engines.faults import guess_engine, read_faults
+from autotune.engines.help import complaint
+from autotune.engines.locate import Found, find, find_executable, python_of
+from autotune.errors import AutotuneError, InputError
+from autotune.explain import diagnose_host as host
+from autotune.explain.diagnose_case import Case
+from autotune.explain.diagnose_launch import flag_findings, memory_table, start_findings
+from autotune.explain.diagnose_log import load_findings, log_findings, read_launch
+from autotune.explain.diagnose_speed import observed_findings, repeat_findings, target_findings
+from autotune.explain.diagnosis import Diagnosis, worst_first
+from autotune.measure.device import measure_device
+from autotune.records import Finding, Knobs, Telemetry
+from autotune.secrets import redact
+from autotune.sizing import hub
+from autotune.sizing.cards import Card, card_of_type, cpu_card, guessed_card
+from autotune.sizing.hardware import Machine, read_gpus, survey
+from autotune.sizing.model import Model, read_model
+from autotune.spec.command import knobs_to_argv, parse_command
+from autotune.spec.files import open_text
+from autotune.spec.space import parse_pins
+
+# With no GPU at hand and none named, a command is taken to be meant for some recent one. Nothing is sized on it.
+_SOME_GPU = guessed_card("an unnamed GPU", 80, 9.0)
+_SOME_CPU = cpu_card(64, 1)
+
+
+@dataclass
+class _Subject:
+    """The deployment in question. What the user says wins over the command, and that over the server and the log."""
+
+    engine: Engine
+    model: str | None = None
+    revision: str | None = None
+    version: str | None = None
+    knobs: Knobs = field(default_factory=dict)
+    # The model as the command names it, which --model may replace by a folder with its config.
+    served: str | None = None
+    executable: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    driver: str | None = None
+    on_cpu: bool = False
+
+
+def doctor(
+    *,
+    command: str | None = None,
+    log: Path | None = None,
+    url: str | None = None,
+    observed_tok_per_s: float | None = None,
+    target_tok_per_s: float | None = None,
+    model: str | None = None,
+    revision: str | None = None,
+    gpus: int | None = None,
+    gpu_type: str | None = None,
+    engine: str | None = None,
+    engine_version: str | None = None,
+    pins: Sequence[str] = (),
+    input_tokens: int | None = None,
+    output_tokens: int | None = None,
+    concurrency: int | None = None,
+    gpu_use: float | None = None,
+    speed_ups: Sequence[float] = (),
+    probe_device: bool = True,
+) -> Diagnosis:
+    load = {"input-tokens": input_tokens, "output-tokens": output_tokens, "concurrency": concurrency}
+    speeds = {"observed-tok-per-s": observed_tok_per_s, "target-tok-per-s": target_tok_per_s}
+    _check_numbers([*load.items(), *speeds.items(), *(("speed-up", ratio) for ratio in speed_ups)], gpus, gpu_use)
+    card = card_of_type(gpu_type) if gpu_type else None
+    text = _read_log(log) if log else ""
+    asked = engine_named(engine.strip().lower()) if engine else None
+    pinned = parse_pins(list(pins))
+    subject = _understand(command, text, asked, pinned)
+    subject.model, subject.revision = model or subject.model, revision or subject.revision
+
+    told = [*read_faults(text, [subject.engine] if asked or command else ENGINES.values())]
+    told += log_findings(text, subject.on_cpu or gpus == 0)
+    # A log on its own, a named card or a remote server may belong to any machine.
+    only_log = log is not None and not (command or url or model or observed_tok_per_s or target_tok_per_s)
+    machine = None if card or only_log or (url and not _is_local(url)) else _survey(subject, told)
+    if url:
+        observed_tok_per_s, concurrency = _visit(url, subject, told, observed_tok_per_s, concurrency)
+        subject.on_cpu |= machine is not None and not machine.gpus
+    installed = None
+    if not engine_version and (command or (machine and machine.gpus)):
+        with suppress(AutotuneError):
+            installed = find(subject.engine, subject.executable)
+    subject.version = engine_version or subject.version or (installed.installed.version if installed else None)
+
+    card = card or _card(machine, subject.on_cpu or gpus == 0)
+    forgiving = bool(command or log or url or observed_tok_per_s or speed_ups)
+    config = _describe(subject, told, forgiving) if card.known or not only_log else None
+    setting = Setting(config or read_model({}), card, subject.version or subject.engine.version)
+    available = gpus or (len(machine.gpus) if machine else None) or None
+    case = Case(
+        subject.engine,
+        subject.knobs,
+        setting,
+        available,
+        input_tokens,
+        output_tokens,
+        concurrency,
+        bool(subject.version),
+    )
+    case = _assume_split(case, all_gpus=bool(gpus)) if not (command or log) else case
+
+    speed = [*observed_findings(case, observed_tok_per_s, gpu_use)] if observed_tok_per_s else []
+    slow = any(finding.severity != "note" for finding in speed)
+    speed += target_findings(case, target_tok_per_s) if target_tok_per_s else []
+    if (observed_tok_per_s or target_tok_per_s) and not case.sized and not card.is_cpu:
+        remedy = "Give --model and --gpu-type, or run this on the GPU's machine."
+        speed.append(Finding("no_ceiling", "A ceiling needs a model and a GPU that autotune knows.", remedy, "note"))
+    launch = [*_refused_flags(subject, installed)] if command and not log else []
+    launch += flag_findings(case) if subject.knobs or subject.model else []
+    # A server that logs or answers has shown whether it starts.
+    launch += start_findings(case) if (subject.knobs or subject.model) and not (log or url) else []
+
+    environment = {**({} if only_log else os.environ), **subject.environment}
+    gpu_name = gpu_type or (machine.gpus[0].name if machine and machine.gpus else "")
+    driver = subject.driver or (machine and machine.driver) or environment.get("NVIDIA_DRIVER_VERSION")
+    around = [*host.environment_findings(environment), *host.suspects(environment, gpu_name, driver, slow)]
+    if machine:
+        around += _examine(machine, subject, installed, probe_device, bool(url or log or observed_tok_per_s))
+
+    findings = worst_first(told, speed, repeat_findings(speed_ups), launch, around)
+    sized, name = case.sized, subject.served or subject.model
+    ceiling = case.ceiling_tok_per_s if sized else None
+    beyond_tuning = any(finding.cause == "environment" for finding in findings)
+    settle = name and not beyond_tuning and (target_tok_per_s or any(map(_needs_study, findings)))
+    return Diagnosis(
+        findings,
+        redact(_title(subject, case, machine)),
+        observed_tok_per_s,
+        case.expected_tok_per_s if sized and not case.fit.ruled_out else None,
+        ceiling,
+        observed_tok_per_s / ceiling if observed_tok_per_s and ceiling else None,
+        memory_table(case) if sized else {},
+        _study(subject, case, load, bool(target_tok_per_s), bool(speed_ups)) if settle else None,
+    )
+
+
+def _check_numbers(positive: list[tuple[str, float | None]], gpus: int | None, gpu_use: float | None) -> None:
+    for name, value in positive:
+        if value is not None and not (math.isfinite(value) and 1e-9 < value < 1e9):
+            raise InputError(f"--{name} cannot be {value}. Give a positive number under a billion.")
+    if gpus is not None and not 0 <= gpus <= 4096:
+        raise InputError(f"--gpus cannot be {gpus}. Give a count of GPUs, or 0 for the CPU.")
+    if gpu_use is not None and not 0 <= gpu_use <= 100:
+        raise InputError(f"--gpu-use cannot be {gpu_use}. Give a percentage from 0 to 100.")
+
+
+def _read_log(path: Path) -> str:
+    with open_text(path, "log", errors="replace") as file:
+        text = file.read()
+    if not text.strip():
+        raise InputError(f"The log {path} is empty. Save both of the engine's streams, as in `> engine.log 2>&1`.")
+    return text
+
+
+def _understand(command: str | None, log: str, asked: Engine | None, pinned: Knobs) -> _Subject:
+    typed = parse_command(command) if command is not None else None
+    engine = engine_of(typed) if typed else asked or guess_engine(log, ENGINES.values()) or ENGINES[DEFAULT_ENGINE]
+    if asked and asked is not engine:
+        raise InputError(f"The command starts {engine.name}, but --engine is {asked.name}. Leave --engine out.")
+    launch = read_launch(log, engine)
+    subject = _Subject(engine, launch.model, None, launch.version, driver=launch.driver, on_cpu=launch.on_cpu)
+    with suppress(InputError):  # The values in a log may be the very ones that the engine refused.
+        setting = Setting(read_model({}), _SOME_GPU, engine.version)
+        engine.memory(launch.knobs, setting)
+        subject.knobs = launch.knobs
+    if typed:
+        invocation = engine.understand(typed)
+        subject.model, subject.revision = invocation.model or launch.model, invocation.revision
+        subject.knobs, subject.executable = invocation.knobs, invocation.executable
+        subject.environment = typed.environment
+    subject.served = subject.model
+    for name, value in pinned.items():
+        owner, _, knob = name.rpartition(":")
+        if not owner or engine_named(owner) is engine:
+            subject.knobs[engine.aliases.get(knob, knob)] = value
+    return subject
+
+
+def _is_local(url: str) -> bool:
+    with suppress(ValueError):
+        return urlsplit(url if "//" in url else f"//{url}").hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+    return False
+
+
+def _survey(subject: _Subject, findings: list[Finding]) -> Machine | None:
+    try:
+        return survey({**os.environ, **subject.environment})
+    except AutotuneError as error:
+        evidence, _, remedy = str(error).partition(". ")
+        findings.append(Finding("driver_mismatch" if "mismatch" in evidence else "no_gpu", f"{evidence}.", remedy))
+        return None
+
+
+def _visit(
+    url: str, subject: _Subject, findings: list[Finding], observed: float | None, concurrency: int | None
+) -> tuple[float | None, int | None]:
+    """Reads a server's metrics and times one stream. Gives that speed, and the load at which it was seen."""
+    # The HTTP client is slow to import, and a log or a command needs none.
+    from autotune.measure.endpoint import discover, one_stream_tok_per_s
+    from autotune.measure.telemetry import scrape
+
+    try:
+        endpoint = discover(url)
+        if not subject.executable and not subject.knobs:
+            subject.engine = ENGINES.get(endpoint.engine or "", subject.engine)
+        subject.model = subject.model or endpoint.model
+        # The metrics come first, so that they do not count the doctor's own request.
+        counts = scrape(endpoint.url, subject.engine, endpoint.api_key)
+        findings += load_findings(msgspec.convert(counts, Telemetry))
+        if observed:
+            return observed, concurrency
+        others = round(counts.get("running", 0))
+        return one_stream_tok_per_s(endpoint), others + 1 if others else None
+    except InputError:
+        raise
+    except AutotuneError as error:
+        findings.append(Finding("unreachable", str(error), "Check the address, and give the server's log with --log."))
+        return observed, concurrency
+
+
+def _card(machine: Machine | None, on_cpu: bool) -> Card:
+    if on_cpu:
+        return machine.card(None) if machine else _SOME_CPU
+    return machine.card(machine.gpus[0]) if machine and machine.gpus else _SOME_GPU
+
+
+def _describe(subject: _Subject, findings: list[Finding], forgiving: bool) -> Model | None:
+    try:
+        return hub.describe(hub.locate(subject.model, subject.revision)) if subject.model else None
+    except AutotuneError as error:
+        if not forgiving:
+            raise
+        remedy = "For estimates of memory and speed, give --model a folder that holds its config.json."
+        findings.append(Finding("model_unknown", str(error), remedy, "note"))
+        return None
+
+
+def _assume_split(case: Case, all_gpus: bool) -> Case:
+    """Without a command, the model is spread over the GPUs that the user counted, or else over as few as it needs."""
+    if case.names("tp") or not case.sized:
+        return case
+    sizes = case.tp_sizes() or [1 << ((case.gpus or 1).bit_length() - 1)]
+    return replace(case, assumed={case.engine.roles["tp"]: sizes[-1] if all_gpus else sizes[0]})
+
+
+def _refused_flags(subject: _Subject, installed: Found | None) -> Iterator[Finding]:
+    for name, value in subject.knobs.items():
+        if installed and (problem := complaint(installed.flags, name, value)):
+            seen, _, remedy = problem.partition(". ")
+            yield Finding("bad_flag", f"{subject.engine.name} {installed.installed.version} {seen}.", remedy)
+
+
+def _examine(
+    machine: Machine, subject: _Subject, installed: Found | None, probe_device: bool, serving: bool
+) -> Iterator[Finding]:
+    readings = read_gpus([gpu.index for gpu in machine.gpus])
+    yield from host.machine_findings(machine, readings, installed.build if installed else None, serving)
+    idle = [gpu for gpu in machine.gpus if not gpu.busy]
+    if not (probe_device and idle):
+        return
+    found = [find_executable(subject.engine, subject.executable, os.environ)]
+    found += [find_executable(engine, None, os.environ) for engine in ENGINES.values()]
+    python = next(filter(None, (python_of(executable) for executable in found if executable)), None)
+    if python is None:
+        remedy = f"Run `autotune engine install {subject.engine.name}`."
+        yield Finding("device_untimed", "Timing the GPUs needs an engine's torch, and none was found.", remedy, "note")
+        return
+    for gpu in idle:
+        try:
+            yield host.device_finding(gpu, machine.card(gpu), measure_device(python, gpu))
+        except AutotuneError as error:
+            unknown = Finding("device_untimed", str(error), "Check that this torch can use the GPU.", "warning")
+            known = [fault for fault in read_faults(str(error), [subject.engine]) if fault.cause != "unknown"]
+            yield known[0] if known else unknown
+            return
+
+
+def _needs_study(finding: Finding) -> bool:
+    return finding.cause in ("noise", "eager_mode", "far_below_ceiling") or (
+        finding.basis == "suspected" and finding.severity == "warning"
+    )
+
+
+def _title(subject: _Subject, case: Case, machine: Machine | None) -> str:
+    card = case.setting.card
+    if not subject.model:
+        if machine is None:
+            return ""
+        gpus = f"{len(machine.gpus)} x {machine.gpus[0].name}, driver {machine.driver}" if machine.gpus else "no GPU"
+        return f"This machine: {gpus}, {len(machine.cores)} cores, {machine.ram_gib:.0f} GiB of RAM"
+    device = "the CPU" if card.is_cpu else card.name if card is _SOME_GPU else f"{case.shape.gpus} x {card.name}"
+    engine = " ".join(filter(None, (subject.engine.name, subject.version)))
+    return f"{subject.served or subject.model} with {engine} on {device}"
+
+
+def _study(subject: _Subject, case: Case, load: dict[str, int | None], for_target: bool, for_repeats: bool) -> str:
+    engine, model = subject.engine, subject.served or subject.model or ""
+    flags: Knobs = {"model": model, "revision": subject.revision, "gpus": case.gpus}
+    flags |= {"engine": None if engine.name == DEFAULT_ENGINE else engine.name} | load
+    if for_repeats and case.names("prefix_cache") and not load["input-tokens"]:
+        flags["workload"] = "rag"  # A prefix cache can help only prompts that share a beginning.
+    if for_target or load["concurrency"]:
+        flags |= {"concurrency": load["concurrency"] or 1, "objective": "latency"}
+    if subject.knobs and not case.fit.ruled_out:
+        named = [f"--{engine.model_flag}", model] if engine.model_flag else [model]
+        words = [subject.executable or engine.name, *engine.subcommand, *named, *knobs_to_argv(subject.knobs)]
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in subject.environment.items()]
+        flags["baseline"] = " ".join([*assignments, shlex.join(words)])
+    return redact(shlex.join(["autotune", "run", *knobs_to_argv(flags)]))

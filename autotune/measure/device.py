@@ -1,0 +1,43 @@
+"""Measures a device itself, through an engine's own torch."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import msgspec
+
+from autotune.errors import AutotuneError
+from autotune.secrets import redact
+from autotune.sizing.hardware import Gpu
+
+_SCRIPT = Path(__file__).with_name("device_script.py")
+_TIMEOUT_S = 120
+
+
+class DeviceSpeed(msgspec.Struct, frozen=True):
+    bandwidth_gb_s: float
+    tflops: float
+
+
+def measure_device(python: Path, gpu: Gpu | None, timeout_s: float = _TIMEOUT_S) -> DeviceSpeed:
+    """The speed of a GPU, or of the CPU if none is given."""
+    visible = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": gpu.cuda_name if gpu else ""}
+    try:
+        answer = subprocess.run(
+            # Without -I, the modules beside the script would shadow the engine's.
+            [str(python), "-I", str(_SCRIPT), "cuda" if gpu else "cpu"],
+            env={**os.environ, **visible},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=timeout_s,
+        )
+        return msgspec.json.decode(answer.stdout.strip().rpartition("\n")[2], type=DeviceSpeed)
+    except subprocess.TimeoutExpired:
+        reason = f"it took over {timeout_s:g} s"
+    except OSError as error:
+        reason = str(error)
+    except msgspec.DecodeError:
+        lines = answer.stderr.strip().splitlines() or [f"it ended with status {answer.returncode}"]
+        reason = next((line for line in reversed(lines) if "Error: " in line), lines[-1])
+    raise AutotuneError(f"The speed test through {python} failed: {redact(reason):.300}")

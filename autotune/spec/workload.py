@@ -34,12 +34,12 @@ class Preset:
     sigma: float
     shared: float = 0.0
 
-    def rows(self, scale: float, seed: int) -> list[Row]:
+    def rows(self, seed: int) -> list[Row]:
         prefix = self.input_tokens * self.shared
-        inputs = _lengths(scale * (self.input_tokens - prefix), self.sigma, (math.sqrt(5) - 1) / 2, seed)
-        outputs = _lengths(scale * self.output_tokens, self.sigma, math.sqrt(2) - 1, seed)
+        inputs = _lengths(self.input_tokens - prefix, self.sigma, (math.sqrt(5) - 1) / 2, seed)
+        outputs = _lengths(self.output_tokens, self.sigma, math.sqrt(2) - 1, seed)
         return [
-            Row(input_tokens=round(scale * prefix) + own, output_tokens=output, blocks=(0,) if prefix else ())
+            Row(input_tokens=round(prefix) + own, output_tokens=output, blocks=(0,) if prefix else ())
             for own, output in zip(inputs, outputs, strict=True)
         ]
 

@@ -1,0 +1,142 @@
+"""A running server, and the small things one can ask of it."""
+
+import asyncio
+import os
+import re
+import urllib.request
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from time import monotonic
+from typing import Any
+from urllib.error import HTTPError
+
+import aiohttp
+import msgspec
+import numpy as np
+import uvloop
+
+from autotune.engines import DEFAULT_ENGINE, ENGINES
+from autotune.errors import AutotuneError, InputError
+from autotune.measure.stream import Sample, send
+from autotune.measure.tokens import plain_ids
+from autotune.secrets import redact
+
+API_KEY_VARIABLES = ("AUTOTUNE_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
+# A proxy in the environment would be measured along with the engine.
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    model: str
+    engine: str = DEFAULT_ENGINE
+    context: int | None = None
+    api_key: str | None = field(default=None, repr=False)
+
+    def session(self) -> aiohttp.ClientSession:
+        # Engines close a connection after 5 idle seconds, so ours must let go first.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=60)
+        return aiohttp.ClientSession(
+            connector=connector, headers=_headers(self.api_key), timeout=timeout, skip_auto_headers=["Accept-Encoding"]
+        )
+
+    def request(self, prompt: list[int], max_tokens: int) -> tuple[str, bytes]:
+        path, body = ENGINES[self.engine].request(self.model, prompt, max_tokens)
+        return self.url + path, msgspec.json.encode(body)
+
+    def post(self, path: str, body: dict[str, Any], timeout_s: float = 300) -> dict[str, Any] | None:
+        status, text = call(self.url + path, self.api_key, msgspec.json.encode(body), timeout_s)
+        return _json_object(text) if status == 200 else None
+
+    def complete(self, requests: list[tuple[list[int], int]], timeout_s: float = 600) -> list[Sample]:
+        """Send these all at once, and keep their text."""
+
+        async def run() -> None:
+            async with self.session() as session:
+                sending = [
+                    asyncio.create_task(send(session, *self.request(*request), sample))
+                    for request, sample in zip(requests, samples, strict=True)
+                ]
+                # The timeout is for silence, not for the whole.
+                heard, waiting = -1, set(sending)
+                while waiting and heard < (heard := sum(sample.chunks for sample in samples)):
+                    _, waiting = await asyncio.wait(waiting, timeout=timeout_s)
+                for task in waiting:
+                    task.cancel()
+
+        samples = [Sample(len(prompt), count, monotonic(), text=[]) for prompt, count in requests]
+        uvloop.run(run())
+        for sample in samples:
+            sample.error = sample.error if sample.done else "timed out"
+        return samples
+
+
+def call(url: str, api_key: str | None = None, body: bytes | None = None, timeout_s: float = 10) -> tuple[int, str]:
+    """The status and text of the answer; status 0, and why, if none came."""
+    request = urllib.request.Request(url, body)
+    for name, value in _headers(api_key).items():
+        request.add_unredirected_header(name, value)
+    try:
+        with _direct.open(request, timeout=timeout_s) as response:
+            return response.status, response.read().decode(errors="replace")
+    except HTTPError as error:
+        error.close()
+        return error.code, str(error.reason)
+    except (OSError, HTTPException, ValueError) as error:
+        return 0, str(getattr(error, "reason", error))
+
+
+def served_models(url: str, api_key: str | None = None) -> list[dict[str, Any]]:
+    status, text = call(f"{url}/v1/models", api_key)
+    if status in (401, 403):
+        raise AutotuneError(f"{url} wants an API key (HTTP {status}). Put it in {API_KEY_VARIABLES[0]}.")
+    listed = (_json_object(text) or {}).get("data") if status == 200 else None
+    if not isinstance(listed, list) or not (
+        models := [each for each in listed if isinstance(each, dict) and "id" in each]
+    ):
+        reason = "it lists no model" if status == 200 else f"HTTP {status}" if status else text
+        raise AutotuneError(f"{url}/v1/models does not answer: {reason}. Check the address, and that the server is up.")
+    return models
+
+
+def discover(url: str, model: str | None = None) -> Endpoint:
+    """Ask a server what it serves and which engine it is."""
+    address = re.fullmatch(r"(https?://)?([\w.:\[\]-]+(?:/[\w./-]*?)??)(?:/v1(?:/[\w/]*)?)?/?", url.strip())
+    if not address:
+        raise InputError(f"{redact(url)!r} is not a server's address. Write it as http://127.0.0.1:8000.")
+    url = (address[1] or "http://") + address[2]
+    api_key = next(filter(None, map(os.environ.get, API_KEY_VARIABLES)), None)
+    models = served_models(url, api_key)
+    entry = next((each for each in models if each["id"] == model), models[0])
+    engine = str(entry.get("owned_by")).lower()
+    context = entry.get("max_model_len")
+    return Endpoint(
+        url,
+        model or str(entry["id"]),
+        engine if engine in ENGINES else DEFAULT_ENGINE,
+        context if isinstance(context, int) else None,
+        api_key,
+    )
+
+
+def one_stream_tok_per_s(endpoint: Endpoint) -> float:
+    """The decode speed of a single short request, after one to warm the server."""
+    prompts = np.random.default_rng().choice(plain_ids(8000), (2, 32)).tolist()
+    endpoint.complete([(prompts[0], 4)])
+    (sample,) = endpoint.complete([(prompts[1], 32)])
+    if sample.error:
+        raise AutotuneError(f"A request to {endpoint.url} failed: {redact(sample.error)}. Look at the server's log.")
+    return 1000 / (sample.tpot_ms or sample.e2e_ms / sample.tokens)
+
+
+def _headers(api_key: str | None) -> dict[str, str]:
+    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+
+
+def _json_object(text: str) -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except msgspec.DecodeError:
+        return None

@@ -1,0 +1,100 @@
+"""Measures a running server, probe after probe."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from time import monotonic
+
+from autotune.engines import ENGINES
+from autotune.measure.client import drive, drive_spread
+from autotune.measure.endpoint import Endpoint
+from autotune.measure.summary import CLIENT_BOUND, summarise
+from autotune.measure.telemetry import Sampler, scrape
+from autotune.measure.window import Plan, Run
+from autotune.measure.workload import Workload
+from autotune.records import Finding, Probe
+
+_WARM_UP_TOKENS = 8
+_SETTLE_S = 30
+_WARM_UP_SALT, _RETRY_SALT = 2**40, 2**41
+
+
+class LaunchError(Exception):
+    """A launch cannot go on."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
+def request_failure(error: str) -> Finding:
+    if error == "timed out":
+        return Finding(
+            "hang", "The server stopped sending tokens.", "See its log. If it is only slow, raise --stall-timeout."
+        )
+    if error.startswith("cut short"):
+        return Finding(
+            "short_output", error, "Check for a cap on output in the model's generation config, or a short context."
+        )
+    if "context length" in error or "maximum allowed length" in error:
+        return Finding(
+            "context_truncated", error, "Give the engine more KV cache, or a context that holds the request."
+        )
+    return Finding("request_error", error, "See the engine's log.")
+
+
+@dataclass
+class Prober:
+    endpoint: Endpoint
+    workload: Workload
+    gpus: Sequence[int] = ()
+    alive: Callable[[], bool] = lambda: True
+    own_pids: Callable[[], set[int]] = set
+    # Half the cores are left to the engine.
+    max_processes: int = field(default_factory=lambda: min((os.cpu_count() or 1) // 2, 8))
+    processes: int = 1
+
+    def warm_up(self, salt: int, stall_s: float) -> None:
+        """Wakes lazy kernels, and shows whether the workload's longest prompt is served whole."""
+        workload, salt = self.workload, salt + _WARM_UP_SALT
+        longest = [(workload.prompt(workload.longest, salt), min(workload.longest.output_tokens, _WARM_UP_TOKENS))]
+        requests = zip(range(2), workload.requests(salt + _WARM_UP_SALT), strict=False)
+        for batch in longest, [(prompt, min(tokens, _WARM_UP_TOKENS)) for _, (prompt, tokens) in requests]:
+            errors = [sample.error for sample in self.endpoint.complete(batch, stall_s)]
+            if all(errors):
+                raise LaunchError(request_failure(str(errors[0])))
+
+    def probe(self, plan: Plan) -> Probe:
+        """If the client cannot keep up, the probe is run again from twice as many processes."""
+        run, probe = self._once(plan)
+        while run.client_busy > CLIENT_BOUND and 2 * self.processes <= min(self.max_processes, plan.users or 2**10):
+            self.processes *= 2
+            fixed = (run.opened - run.started, run.closed - run.started)
+            run, probe = self._once(replace(plan, fixed=fixed, salt=plan.salt + self.processes * _RETRY_SALT))
+        if run.cut == "stalled":
+            raise LaunchError(request_failure("timed out"))
+        return probe
+
+    def _once(self, plan: Plan) -> tuple[Run, Probe]:
+        spread = plan.fixed and min(self.processes, plan.requests or 2**10) > 1
+        with Sampler(self.endpoint, self.gpus, self.own_pids) as sampler:
+            if spread:
+                run = drive_spread(self.endpoint, self.workload, plan, self.processes)
+            else:
+                self.processes = 1
+                run = drive(self.endpoint, self.workload, plan, self.alive)
+        return run, summarise(run, sampler.over(run.opened, run.closed))
+
+    def settle(self) -> None:
+        """Wait until the engine has let go of the last probe's cancelled requests, or stops making progress."""
+        until, fewest = monotonic() + _SETTLE_S, float("inf")
+        patience = monotonic() + 2
+        while monotonic() < min(until, patience) and self.alive():
+            metrics = scrape(self.endpoint.url, ENGINES[self.endpoint.engine], self.endpoint.api_key)
+            busy = metrics.get("running", 0) + metrics.get("waiting", 0)
+            if not busy:
+                return
+            if busy < fewest:
+                fewest, patience = busy, monotonic() + 2
+            time.sleep(0.05)

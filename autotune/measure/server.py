@@ -1,0 +1,157 @@
+"""One engine from its start to its stop."""
+
+import random
+import signal
+import socket
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+
+from msgspec.structs import replace
+
+from autotune.engines import ENGINES
+from autotune.engines.faults import read_faults
+from autotune.errors import AutotuneError
+from autotune.measure.client import allow_many_files
+from autotune.measure.endpoint import Endpoint, call, served_models
+from autotune.measure.prober import LaunchError
+from autotune.measure.process import Process
+from autotune.records import Finding, Installed, Knobs, Startup
+from autotune.secrets import redact
+from autotune.sizing.hardware import Gpu, read_gpus
+
+LOOPBACK = "127.0.0.1"
+_MEMORY_WAIT_S = 60
+_MEMORY_SLACK_GIB = 0.5
+_BUSY_CORES = 0.2
+_GROWTH_BYTES = 2**26
+_SILENT_STALLS = 4  # A deadlocked collective spins on the CPU, so busy silence has a limit too.
+_MAX_LOG_BYTES = 2**23
+_SURVIVABLE = ("backend_fallback", "context_truncated")
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to launch, and where."""
+
+    engine: str
+    installed: Installed
+    model: str
+    flags: Knobs
+    environment: dict[str, str] = field(repr=False)
+    stall_s: float
+    gpus: tuple[Gpu, ...] = ()
+    cores: tuple[int, ...] = ()
+
+
+def launch_environment(order: Order) -> dict[str, str]:
+    environment = order.environment | order.installed.environment | ENGINES[order.engine].tuning_environment
+    if order.gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.cuda_name for gpu in order.gpus)
+    if not order.installed.on_path:  # An engine runs tools such as ninja from its own environment.
+        environment["PATH"] = f"{Path(order.installed.executable).parent}:{environment.get('PATH', '')}"
+    return environment | {"PYTHONUNBUFFERED": "1"}
+
+
+def free_port() -> int:
+    """One from below the range that the kernel hands out, where no outgoing connection can take it meanwhile."""
+    while True:
+        with socket.socket() as trial:
+            try:
+                trial.bind((LOOPBACK, port := random.SystemRandom().randrange(20000, 32000)))
+            except OSError:
+                continue
+            return port
+
+
+def wait_for_memory(gpus: tuple[Gpu, ...], timeout_s: float = _MEMORY_WAIT_S) -> None:
+    """Until the GPUs are as empty as they were when the study began."""
+    until = monotonic() + timeout_s
+    while True:
+        pairs = zip(gpus, read_gpus([gpu.index for gpu in gpus]), strict=False)
+        held = [(gpu, used) for gpu, now in pairs if (used := now.used_gib or 0) > gpu.used_gib + _MEMORY_SLACK_GIB]
+        if not held:
+            return
+        if monotonic() > until:
+            evidence = ", ".join(f"GPU {gpu.index} has {used:.1f} GiB in use" for gpu, used in held)
+            raise LaunchError(Finding("gpu_busy", evidence, "Find the process with nvidia-smi, and end it."))
+        time.sleep(0.2)
+
+
+class Server:
+    def __init__(self, order: Order, log: Path) -> None:
+        self._order, self._engine, self._log = order, ENGINES[order.engine], log
+        self._url = f"http://{LOOPBACK}:{(port := free_port())}"
+        self._began = monotonic()
+        self._sent_bytes = 0
+        self.command = self._engine.argv(order.installed.executable, order.model, order.flags, LOOPBACK, port)
+        allow_many_files()
+        log.write_bytes(b"")
+        self.process = Process(self.command, launch_environment(order), log, order.cores)
+
+    def wait_until_ready(self) -> tuple[Endpoint, Startup]:
+        """A start may take any time, as long as it makes progress."""
+        stall_s, api_key = self._order.stall_s, self._order.environment.get("VLLM_API_KEY")
+        size, (cpu_s, resident) = 0, (0.0, 0)
+        spoke = worked = looked = monotonic()
+        while call(self._url + self._engine.ready_path, api_key, timeout_s=5)[0] != 200:
+            if not self.process.alive:
+                raise LaunchError(self.why_it_died())
+            now = monotonic()
+            if size < (size := self._log.stat().st_size):
+                spoke = now
+            if now - looked > min(stall_s / 4, 2):
+                before, (cpu_s, resident) = (cpu_s, resident), self.process.work_done()
+                if cpu_s - before[0] > _BUSY_CORES * (now - looked) or resident - before[1] > _GROWTH_BYTES:
+                    worked = now
+                looked = now
+            if now - max(spoke, worked) > stall_s or now - spoke > _SILENT_STALLS * stall_s:
+                evidence = f"The start made no progress for {now - spoke:.0f} s."
+                raise LaunchError(self.fault() or Finding("hang", evidence, "See the log, or raise --stall-timeout."))
+            time.sleep(min(0.02 + (now - self._began) / 20, 0.5))
+        startup = self._engine.read_log(self._text())
+        try:
+            served = served_models(self._url, api_key)[0]
+        except AutotuneError as error:
+            raise LaunchError(Finding("request_error", str(error), "See the engine's log.")) from None
+        contexts = [each for each in (startup.context, served.get("max_model_len")) if isinstance(each, int)]
+        startup = replace(startup, seconds=monotonic() - self._began, context=min(contexts, default=None))
+        self.process.members()
+        return Endpoint(self._url, str(served["id"]), self._engine.name, startup.context, api_key), startup
+
+    def fault(self) -> Finding | None:
+        """The root cause in its log, if that names one."""
+        faults = read_faults(self._text(), [self._engine])
+        return next((fault for fault in faults if fault.cause not in _SURVIVABLE), None)
+
+    def why_it_died(self) -> Finding:
+        status = self.process.exit_status
+        how = (
+            f"was ended by {signal.Signals(-status).name}" if status and status < 0 else f"exited with status {status}"
+        )
+        last_words = self._text().strip().rpartition("\n")[2][-300:]
+        return self.fault() or Finding(
+            "crash", f"The engine {how}. Its last line: {last_words}", "See the engine's log."
+        )
+
+    def new_log(self, whole: bool) -> str:
+        """What it has logged since the last call, without secrets. An unfinished line waits, unless `whole`."""
+        data = self._read(self._sent_bytes)
+        unfinished = 0 if whole else len(data) - data.rfind(b"\n") - 1
+        self._sent_bytes = self._read_to - unfinished
+        return redact(data[: len(data) - unfinished].decode(errors="replace"), self._order.environment)
+
+    def _text(self) -> str:
+        return redact(self._read(0).decode(errors="replace"), self._order.environment)
+
+    def _read(self, start: int) -> bytes:
+        """A very long stretch loses its middle."""
+        with self._log.open("rb") as file:
+            self._read_to = file.seek(0, 2)
+            file.seek(start)
+            if self._read_to - start <= _MAX_LOG_BYTES:
+                return file.read(self._read_to - start)
+            head = file.read(_MAX_LOG_BYTES // 2)
+            file.seek(self._read_to - _MAX_LOG_BYTES // 2)
+            return head + b"\n[...]\n" + file.read(_MAX_LOG_BYTES // 2)

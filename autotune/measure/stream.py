@@ -1,0 +1,151 @@
+"""Sends one request and times its stream of server-sent events."""
+
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+
+class _Delta(Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Choice(Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+    output_ids: list[int] | None = None
+
+
+class _Usage(Struct, gc=False):
+    completion_tokens: int | None = None
+    prompt_tokens: int | None = None
+
+
+class _Event(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    message: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+@dataclass(slots=True)
+class Sample:
+    """One request. Latency counts from `intended`, so a client that sends late hides no queueing."""
+
+    input_tokens: int
+    asked_tokens: int
+    intended: float
+    sent: float = 0.0
+    first: float = 0.0
+    last: float = 0.0
+    chunks: int = 0
+    characters: int = 0
+    first_characters: int = 0
+    # 0 unless the engine told how many tokens its first chunk held.
+    first_tokens: int = 0
+    # From the engine's usage.
+    tokens: int = 0
+    prompt_tokens: int | None = None
+    done: bool = False
+    error: str | None = None
+    text: list[str] | None = None
+
+    @property
+    def ttft_ms(self) -> float:
+        return 1000 * (self.first - self.intended)
+
+    @property
+    def e2e_ms(self) -> float:
+        return 1000 * (self.last - self.intended)
+
+    @property
+    def opening_tokens(self) -> int:
+        """The tokens of the first chunk. Unless told, judged by its share of the text."""
+        if self.first_tokens or self.tokens <= self.chunks:
+            return self.first_tokens or 1
+        share = self.first_characters / self.characters if self.characters else 1 / self.chunks
+        return min(max(round(self.tokens * share), 1), self.tokens - self.chunks + 1)
+
+    @property
+    def tpot_ms(self) -> float | None:
+        later = self.tokens - self.opening_tokens
+        return 1000 * (self.last - self.first) / later if later > 0 and self.chunks > 1 else None
+
+
+async def send(session: aiohttp.ClientSession, url: str, body: bytes, sample: Sample) -> None:
+    sample.sent = monotonic()
+    try:
+        async with session.post(url, data=body) as response:
+            if response.status != 200:
+                said = (await response.content.read(2000)).decode(errors="replace")
+                sample.error = f"HTTP {response.status}: {' '.join(said.split()):.300}"
+            else:
+                rest = b""
+                read = response.content.readany
+                while not sample.error and (data := await read()):
+                    rest = take_in(sample, rest + data, monotonic())
+                take_in(sample, rest + b"\n", monotonic())
+    except (aiohttp.ClientError, OSError) as error:
+        sample.error = f"connection failed: {type(error).__name__}"
+    sample.error = sample.error or _shortfall(sample)
+    sample.done = True
+
+
+def take_in(sample: Sample, data: bytes, now: float) -> bytes:
+    """Read the whole lines in `data`, and return what is left. This is the client's hot path."""
+    lines = data.split(b"\n")
+    for line in lines[:-1]:
+        if not line.startswith(b"data:"):
+            continue
+        try:
+            event = _decode(line[5:])
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            if b"[DONE]" not in line:
+                sample.error = "the stream held something other than JSON"
+            continue
+        usage = event.usage
+        if event.choices:
+            choice = event.choices[0]
+            delta = choice.delta
+            text = (choice.text if delta is None else delta.content or delta.reasoning or delta.reasoning_content) or ""
+            # A token may have no text, but a chat stream's opening and any stream's closing event hold no token.
+            counted = usage is not None and (usage.completion_tokens or 0) > sample.tokens > 0
+            if text or counted or choice.output_ids or (delta is None and choice.finish_reason is None):
+                if not sample.chunks:
+                    sample.first, sample.first_characters = now, len(text)
+                    sample.first_tokens = len(choice.output_ids or ()) or (usage and usage.completion_tokens) or 0
+                sample.last = now
+                sample.chunks += 1
+                sample.characters += len(text)
+                if sample.text is not None:
+                    sample.text.append(text)
+            if choice.finish_reason in ("abort", "error"):
+                sample.error = f"error in the stream: finish reason {choice.finish_reason}"
+        elif problem := event.error or event.message:
+            said = problem.get("message", problem) if isinstance(problem, dict) else problem
+            sample.error = f"error in the stream: {said!s:.300}"
+        if usage is not None:
+            sample.tokens, sample.prompt_tokens = usage.completion_tokens or 0, usage.prompt_tokens
+    return lines[-1]
+
+
+def _shortfall(sample: Sample) -> str | None:
+    if not sample.tokens and sample.chunks:
+        return "the stream ended without a count of its tokens"
+    if sample.tokens < sample.asked_tokens:
+        return "cut short: fewer output tokens than were asked for"
+    if sample.prompt_tokens and sample.prompt_tokens < sample.input_tokens:
+        return "cut short: the engine read only part of the prompt"
+    if not sample.chunks:  # One token, with no text, in the closing event.
+        sample.first = sample.last = monotonic()
+        sample.chunks = 1
+    return None

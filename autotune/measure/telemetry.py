@@ -1,0 +1,106 @@
+"""Samples the GPUs, the host and the engine's own metrics while a probe runs."""
+
+import statistics
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Self
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from autotune.engines import ENGINES
+from autotune.engines.base import Engine
+from autotune.measure.endpoint import Endpoint, call
+from autotune.records import Telemetry
+from autotune.sizing.hardware import Reading, read_gpus
+
+_EVERY_S = 1.0
+_COUNTERS = ("preemptions", "prefix_hit_tokens", "prompt_tokens")
+
+
+def scrape(url: str, engine: Engine, api_key: str | None = None) -> dict[str, float]:
+    """The engine's gauges and counters, under the names of `Telemetry`'s fields."""
+    status, text = call(f"{url}/metrics", api_key, timeout_s=2)
+    fields = {name: field for field, names in engine.metrics.items() for name in names}
+    # Parsing every histogram would take milliseconds from the client.
+    lines = [line for line in text.splitlines() if line.startswith(tuple(fields))] if status == 200 else []
+    found: dict[str, list[float]] = {}
+    try:
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in family.samples:
+                if sample.name in fields:
+                    found.setdefault(fields[sample.name], []).append(sample.value)
+    except ValueError:
+        return {}
+    return {field: max(values) if field == "kv_use" else sum(values) for field, values in found.items()}
+
+
+@dataclass(frozen=True)
+class _Moment:
+    at: float
+    gpus: list[Reading]
+    metrics: dict[str, float]
+    host_busy: float
+
+
+class Sampler:
+    def __init__(self, endpoint: Endpoint, gpus: Sequence[int] = (), own_pids: Callable[[], set[int]] = set) -> None:
+        self._endpoint, self._gpus, self._own_pids = endpoint, gpus, own_pids
+        self._moments: list[_Moment] = []
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._sample, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._look()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+        self._look()
+
+    def over(self, opened: float, closed: float) -> Telemetry:
+        """Gauges are averaged inside the window. Counters cover the whole probe."""
+        inside = [moment for moment in self._moments if opened <= moment.at <= closed] or self._moments[1:-1]
+        readings = [reading for moment in inside for reading in moment.gpus]
+        first, last = self._moments[0].metrics, self._moments[-1].metrics
+        counted = {name: last[name] - first.get(name, 0) for name in _COUNTERS if name in last}
+        power_w = _mean(reading.power_w for reading in readings)
+        # In a container NVML reports the host's ids, and then ours cannot be told from a stranger's.
+        pids, ours = {pid for reading in readings for pid in reading.pids}, self._own_pids()
+        return Telemetry(
+            gpu_busy=_mean(reading.busy for reading in readings),
+            memory_busy=_mean(reading.memory_busy for reading in readings),
+            memory_used_gib=_mean(reading.used_gib for reading in readings),
+            power_w=power_w and power_w * len(self._gpus),
+            clock_share=_mean(reading.clock_share for reading in readings),
+            throttled=sorted({reason for reading in readings for reason in reading.throttled}),
+            other_processes=len(pids - ours) if pids & ours else 0,
+            host_busy=_mean(moment.host_busy for moment in inside),
+            running=_mean(moment.metrics.get("running") for moment in inside),
+            waiting=_mean(moment.metrics.get("waiting") for moment in inside),
+            kv_use=_mean(moment.metrics.get("kv_use") for moment in inside),
+            preemptions=counted.get("preemptions"),
+            prefix_hit_tokens=counted.get("prefix_hit_tokens"),
+            prompt_tokens=counted.get("prompt_tokens"),
+        )
+
+    def _sample(self) -> None:
+        psutil.cpu_percent()  # The first call in a thread only starts its count.
+        pause = _EVERY_S / 8  # A short probe should have a sample too.
+        while not self._stop.wait(pause):
+            self._look()
+            pause = min(2 * pause, _EVERY_S)
+
+    def _look(self) -> None:
+        endpoint = self._endpoint
+        metrics = scrape(endpoint.url, ENGINES[endpoint.engine], endpoint.api_key)
+        self._moments.append(_Moment(monotonic(), read_gpus(self._gpus), metrics, psutil.cpu_percent() / 100))
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None

@@ -1,0 +1,85 @@
+"""The model's own tokenizer and chat template."""
+
+import json
+from collections.abc import Sequence
+from datetime import date
+from typing import NoReturn
+
+import jinja2
+import numpy as np
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from autotune.errors import InputError
+from autotune.sizing.hub import Source, fetch, read_json
+
+Ids = NDArray[np.int32]
+Messages = Sequence[tuple[str, str]]
+
+
+class Tokens:
+    def __init__(self, source: Source, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        settings = read_json(path) if (path := fetch(source, "tokenizer_config.json")) else {}
+        template = settings.get("chat_template")
+        if isinstance(template, list):
+            template = next((entry["template"] for entry in template if entry.get("name") == "default"), None)
+        if not template and (path := fetch(source, "chat_template.jinja")):
+            template = path.read_text(encoding="utf-8")
+        self._source = template
+        self._template: jinja2.Template | None = None
+        marks = {name: settings.get(name) or "" for name in ("bos_token", "eos_token")}
+        self._marks = {name: mark["content"] if isinstance(mark, dict) else mark for name, mark in marks.items()}
+
+    @classmethod
+    def of(cls, source: Source) -> "Tokens | None":
+        if (path := fetch(source, "tokenizer.json")) is None:
+            return None
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # noqa: BLE001  The library raises nothing narrower.
+            raise InputError(f"{path} is not a tokenizer: {error}. Fetch it again, or give --tokenizer.") from None
+        return cls(source, tokenizer)
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        valid = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
+        return list(self._tokenizer.encode(valid, add_special_tokens=special).ids)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """A model without a template, or one that refuses these roles, gets the plain transcript."""
+        if self._source:
+            try:
+                self._template = self._template or _environment().from_string(self._source)
+                turns = [{"role": role, "content": text} for role, text in messages]
+                return self.encode(
+                    self._template.render(messages=turns, add_generation_prompt=True, **self._marks), False
+                )
+            except (jinja2.TemplateError, TypeError):
+                pass
+        return self.encode("".join(f"{role}: {text}\n" for role, text in messages) + "assistant:")
+
+    def ordinary(self) -> Ids:
+        """The ids that stand for plain text."""
+        added = list(self._tokenizer.get_added_tokens_decoder())
+        return np.setdiff1d(np.arange(self._tokenizer.get_vocab_size(with_added_tokens=False)), added).astype(np.int32)
+
+
+def plain_ids(vocabulary: int) -> Ids:
+    """Without a tokenizer: special tokens sit at the two ends of a vocabulary."""
+    return np.arange(vocabulary // 10, max(vocabulary * 6 // 10, 2), dtype=np.int32)
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    # A fixed date, so that the workload is the same on every day.
+    environment.globals |= {"raise_exception": refuse, "strftime_now": date(2025, 1, 1).strftime}
+    environment.filters["tojson"] = lambda value, **_: json.dumps(value, ensure_ascii=False)
+    return environment

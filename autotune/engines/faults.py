@@ -60,7 +60,7 @@ _KINDS = (
         "out_of_memory",
         "The GPU ran out of memory. Lower {memory}, {batch} or {token_budget}. If it was still loading weights, "
         "use more GPUs with {tp}, or a quantized checkpoint.",
-        r"out of memory | outofmemoryerror | cuda_error_out_of_memory | cudaerrormemoryallocation | cuda oom\b"
+        r"out of memory(?! happened) | outofmemoryerror | cuda_error_out_of_memory | cudaerrormemoryallocation | cuda oom\b"
         r" | _status_alloc_failed | not enough gpu memory",
     ),
     _Kind(
@@ -230,6 +230,9 @@ _WRAPPER = re.compile(
 _LEAVING = re.compile(r"CancelledError|KeyboardInterrupt|SystemExit|ClientDisconnect")
 _READY = re.compile(r"Application startup complete|Uvicorn running on|server is fired up")
 _STOPPING = re.compile(r"Shutting down|KeyboardInterrupt|SIGTERM received|\[shutdown\]")
+# Only a log full of free text has this many distinct lines. Past them, a line must hold one of these to be read.
+_READ_IN_FULL = 20_000
+_ALARMING = ("error", "exception", "warn", "fail", "fault", "memory", "timeout", "killed", "shut", "startup complete")
 _COUNTERS = str.maketrans("", "", "0123456789abcdef")
 
 
@@ -303,6 +306,8 @@ def _distinct_lines(log: str) -> Iterator[_Line]:
     for number, raw in enumerate(log.splitlines()):
         if (key := hash(raw[:_LONGEST_EVIDENCE].translate(_COUNTERS))) not in seen:
             seen.add(key)
+            if len(seen) > _READ_IN_FULL and not any(map(raw[:_LONGEST_LINE].lower().__contains__, _ALARMING)):
+                continue
             level, text = _split(raw)
             if text and (_EXCEPTION.match(text) or not _QUOTED.search(text, 0, _LONGEST_EVIDENCE)):
                 yield _Line(number, level, text)

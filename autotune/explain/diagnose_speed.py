@@ -86,15 +86,13 @@ def repeat_findings(speed_ups: Sequence[float]) -> Iterator[Finding]:
         logs = [math.log(ratio) for ratio in speed_ups]
         mean = statistics.fmean(logs)
         margin = t.ppf(0.975, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
-        low, high = (math.exp(min(bound, 700)) for bound in (mean - margin, mean + margin))
-        seen = (
-            f"{len(logs)} results run from {min(speed_ups):g}x to {max(speed_ups):g}x. Their mean is "
-            f"{math.exp(mean):.2f}x, with a 95% interval of {low:.3g} to {high:.3g}"
-        )
-        if low <= 1 <= high:
-            yield Finding("noise", f"{seen}, so they cannot tell a gain from a loss.", remedy, "warning")
+        seen = f"{len(logs)} results run from {min(speed_ups):g}x to {max(speed_ups):g}x"
+        if abs(mean) <= margin:
+            seen += ". The 95% interval of their mean includes 1x, so they cannot tell a gain from a loss."
+            yield Finding("noise", seen, remedy, "warning")
         elif max(speed_ups) > 2 * min(speed_ups):
-            yield Finding("noise", f"{seen}, but they differ too much to have measured one thing.", remedy, "warning")
+            yield Finding("noise", f"{seen}, which is too far apart to have measured one thing.", remedy, "warning")
         else:
             remedy = "They agree. That holds only if each run was warm and had prompts of its own."
-            yield Finding("repeatable", f"{seen}.", remedy, "note")
+            seen += f", with a 95% interval of {math.exp(mean - margin):.2f} to {math.exp(mean + margin):.2f}."
+            yield Finding("repeatable", seen, remedy, "note")

@@ -50,11 +50,11 @@ def describe(diagnosis: Diagnosis) -> str:
     head = [diagnosis.subject] if diagnosis.subject else []
     if diagnosis.ceiling_tok_per_s and diagnosis.expected_tok_per_s:
         head.append(
-            f"One stream: at most {diagnosis.ceiling_tok_per_s:,.0f} tokens/s by memory bandwidth, "
+            f"Each stream: at most {diagnosis.ceiling_tok_per_s:,.0f} tokens/s by memory bandwidth, "
             f"about {diagnosis.expected_tok_per_s:,.0f} expected."
         )
     elif diagnosis.observed_tok_per_s:
-        head.append(f"One stream: {diagnosis.observed_tok_per_s:,.4g} tokens/s.")
+        head.append(f"Each stream: {diagnosis.observed_tok_per_s:,.4g} tokens/s.")
     if all(finding.severity == "note" for finding in diagnosis.findings):
         head.append("Nothing alarming was found.")
     sections = [head]

@@ -24,6 +24,8 @@ from autotune.explain.diagnose_log import load_findings, log_findings, read_laun
 from autotune.explain.diagnose_speed import observed_findings, repeat_findings, target_findings
 from autotune.explain.diagnosis import Diagnosis, worst_first
 from autotune.measure.device import measure_device
+from autotune.measure.endpoint import discover, one_stream_tok_per_s
+from autotune.measure.telemetry import scrape
 from autotune.records import Finding, Knobs, Telemetry
 from autotune.secrets import redact
 from autotune.sizing import hub
@@ -88,7 +90,9 @@ def doctor(
     subject.model, subject.revision = model or subject.model, revision or subject.revision
 
     told = [*read_faults(text, [subject.engine] if asked or command else ENGINES.values())]
-    told += log_findings(text, subject.on_cpu or gpus == 0)
+    # Advice on speed would only distract from a crash.
+    crashed = any(fault.severity == "error" for fault in told)
+    told += [] if crashed else log_findings(text, subject.on_cpu or gpus == 0)
     # A log on its own, a named card or a remote server may belong to any machine.
     only_log = log is not None and not (command or url or model or observed_tok_per_s or target_tok_per_s)
     machine = None if card or only_log or (url and not _is_local(url)) else _survey(subject, told)
@@ -125,9 +129,10 @@ def doctor(
         remedy = "Give --model and --gpu-type, or run this on the GPU's machine."
         speed.append(Finding("no_ceiling", "A ceiling needs a model and a GPU that autotune knows.", remedy, "note"))
     launch = [*_refused_flags(subject, installed)] if command and not log else []
-    launch += flag_findings(case) if subject.knobs or subject.model else []
-    # A server that logs or answers has shown whether it starts.
-    launch += start_findings(case) if (subject.knobs or subject.model) and not (log or url) else []
+    if not crashed and (subject.knobs or (subject.model and not url)):
+        launch += flag_findings(case)
+        # A server that logs, answers or has a speed has shown that it starts.
+        launch += [] if log or url or observed_tok_per_s else start_findings(case)
 
     environment = {**({} if only_log else os.environ), **subject.environment}
     gpu_name = gpu_type or (machine.gpus[0].name if machine and machine.gpus else "")
@@ -214,14 +219,10 @@ def _visit(
     url: str, subject: _Subject, findings: list[Finding], observed: float | None, concurrency: int | None
 ) -> tuple[float | None, int | None]:
     """Reads a server's metrics and times one stream. Gives that speed, and the load at which it was seen."""
-    # The HTTP client is slow to import, and a log or a command needs none.
-    from autotune.measure.endpoint import discover, one_stream_tok_per_s
-    from autotune.measure.telemetry import scrape
-
     try:
         endpoint = discover(url)
         if not subject.executable and not subject.knobs:
-            subject.engine = ENGINES.get(endpoint.engine or "", subject.engine)
+            subject.engine = ENGINES[endpoint.engine]
         subject.model = subject.model or endpoint.model
         # The metrics come first, so that they do not count the doctor's own request.
         counts = scrape(endpoint.url, subject.engine, endpoint.api_key)
@@ -233,7 +234,7 @@ def _visit(
     except InputError:
         raise
     except AutotuneError as error:
-        findings.append(Finding("unreachable", str(error), "Check the address, and give the server's log with --log."))
+        findings.append(Finding("no_answer", str(error), "If the server is yours, give its log with --log."))
         return observed, concurrency
 
 

@@ -155,3 +155,9 @@ def test_a_long_log_is_read_quickly():
     started = time.process_time()
     assert causes(chatter + "CUDA out of memory\n" + chatter) == ["out_of_memory"]
     assert time.process_time() - started < 3
+
+
+def test_a_fault_is_found_amid_endless_free_text():
+    lines = [f"{n:05d}".translate(str.maketrans("0123456789", "ghijklmnop")) for n in range(50_000)]
+    lines.insert(40_000, "AssertionError: 28 is not divisible by 8")
+    assert causes("\n".join(lines)) == ["bad_parallelism"]

@@ -1,7 +1,11 @@
 import gzip
 import json
 import shlex
+import socket
+import threading
+import time
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import msgspec
 import pytest
@@ -15,6 +19,7 @@ from autotune.jobs.doctor import doctor
 from autotune.measure.device import DeviceSpeed
 from autotune.records import Installed
 from autotune.sizing.hardware import Gpu, Machine, Reading
+from autotune.spec.study import StudySpec
 
 
 def dense(family, hidden, layers, heads, kv_heads, width, vocabulary, context, **more):
@@ -101,6 +106,7 @@ def test_five_prompts_on_four_v100s():
     assert words[:2] == ["autotune", "run"]
     flags = dict(zip(words[2::2], words[3::2], strict=True))
     assert (flags["--baseline"], flags["--input-tokens"], flags["--gpus"]) == (VL2, "2048", "4")
+    assert StudySpec(**{flag[2:].replace("-", "_"): value for flag, value in flags.items()}).concurrency == 5
 
 
 def test_five_tokens_a_second_on_eight_h100s():
@@ -184,6 +190,7 @@ STATS += "Prefix cache hit rate: {}%\n"
         ("too_little_load", STATS.format(1, 0, 2.0, 0.0) * 3),
         ("kv_cache_full", STATS.format(20, 31, 99.1, 0.0)),
         ("kv_cache_full", "[TP0] KV cache pool is full. Retract requests. #retracted_reqs: 3"),
+        ("kv_cache_full", "[TP0] Decode out of memory happened. #retracted_reqs: 3"),
         ("batch_cap", STATS.format(8, 50, 9.0, 0.0) * 3),
         ("prefix_cache_inflates", STATS.format(30, 0, 9.0, 93.5)),
         ("nccl_over_sockets", "a:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0"),
@@ -240,10 +247,10 @@ def test_tokens_never_appear(logged):
     token = "hf_" + "a" * 30
     diagnosis = doctor(
         command=f"HF_TOKEN={token} vllm serve qwen3-8b --enforce-eager --api-key open-sesame",
-        log=logged(f"GatedRepoError: 401 with {token} and api_key=open-sesame"),
+        log=logged(f"Fallback to pytorch engine with {token} and api_key=open-sesame"),
     )
     shown = describe(diagnosis) + msgspec.json.encode(diagnosis).decode()
-    assert "model_access" in shown and "autotune run" in shown
+    assert "backend_fallback" in shown and "autotune run" in shown
     assert token not in shown and "open-sesame" not in shown
 
 
@@ -306,3 +313,49 @@ def test_a_broken_driver_is_a_finding(monkeypatch):
 
     monkeypatch.setattr(job, "survey", broken)
     assert alarms(doctor()) == ["driver_mismatch"]
+
+
+class Crowded(BaseHTTPRequestHandler):
+    """A server with a full KV cache, which streams at most 100 tokens a second."""
+
+    def do_GET(self):
+        models = json.dumps({"data": [{"id": "qwen2.5-1.5b", "owned_by": "sglang"}]})
+        metrics = "sglang:num_running_reqs 3\nsglang:num_queue_reqs 40\nsglang:token_usage 0.99\n"
+        self.begin("text/plain")
+        self.wfile.write((metrics if self.path == "/metrics" else models).encode())
+
+    def do_POST(self):
+        count = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["max_tokens"]
+        self.begin("text/event-stream")
+        for sent in range(1, count + 1):
+            time.sleep(0.01)
+            choice = {"text": "a", "finish_reason": "length" if sent == count else None}
+            chunk = {"choices": [choice], "usage": {"prompt_tokens": 32, "completion_tokens": sent}}
+            self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def begin(self, content_type):
+        self.send_response(200)
+        self.send_header("Content-Type", content_type)
+        self.end_headers()
+
+
+def test_a_running_server_is_read_and_timed():
+    with HTTPServer(("127.0.0.1", 0), Crowded) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        diagnosis = doctor(url=f"http://127.0.0.1:{server.server_port}/v1", gpu_type="H100")
+        server.shutdown()
+    assert diagnosis.subject == "qwen2.5-1.5b with sglang on 1 x H100"
+    assert 1 < diagnosis.observed_tok_per_s < 200
+    assert set(alarms(diagnosis)) == {"kv_cache_full", "far_below_ceiling"}
+
+
+def test_a_server_that_does_not_answer_is_a_finding():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert alarms(doctor(url=f"http://127.0.0.1:{deaf.getsockname()[1]}")) == ["no_answer"]
+
+
+def test_a_crash_is_not_buried_in_advice_on_speed(logged):
+    log = logged("INFO non-default args: {'enforce_eager': True}\nCUDA out of memory")
+    assert list(found(doctor(log=log))) == ["out_of_memory"]

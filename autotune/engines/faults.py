@@ -60,8 +60,8 @@ _KINDS = (
         "out_of_memory",
         "The GPU ran out of memory. Lower {memory}, {batch} or {token_budget}. If it was still loading weights, "
         "use more GPUs with {tp}, or a quantized checkpoint.",
-        r"out of memory(?! happened) | outofmemoryerror | cuda_error_out_of_memory | cudaerrormemoryallocation | cuda oom\b"
-        r" | _status_alloc_failed | not enough gpu memory",
+        r"out of memory(?! happened) | outofmemoryerror | cuda_error_out_of_memory | cudaerrormemoryallocation"
+        r" | cuda oom\b | _status_alloc_failed | not enough gpu memory",
     ),
     _Kind(
         "context_too_long",

@@ -1,8 +1,8 @@
 """The nginx that spreads requests over several replicas."""
 
 IMAGE = "nginx:1.28-alpine"
-# The settings travel in a variable, so that an export is one file.
-START = 'printf %s "$NGINX_CONF" > nginx.conf && exec nginx -p "$PWD" -c nginx.conf'
+# Each stream takes two file descriptors. The settings travel in a variable, so that an export is one file.
+START = 'ulimit -n "$(ulimit -Hn)" && printf %s "$NGINX_CONF" > nginx.conf && exec nginx -p "$PWD" -c nginx.conf'
 
 
 def address(host: str, port: int) -> str:
@@ -16,7 +16,6 @@ def nginx_conf(listen: str, replicas: list[str]) -> str:
 daemon off;
 pid nginx.pid;
 error_log stderr;
-worker_rlimit_nofile 65536;
 events {{ worker_connections 32768; }}
 http {{
   access_log off;

@@ -9,7 +9,8 @@ from pathlib import PurePosixPath
 from autotune.engines import ENGINES
 from autotune.engines.base import Engine
 from autotune.errors import InputError
-from autotune.records import Installed, Knobs, Probe
+from autotune.records import Installed, Knobs
+from autotune.search.goal import Goal
 from autotune.spec.command import parse_command
 from autotune.spec.limits import parse_limits
 from autotune.store.result import LOOPBACK, Deployment, Result
@@ -31,9 +32,9 @@ class Replica:
 class Recipe:
     result: Result
     deployment: Deployment
-    host: str
-    asked_port: int | None
-    asked_image: str | None
+    host: str = LOOPBACK
+    asked_port: int | None = None
+    asked_image: str | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w:][\w.:-]*", self.host, re.ASCII):
@@ -175,9 +176,5 @@ class Recipe:
         )
         if not limits:
             return f"{measured}."
-        return f"{measured}, {'within' if within_limits(deployment.probe, limits) else 'OUTSIDE'} the limits {limits}."
-
-
-def within_limits(probe: Probe, limits: str | None) -> bool:
-    judged = ((probe.judged_ms.get(limit.statistic.name), limit.max_ms) for limit in parse_limits(limits or ""))
-    return not probe.overloaded and all(ms is not None and ms <= max_ms for ms, max_ms in judged)
+        held = Goal(limits=tuple(parse_limits(limits))).meets(deployment.probe)
+        return f"{measured}, {'within' if held else 'OUTSIDE'} the limits {limits}."

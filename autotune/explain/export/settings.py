@@ -41,13 +41,20 @@ def plain_json(recipe: Recipe) -> str:
 def engine_yaml(recipe: Recipe) -> str:
     engine, notes = recipe.engine, recipe.notes()
     # vLLM would read a null as the text None.
-    flags = {name: value for name, value in recipe.flags.items() if value is not None}
+    flags: Knobs = {name: value for name, value in recipe.flags.items() if value is not None}
     model: Knobs = {engine.model_flag or "model": recipe.result.model}
     environment = [f"{name}={shell_word(value)}" for name, value in recipe.deployment.environment.items()]
     if engine.reads_config_file:
-        apart = {name: value for name, value in flags.items() if not _fits_a_file(value, engine.negates)}
-        flags = {name: value for name, value in flags.items() if name not in apart}
-        start = [engine.name, *engine.subcommand, "--config", "config.yaml", *knobs_to_argv(apart)]
+        apart: Knobs = {name: value for name, value in flags.items() if not _fits_a_file(value, engine.negates)}
+        # `vllm serve` drops `name: false` without a word, and would run with the switch at its default.
+        flags = dict(
+            (f"no-{name}", True) if value is False else (name, value)
+            for name, value in flags.items()
+            if name not in apart
+        )
+        # `sglang serve` looks for its model before it reads the file.
+        words = knobs_to_argv((model if engine.model_flag else {}) | apart)
+        start = [engine.name, *engine.subcommand, "--config", "config.yaml", *words]
         notes.append(f"Start it with: {' '.join([*environment, *map(shell_word, start)])}")
     else:
         notes.append(f"{engine.name} reads no config file, so this is the plain list of its flags.")

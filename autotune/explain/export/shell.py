@@ -10,10 +10,14 @@ from autotune.explain.export.recipe import Recipe
 def shell(recipe: Recipe) -> str:
     notes = recipe.notes()
     if len(recipe.replicas) == 1:
-        return shell_comments(notes) + continued([*_assignments(recipe), *flag_lines(recipe.argv(recipe.port))])
+        return shell_comments(notes) + one_replica(recipe)
     first, last = recipe.replicas[0].port, recipe.replicas[-1].port
     notes.append(f"nginx on port {recipe.port} spreads requests over ports {first} to {last}. Ctrl-C ends them all.")
     return shell_comments(notes) + _several(recipe)
+
+
+def one_replica(recipe: Recipe) -> str:
+    return continued([*_assignments(recipe), *flag_lines(recipe.argv(recipe.port))])
 
 
 def host_balancer(recipe: Recipe) -> str:

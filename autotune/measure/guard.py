@@ -1,7 +1,7 @@
 """Runs an engine, and ends every process of it once our stdin closes, however the other end died.
 
-This is a script with no imports beyond the standard library: `guard.py LOG CORES COMMAND...`. It prints the guard's
-id and the engine's, and later the engine's exit status.
+This is a script with no imports beyond the standard library: `guard.py CORES COMMAND...`. It prints the guard's
+id and the engine's, and later the engine's exit status. The engine's output goes to our stderr.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ def _say(text: str) -> None:
         os.write(1, f"{text}\n".encode())
 
 
-def main(log: str, cores: str, *command: str) -> None:
+def main(cores: str, *command: str) -> None:
     # Ray kills a dead worker's own children outright, so the guard must not be one of them.
     if os.fork():
         return
@@ -68,19 +68,16 @@ def main(log: str, cores: str, *command: str) -> None:
         signal.signal(number, lambda received, _: signals.append(received))
     if cores:
         os.sched_setaffinity(0, map(int, cores.split(",")))
-    with Path(log).open("ab") as output:
-        try:
-            engine = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                preexec_fn=lambda: _prctl(_SET_PDEATHSIG, signal.SIGKILL),
-            )
-        except OSError as error:
-            output.write(f"OSError: {error}\n".encode())
-            return
+    try:
+        engine = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            start_new_session=True,
+            preexec_fn=lambda: _prctl(_SET_PDEATHSIG, signal.SIGKILL),
+        )
+    except OSError as error:
+        sys.exit(f"OSError: {error}")
     _say(f"{os.getpid()} {engine.pid}")
     while engine.poll() is None and not signals and not select.select([0], [], [], 0.1)[0]:
         pass

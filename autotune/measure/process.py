@@ -9,6 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -18,13 +19,13 @@ _STOP_S = 60
 
 class Process:
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], log: Path, cores: Sequence[int] = ()
+        self, command: Sequence[str], environment: Mapping[str, str], log: IO[bytes], cores: Sequence[int] = ()
     ) -> None:
-        arguments = [sys.executable, "-I", "-S", str(_GUARD), str(log), ",".join(map(str, cores)), *command]
+        arguments = [sys.executable, "-I", "-S", str(_GUARD), ",".join(map(str, cores)), *command]
         leash, self._leash = os.pipe()
         news, tell = os.pipe()
         try:
-            subprocess.run(arguments, env=environment, stdin=leash, stdout=tell, start_new_session=True, check=False)
+            subprocess.run(arguments, env=environment, stdin=leash, stdout=tell, stderr=log, start_new_session=True)
         finally:
             os.close(leash)
             os.close(tell)

@@ -1,12 +1,16 @@
 """One engine from its start to its stop."""
 
+import os
 import random
 import signal
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
+from typing import IO
 
 from msgspec.structs import replace
 
@@ -28,6 +32,7 @@ _BUSY_CORES = 0.2
 _GROWTH_BYTES = 2**26
 _SILENT_STALLS = 4  # A deadlocked collective spins on the CPU, so busy silence has a limit too.
 _MAX_LOG_BYTES = 2**23
+_DYING_S = 0.5
 _SURVIVABLE = ("backend_fallback", "context_truncated")
 
 
@@ -80,14 +85,15 @@ def wait_for_memory(gpus: tuple[Gpu, ...], timeout_s: float = _MEMORY_WAIT_S) ->
 
 
 class Server:
-    def __init__(self, order: Order, log: Path) -> None:
+    def __init__(self, order: Order, log: IO[bytes]) -> None:
         self._order, self._engine, self._log = order, ENGINES[order.engine], log
         self._url = f"http://{LOOPBACK}:{(port := free_port())}"
         self._began = monotonic()
         self._sent_bytes = 0
         self.command = self._engine.argv(order.installed.executable, order.model, order.flags, LOOPBACK, port)
         allow_many_files()
-        log.write_bytes(b"")
+        log.seek(0)
+        log.truncate()
         self.process = Process(self.command, launch_environment(order), log, order.cores)
 
     def wait_until_ready(self) -> tuple[Endpoint, Startup]:
@@ -99,7 +105,7 @@ class Server:
             if not self.process.alive:
                 raise LaunchError(self.why_it_died())
             now = monotonic()
-            if size < (size := self._log.stat().st_size):
+            if size < (size := self._log_size()):
                 spoke = now
             if now - looked > min(stall_s / 4, 2):
                 before, (cpu_s, resident) = (cpu_s, resident), self.process.work_done()
@@ -135,23 +141,34 @@ class Server:
             "crash", f"The engine {how}. Its last line: {last_words}", "See the engine's log."
         )
 
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """When requests fail because the engine died, its death is the finding."""
+        try:
+            yield
+        except LaunchError:
+            time.sleep(_DYING_S)
+            if self.process.alive:
+                raise
+        if not self.process.alive:
+            raise LaunchError(self.why_it_died())
+
     def new_log(self, whole: bool) -> str:
         """What it has logged since the last call, without secrets. An unfinished line waits, unless `whole`."""
-        data = self._read(self._sent_bytes)
+        data = self._read(self._sent_bytes, size := self._log_size())
         unfinished = 0 if whole else len(data) - data.rfind(b"\n") - 1
-        self._sent_bytes = self._read_to - unfinished
+        self._sent_bytes = size - unfinished
         return redact(data[: len(data) - unfinished].decode(errors="replace"), self._order.environment)
 
     def _text(self) -> str:
-        return redact(self._read(0).decode(errors="replace"), self._order.environment)
+        return redact(self._read(0, self._log_size()).decode(errors="replace"), self._order.environment)
 
-    def _read(self, start: int) -> bytes:
-        """A very long stretch loses its middle."""
-        with self._log.open("rb") as file:
-            self._read_to = file.seek(0, 2)
-            file.seek(start)
-            if self._read_to - start <= _MAX_LOG_BYTES:
-                return file.read(self._read_to - start)
-            head = file.read(_MAX_LOG_BYTES // 2)
-            file.seek(self._read_to - _MAX_LOG_BYTES // 2)
-            return head + b"\n[...]\n" + file.read(_MAX_LOG_BYTES // 2)
+    def _log_size(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+    def _read(self, start: int, end: int) -> bytes:
+        """A very long stretch loses its middle. The engine shares the file's position, so it must not move."""
+        file, half = self._log.fileno(), _MAX_LOG_BYTES // 2
+        if end - start <= _MAX_LOG_BYTES:
+            return os.pread(file, end - start, start)
+        return os.pread(file, half, start) + b"\n[...]\n" + os.pread(file, half, end - half)

@@ -59,12 +59,7 @@ class Folder:
         return (self.path / "study.json").is_file()
 
     def manifest(self) -> Manifest:
-        file = self.path / "study.json"
-        if (stored := _read(file, _Versioned).format) > FORMAT:
-            raise InputError(
-                f"{self.path} has format {stored}, and this release reads up to {FORMAT}. Upgrade autotune."
-            )
-        return _read(file, Manifest)
+        return decode_manifest((self.path / "study.json").read_bytes(), self.path / "study.json")
 
     def trials(self) -> list[Trial]:
         return self._launches("trials")
@@ -83,11 +78,18 @@ class Folder:
         return self.path / ("confirmations" if trial.role == "confirmation" else "trials") / f"{trial.number:04d}"
 
     def _launches(self, kind: str) -> list[Trial]:
-        return sorted((_read(file, Trial) for file in self.path.glob(f"{kind}/[0-9]*.json")), key=lambda t: t.number)
+        launches = (_decode(file.read_bytes(), Trial, file) for file in self.path.glob(f"{kind}/[0-9]*.json"))
+        return sorted(launches, key=lambda launch: launch.number)
 
 
-def _read(file: Path, kind: type[Record]) -> Record:
+def decode_manifest(data: bytes, source: object) -> Manifest:
+    if (stored := _decode(data, _Versioned, source).format) > FORMAT:
+        raise InputError(f"{source} has format {stored}, and this release reads up to {FORMAT}. Upgrade autotune.")
+    return _decode(data, Manifest, source)
+
+
+def _decode(data: bytes, kind: type[Record], source: object) -> Record:
     try:
-        return msgspec.json.decode(file.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError) as error:
-        raise InputError(f"{file} cannot be read: {error}. Restore it from a copy, or start a new study.") from None
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{source} cannot be read: {error}. Restore it from a copy, or start a new study.") from None

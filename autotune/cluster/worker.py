@@ -1,0 +1,128 @@
+"""What runs on a node: looking it over, and one launch at a time. Nothing here needs a shared disk."""
+
+import os
+import pwd
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+
+from autotune.engines import ENGINES
+from autotune.engines.locate import Found, find
+from autotune.errors import AutotuneError
+from autotune.measure.prober import LaunchError, Prober, request_failure
+from autotune.measure.server import Order, Server, wait_for_memory
+from autotune.measure.window import Plan
+from autotune.measure.workload import Workload
+from autotune.records import Probe, Startup
+from autotune.sizing.hardware import Machine, survey
+from autotune.sizing.hub import Source, download
+
+
+@dataclass(frozen=True)
+class Inspection:
+    machine: Machine
+    engines: dict[str, Found]
+    # Why each other engine that was asked for cannot be used.
+    missing: dict[str, str]
+    environment: dict[str, str] = field(repr=False)
+
+
+def inspect(paths: dict[str, str | None], environment: dict[str, str]) -> Inspection:
+    machine, engines, missing = survey(environment), {}, {}
+    for name, path in paths.items():
+        try:
+            engines[name] = find(ENGINES[name], path, environment)
+        except AutotuneError as error:
+            missing[name] = str(error)
+    return Inspection(machine, engines, missing, environment)
+
+
+class Agent:
+    """On a cluster, holds a node's GPUs in Ray's books for as long as the study runs."""
+
+    def inspect(self, paths: dict[str, str | None], on_cpu: bool) -> Inspection:
+        # The environment that Ray was started in, before it set OMP_NUM_THREADS and the like for its workers.
+        started_in = psutil.Process(os.getppid()).environ()
+        environment = {name: value for name, value in started_in.items() if not name.startswith("RAY_")}
+        if Path(environment.get("HOME", ""), "ray_bootstrap_config.yaml").exists():
+            environment["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
+        os.environ["HOME"] = environment.get("HOME", "")  # The weights must go where the engine will look.
+        return inspect(
+            paths, environment | {"CUDA_VISIBLE_DEVICES": "" if on_cpu else os.environ["CUDA_VISIBLE_DEVICES"]}
+        )
+
+    def download(self, source: Source) -> str:
+        return download(source)
+
+
+class Worker:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        # The file has no name, so it goes with this process however that ends.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._server: Server | None = None
+
+    def start(self, order: Order) -> list[str]:
+        self._server, self._order = None, order
+        wait_for_memory(order.gpus)
+        self._server = Server(order, self._log)
+        return self._server.command
+
+    def wait_until_ready(self, salt: int) -> Startup:
+        server = self._running()
+        endpoint, startup = server.wait_until_ready()
+        self._prober = Prober(
+            endpoint,
+            self._workload,
+            [gpu.index for gpu in self._order.gpus],
+            lambda: server.process.alive,
+            lambda: {member.pid for member in server.process.members()},
+        )
+        with server.blamed():
+            self._prober.warm_up(salt, self._order.stall_s)
+        return startup
+
+    def probe(self, plan: Plan) -> Probe:
+        with self._running().blamed():
+            self._prober.settle()
+            probe = self._prober.probe(replace(plan, stall_s=self._order.stall_s))
+            if probe.requests_failed > probe.requests_ok and "timed out" not in probe.errors:
+                self._check_still_serving()
+        return probe
+
+    def texts(self, prompts: list[list[int]], tokens: int) -> list[str]:
+        with self._running().blamed():
+            samples = self._prober.endpoint.complete([(prompt, tokens) for prompt in prompts], self._order.stall_s)
+            if all(sample.error for sample in samples):
+                raise LaunchError(request_failure(str(samples[0].error)))
+        return ["".join(sample.text or []) for sample in samples]
+
+    def log_likelihoods(self, pairs: list[tuple[list[int], list[int]]]) -> list[float] | None:
+        endpoint, scores = self._prober.endpoint, []
+        for prompt, continuation in pairs:
+            score = ENGINES[endpoint.engine].log_likelihood(
+                endpoint.post, endpoint.model, prompt + continuation, len(prompt)
+            )
+            if score is None:
+                return None
+            scores.append(score)
+        return scores
+
+    def new_log(self) -> str:
+        return self._server.new_log(whole=not self._server.process.alive) if self._server else ""
+
+    def stop(self) -> None:
+        """May be called while another call runs, which then fails."""
+        if self._server:
+            self._server.process.stop()
+
+    def _check_still_serving(self) -> None:
+        """An engine may refuse a load that is too high. If it fails single requests too, the launch is broken."""
+        self._prober.settle()
+        self._prober.warm_up(int.from_bytes(os.urandom(4)), self._order.stall_s)
+
+    def _running(self) -> Server:
+        assert self._server, "start comes first"
+        return self._server

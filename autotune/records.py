@@ -12,7 +12,7 @@ Verdict = Literal["better", "no_clear_gain", "none_feasible", "unfinished"]
 # Failures that say nothing of the configuration, so the launch is tried again.
 ENVIRONMENT_CAUSES = ("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time")
 # Failures that no configuration of that engine can mend.
-FATAL_CAUSES = ("model_access", "unsupported_model", "remote_code", "driver_mismatch", "no_gpu")
+FATAL_CAUSES = ("model_access", "unsupported_model", "remote_code", "context_too_long", "driver_mismatch", "no_gpu")
 
 
 class Config(Struct, frozen=True):

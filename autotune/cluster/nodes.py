@@ -69,8 +69,11 @@ class Cluster:
 
             self._ray = ray
 
-    def recruit(self, paths: dict[str, str | None], gpus: int | None) -> list[Node]:
-        """Add nodes until the study has this many free GPUs of one model, or all that there are."""
+    def recruit(self, paths: dict[str, str | None], gpus: int | None, like: Node | None = None) -> list[Node]:
+        """Add nodes until the study has this many free GPUs of one model, or all that there are.
+
+        `like` is a lost node to make up for, as far as that is possible.
+        """
         wanted = gpus and gpus - sum(len(node.gpus) for node in self.nodes.values())
         if self._address:
             offered = self._offered_by_cluster(paths, wanted, on_cpu=gpus == 0)
@@ -80,7 +83,7 @@ class Cluster:
             offered = [Node(_LOCAL, found, found.machine.gpus)]
         every = [gpu for node in offered for gpu in node.gpus]
         free = Counter(_kind(gpu) for gpu in every if not gpu.busy)
-        kinds = [_kind(node.gpus[0]) for node in self.nodes.values() if node.gpus]
+        kinds = map(_kind, like.gpus if like else [])
         kind = next(iter(kinds), None) or max(
             free, key=lambda each: (free[each] >= (gpus or 0), free[each], each[1]), default=None
         )
@@ -94,7 +97,7 @@ class Cluster:
             if count or not every:
                 added.append(replace(node, gpus=list(best_group(node.found.machine, usable, count))))
                 wanted = wanted and wanted - count
-        if not self.nodes and (wanted or not added):
+        if like is None and (wanted or not added):
             have = sum(len(node.gpus) for node in added)
             problem = AutotuneError if every and len(every) >= (gpus or 0) else InputError
             raise problem(

@@ -1,6 +1,7 @@
 """What autotune needs to know about an engine."""
 
 import re
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from autotune.records import Knobs, Memory, Startup, Value
 from autotune.sizing.cards import Card
 from autotune.sizing.memory import Shape
 from autotune.sizing.model import Model
-from autotune.spec.command import Command, flags_to_knobs, knobs_to_argv
+from autotune.spec.command import Command, flags_to_knobs, knobs_to_argv, parse_command
 from autotune.spec.files import read_settings
 from autotune.spec.space import knob_name, knob_value
 
@@ -152,7 +153,9 @@ class Engine(ABC):
         knobs = flags_to_knobs(command.flags, self.aliases)
         if self.reads_config_file and (file := knobs.pop("config", None)):
             saved = read_settings(Path(str(file)), "engine's config file")
-            knobs = {self.aliases.get(knob_name(key), knob_name(key)): knob_value(saved[key]) for key in saved} | knobs
+            # As in the engines, true stands for the bare flag, and false for no flag at all.
+            given = {knob_name(key): knob_value(value) for key, value in saved.items() if value is not False}
+            knobs = flags_to_knobs(parse_command(shlex.join(knobs_to_argv(given))).flags, self.aliases) | knobs
         arguments = command.words[self.launcher_words(command.words) :]
         if len(arguments) > 1:
             raise InputError(f"The command has a stray word, {arguments[1]!r}, after the model. Remove or quote it.")

@@ -33,7 +33,6 @@ _GROWTH_BYTES = 2**26
 _SILENT_STALLS = 4  # A deadlocked collective spins on the CPU, so busy silence has a limit too.
 _MAX_LOG_BYTES = 2**23
 _DYING_S = 0.5
-_SURVIVABLE = ("backend_fallback", "context_truncated")
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ class Server:
     def fault(self) -> Finding | None:
         """The root cause in its log, if that names one."""
         faults = read_faults(self._text(), [self._engine])
-        return next((fault for fault in faults if fault.cause not in _SURVIVABLE), None)
+        return next((fault for fault in faults if fault.severity == "error"), None)
 
     def why_it_died(self) -> Finding:
         status = self.process.exit_status

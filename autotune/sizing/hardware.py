@@ -40,6 +40,7 @@ class Gpu:
     cores: tuple[int, ...] = ()
     # What CUDA_VISIBLE_DEVICES calls it: its index, or the UUID of a MIG slice.
     cuda_name: str = ""
+    reports_power: bool = False
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,7 @@ def _gpu(index: int, handle: Any, piece: Any, cuda_name: str) -> Gpu:
         busy=used > max(_IDLE_SHARE * total, 1.5) or any((p.usedGpuMemory or 0) > GIB / 4 for p in working),
         cores=tuple(64 * place + bit for place, word in enumerate(words) for bit in range(64) if word >> bit & 1),
         cuda_name=cuda_name,
+        reports_power=_optional(pynvml.nvmlDeviceGetPowerUsage, handle) is not None,
     )
 
 

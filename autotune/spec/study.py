@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -166,6 +167,18 @@ class StudySpec(TrafficSpec):
         """Read a study file. `overrides` win over it, and their pins are added to its own."""
         settings = anchored(read_settings(Path(path), "study file"), Path(path).parent)
         return validate(cls, merged(settings, overrides), path)
+
+    def with_absolute_paths(self) -> Self:
+        """So that the study, and the commands that it exports, mean the same from any working folder."""
+        given = {
+            "model": self.model,
+            "tokenizer": self.tokenizer,
+            "workload": self.workload not in PRESETS and self.workload,
+        }
+        paths = {name: Path(value).expanduser() for name, value in given.items() if value}
+        return self.model_copy(
+            update={name: os.path.normpath(path.absolute()) for name, path in paths.items() if path.exists()}
+        )
 
     @property
     def budget_s(self) -> float:

@@ -102,8 +102,11 @@ class Journal:
                 self._send()
 
     def append_log(self, trial: Trial, text: str, fresh: bool = False) -> None:
-        with suppress(OSError), self.folder.log_path(trial).open("w" if fresh else "a", encoding="utf-8") as file:
-            file.write(text)
+        path = self.folder.log_path(trial)
+        with suppress(OSError):  # A full disk is reported when the trial itself is saved.
+            path.parent.mkdir(exist_ok=True)
+            with path.open("w" if fresh else "a", encoding="utf-8") as file:
+                file.write(text)
 
     def result(self) -> Result:
         return Result(self.folder.path.absolute(), self.manifest, list(self.trials), list(self.confirmations))

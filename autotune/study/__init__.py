@@ -1,0 +1,1 @@
+"""The parts of a running study, which tune.py strings together."""

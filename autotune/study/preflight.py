@@ -1,0 +1,66 @@
+"""Checks made before any GPU time is spent."""
+
+import shutil
+from pathlib import Path
+
+from autotune.engines.base import Engine
+from autotune.engines.locate import Found
+from autotune.errors import AutotuneError, InputError
+from autotune.sizing.hardware import Machine
+from autotune.sizing.hub import Source
+
+_LEAST_DISK_BYTES = 2**26
+_LEAST_OPEN_FILES = 8192
+_LEAST_SHM_GIB = 0.25
+_SHM_GIB_PER_GPU = 0.5
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
+
+
+def unusable(engine: Engine, found: Found, machine: Machine, on_cpu: bool) -> str | None:
+    """Why this install cannot run on this machine."""
+    if on_cpu and not engine.runs_on_cpu:
+        return f"{engine.name} needs an NVIDIA GPU, and there is none. Use --engine vllm with a CPU build."
+    if on_cpu and found.build not in (None, "cpu"):
+        return f"This {engine.name} is built for CUDA, and there is no GPU. Install a CPU build."
+    if not on_cpu and found.build == "cpu":
+        return f"This {engine.name} is built for the CPU. Install the CUDA build, or use the CPU with --gpus 0."
+    # A driver runs any build of its own major CUDA release or an older one.
+    if not on_cpu and found.build and machine.cuda and int(found.build.partition(".")[0]) > machine.cuda[0]:
+        return (
+            f"This {engine.name} is built for CUDA {found.build}, and driver {machine.driver} supports "
+            f"{machine.cuda[0]}.{machine.cuda[1]}. Update the driver, or install a build for its CUDA."
+        )
+    return None
+
+
+def check_host(machine: Machine, gpus: int) -> list[str]:
+    """Returns the warnings."""
+    if gpus > 1 and machine.shm_free_gib < _LEAST_SHM_GIB:
+        raise AutotuneError(
+            f"/dev/shm on {machine.host} has {machine.shm_free_gib * 1024:.0f} MiB free, too little for an engine on "
+            "several GPUs. Start the container with --ipc=host or --shm-size=16g."
+        )
+    warnings = []
+    if machine.shm_free_gib < max(_SHM_GIB_PER_GPU * gpus, _LEAST_SHM_GIB):
+        warnings.append(f"/dev/shm has only {machine.shm_free_gib:.2f} GiB free. If launches fail, use --ipc=host.")
+    if 0 <= machine.open_files < _LEAST_OPEN_FILES:
+        warnings.append(f"The open-file limit is {machine.open_files}, which caps the load. Raise it: ulimit -n 65536.")
+    return warnings
+
+
+def check_disk(folder: Path) -> None:
+    folder = folder.absolute()
+    free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    if free < _LEAST_DISK_BYTES:
+        raise AutotuneError(f"The disk of {folder} has {free / 2**20:.0f} MiB free. Make room, or use another --dir.")
+
+
+def missing_weights(source: Source) -> str | None:
+    if source.is_local and not any(any(Path(source.name).glob(pattern)) for pattern in _WEIGHTS):
+        return f"{source.name} holds no weights. Give the whole model's folder or its hub id, or use `autotune plan`."
+    return None
+
+
+def check_power(readable: bool) -> None:
+    if not readable:
+        raise InputError("The energy objective needs the GPUs' power from NVML, which reports none here. Use goodput.")

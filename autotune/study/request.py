@@ -1,0 +1,126 @@
+"""What a spec asks for, checked and read as far as that goes without hardware or an engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from autotune.engines import DEFAULT_ENGINE, ENGINES, engine_named, engine_of
+from autotune.engines.base import Engine, Invocation, Setting, number
+from autotune.engines.help import Flags
+from autotune.engines.space import Space, Wishes, build_space
+from autotune.errors import InputError
+from autotune.records import Knobs
+from autotune.sizing.cards import Card
+from autotune.sizing.model import Model
+from autotune.spec.command import parse_command
+from autotune.spec.study import StudySpec
+
+DEFAULT_CONTEXT = 32768
+_CPU_MEMORY_FRACTION = 0.5
+_CONTEXT_MARGIN = 8  # Some engines keep a few positions of the context for themselves.
+Entry = TypeVar("Entry")
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: StudySpec
+    # The baseline's engine comes first.
+    engines: list[Engine]
+    paths: dict[str, str | None]
+    own: Invocation | None
+    own_environment: dict[str, str]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, spec: StudySpec) -> "Request":
+        engines = [engine_named(name) for name in spec.engine]
+        own, environment, notes = None, {}, []
+        if spec.baseline:
+            command = parse_command(spec.baseline)
+            engine = engine_of(command)
+            own, engines = engine.understand(command), [engine, *(each for each in engines if each is not engine)]
+            environment = {name: value for name, value in command.environment.items() if name != "CUDA_VISIBLE_DEVICES"}
+            if own.model and spec.model != own.model and Path(spec.model).resolve() != Path(own.model).resolve():
+                raise InputError(
+                    f"The baseline serves {own.model}, but the model is {spec.model}. Name one model in both."
+                )
+            if command.withheld:
+                notes.append(
+                    f"The baseline's {', '.join(command.withheld)} is neither used nor stored. Add it when you deploy."
+                )
+        engines = engines or [ENGINES[DEFAULT_ENGINE]]
+        paths: dict[str, str | None] = {engine.name: None for engine in engines}
+        paths |= {engines[0].name: own.executable} if own else {}
+        for entry in spec.engine_path:
+            name, equals, path = entry.partition("=")
+            if not (equals and name in paths) and len(engines) > 1:
+                raise InputError(f"engine_path: say which engine {entry} is, as in {engines[0].name}={entry}.")
+            paths |= {name: path} if equals and name in paths else {engines[0].name: entry}
+        for knob in *spec.set, *spec.space:
+            if ":" in knob and engine_named(knob.partition(":")[0]) not in engines:
+                raise InputError(f"{knob} is for an engine that is not in this study. Add it to --engine.")
+        return cls(spec, engines, paths, own, environment, notes)
+
+    @property
+    def revision(self) -> str | None:
+        return self.spec.revision or (self.own.revision if self.own else None)
+
+    def stated_context(self) -> int | None:
+        stated = {self.spec.context}
+        for engine in self.engines:
+            knobs = self._for(engine, self.spec.set, {})
+            stated.add(number(knobs, engine.context_flag, 0) or None)
+        if self.own and self.own.knobs.get(self.engines[0].context_flag) not in ("auto", -1):
+            stated.add(number(self.own.knobs, self.engines[0].context_flag, 0) or None)
+        if len(contexts := sorted(filter(None, stated))) > 1:
+            raise InputError(
+                f"The context length is given as both {contexts[0]} and {contexts[1]}. Both sides must serve one."
+            )
+        return next(iter(contexts), None)
+
+    def context(self, model: Model, longest_request: int) -> int:
+        """The context that every launch must serve. A baseline that names none serves the model's whole."""
+        most, stated = model.max_context, self.stated_context()
+        if longest_request > (limit := stated or most or longest_request):
+            raise InputError(
+                f"The workload's longest request has {longest_request:,} tokens, and the context is {limit:,}. "
+                f"Shorten it with --input-tokens and --output-tokens{', or raise the context' if stated else ''}."
+            )
+        usual = most if self.own and most else DEFAULT_CONTEXT
+        return stated or min(max(usual, longest_request + _CONTEXT_MARGIN), most or 10**9)
+
+    def spaces(
+        self,
+        model: Model,
+        card: Card,
+        gpus: int,
+        context: int,
+        versions: Mapping[str, str],
+        flags: Mapping[str, Flags],
+        real_text: bool = False,
+    ) -> list[Space]:
+        """One for each engine in `versions`."""
+        spaces = []
+        for engine in (engine for engine in self.engines if engine.name in versions):
+            own = self.own.knobs if self.own and engine is self.engines[0] else None
+            pinned, added = self._for(engine, self.spec.set, flags), self._for(engine, self.spec.space, flags)
+            host: Knobs = {}
+            if card.is_cpu and own is None and engine.roles["memory"] not in added and engine.runs_on_cpu:
+                # The default would claim nearly all the RAM, and fail because some of it is always in use.
+                host = {engine.roles["memory"]: _CPU_MEMORY_FRACTION}
+            known = flags.get(engine.name)
+            host = {name: value for name, value in host.items() if known is None or name in known}
+            wishes = Wishes(host | pinned, added, own, context, self.spec.lossless, real_text)
+            spaces.append(build_space(engine, Setting(model, card, versions[engine.name]), gpus, wishes, known))
+        return spaces
+
+    def _for(self, engine: Engine, entries: Mapping[str, Entry], flags: Mapping[str, Flags]) -> dict[str, Entry]:
+        """An entry without a prefix is for each engine that has such a flag; for all if none has, to be refused."""
+        mine = {}
+        for name, entry in entries.items():
+            owner, _, knob = name.rpartition(":")
+            having = [each for each in flags if ENGINES[each].aliases.get(knob, knob) in flags[each]]
+            if owner == engine.name or (not owner and (engine.name in having or not having)):
+                mine[engine.aliases.get(knob, knob)] = entry
+        return mine

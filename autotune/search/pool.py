@@ -1,6 +1,7 @@
 """Picks, from a space of any size, the few configurations worth weighing."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -8,41 +9,83 @@ from autotune.records import Config, Value
 from autotune.search.terrain import Candidate, Terrain
 
 _SMALL_SPACE = 256
-_CLIMBERS = 3
+_CLIMBERS = 2
 _CLIMBS = 3
-_AT_RANDOM = 16
+_AT_RANDOM = 8
+_MOVES = 8  # Of one knob in one climb.
+_SHORT_LIST = 48
+_OF_EACH_LAYOUT = 4
+_WORTH_A_CHANGE = 0.01  # In the log score.
 
 Hope = Callable[[Sequence[Candidate]], list[float]]
 
 
-def pool(terrain: Terrain, hope: Hope, leaders: list[Config], rng: np.random.Generator) -> list[Candidate]:
+class Pool:
     """All of a small space. In a large one, all that a climb from the leaders and the best layouts passes."""
-    found: dict[str, tuple[float, Candidate]] = {}
 
-    def weigh(configs: Iterable[Config]) -> list[float]:
-        candidates = list(map(terrain.candidate, configs))
-        new = list({each.key: each for each in candidates if each.key not in found and not each.ruled_out}.values())
-        found.update({each.key: (value, each) for each, value in zip(new, hope(new) if new else [], strict=True)})
-        return [found.get(each.key, (-np.inf,))[0] for each in candidates]
+    def __init__(self, terrain: Terrain, hope: Hope, leaders: list[Config], rng: np.random.Generator) -> None:
+        self._terrain, self._hope, self._rng = terrain, hope, rng
+        self._found: dict[str, tuple[float, Candidate]] = {}
+        self._quiet = [each for each in terrain.dimensions if each.is_quiet]
+        if terrain.size <= _SMALL_SPACE:
+            self._weigh(terrain.everything())
+            return
+        scattered = [terrain.at_random(rng) for _ in range(_AT_RANDOM)]
+        self._weigh([*leaders, *terrain.layouts(), *(terrain.changed(each, self._undo(each)) for each in scattered)])
+        # A layout that does not fit as it is may fit with smaller weights or a smaller cache.
+        climbers, climbed = [*leaders[:1], *terrain.layouts()], set()
+        for _ in range(_CLIMBS):
+            climbed |= {config.key for config in climbers}
+            self._weigh([self._climb(config) for config in climbers])
+            climbers = [each.config for each in self.ranked()[:_CLIMBERS] if each.key not in climbed]
 
-    def ranked() -> list[Candidate]:
-        return [candidate for _, candidate in sorted(found.values(), key=lambda entry: -entry[0])]
+    def ranked(self) -> list[Candidate]:
+        return [candidate for _, candidate in sorted(self._found.values(), key=lambda entry: -entry[0])]
 
-    if terrain.size <= _SMALL_SPACE:
-        weigh(terrain.everything())
-        return ranked()
-    weigh([*leaders, *terrain.layouts(), *(terrain.at_random(rng) for _ in range(_AT_RANDOM))])
-    # A layout that does not fit as it is may fit with smaller weights or a smaller cache.
-    climbers, climbed = [*leaders[:1], *terrain.layouts()], set()
-    for _ in range(_CLIMBS):
-        for config in climbers:
-            climbed.add(config.key)
-            knobs = terrain.spaces[config.engine].knobs
-            moves = [(name, value) for name, knob in knobs.items() for value in knob.values]
-            here, *there = weigh([config, *(terrain.changed(config, {name: value}) for name, value in moves)])
-            better: dict[str, Value] = {}
-            for gain, (name, value) in sorted(zip(there, moves, strict=True), key=lambda move: move[0]):
-                better |= {name: value} if gain > here else {}
-            weigh([terrain.changed(config, better)])
-        climbers = [each.config for each in ranked()[:_CLIMBERS] if each.key not in climbed]
-    return ranked()
+    def short_list(self, wanted: Callable[[Candidate], bool]) -> list[Candidate]:
+        """The most hopeful that carry no idle change, with a few of each engine and size."""
+        self._weigh(undone for each in self._spread(filter(wanted, self.ranked())) for undone in self._undone(each))
+        return self._spread(each for each in self.ranked() if wanted(each) and not self._has_idle_change(each))
+
+    def _spread(self, ranked: Iterable[Candidate]) -> list[Candidate]:
+        chosen: list[Candidate] = []
+        layouts: Counter[tuple[str, int]] = Counter()
+        for candidate in ranked:
+            layout = candidate.config.engine, candidate.gpus
+            if len(chosen) < _SHORT_LIST or layouts[layout] < _OF_EACH_LAYOUT:
+                chosen.append(candidate)
+                layouts[layout] += 1
+        return chosen
+
+    def _weigh(self, configs: Iterable[Config]) -> list[float]:
+        candidates = list(map(self._terrain.candidate, configs))
+        new = {each.key: each for each in candidates if each.key not in self._found and not each.ruled_out}
+        if new:
+            hopes = self._hope(list(new.values()))
+            self._found |= {key: (hope, each) for (key, each), hope in zip(new.items(), hopes, strict=True)}
+        return [self._found.get(each.key, (-np.inf,))[0] for each in candidates]
+
+    def _climb(self, config: Config) -> Config:
+        """Weighs each change of one knob, and gives the configuration with all those that helped."""
+        moves = []
+        for name, knob in self._terrain.spaces[config.engine].knobs.items():
+            moves += [(name, knob.values[place]) for place in self._rng.permutation(len(knob.values))[:_MOVES]]
+        here, *there = self._weigh([config, *(self._terrain.changed(config, {name: value}) for name, value in moves)])
+        ranked = sorted(zip(there, moves, strict=True), key=lambda entry: entry[0])
+        return self._terrain.changed(config, dict(move for hope, move in ranked if hope > here + _WORTH_A_CHANGE))
+
+    def _undo(self, config: Config) -> dict[str, Value]:
+        """The changes that would put its quiet knobs back where the user has them."""
+        start = self._terrain.spaces[config.engine].start
+        mine = (each for each in self._quiet if each.engine == config.engine)
+        homes = {each.knob: start[each.knob] if start[each.knob] in each.values else each.values[-1] for each in mine}
+        return {name: value for name, value in homes.items() if config.knobs.get(name) != value}
+
+    def _undone(self, candidate: Candidate) -> Iterator[Config]:
+        config = candidate.config
+        return (self._terrain.changed(config, {name: value}) for name, value in self._undo(config).items())
+
+    def _has_idle_change(self, candidate: Candidate) -> bool:
+        """Whether it moves a quiet knob for no gain, as a batch cap that does not bind."""
+        least = self._found[candidate.key][0] - _WORTH_A_CHANGE
+        return any(hope > least for hope in self._weigh(self._undone(candidate)))

@@ -3,8 +3,9 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,8 +32,11 @@ _SPREADS = {
     "prefix_cache": 0.01,
 }
 _OPAQUE_SPREAD = 0.12
+_GPU_DTYPE_SPREAD = 0.01
+_CPU_DTYPE_SPREAD = 0.7  # A processor emulates the types that it lacks.
+_QUIET_SPREAD = 0.01
 _ENGINE_SPREAD = 0.15
-_UNKNOWN_CARD_FACTOR = 3
+_UNKNOWN_CARD_FACTOR = 2
 _CORRECTION_STEP_GIB = 0.25
 
 
@@ -43,6 +47,11 @@ class Dimension:
     values: list[Value]
     spread: float
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the roofline knows all that the knob does, so that no launch need try it out."""
+        return self.spread <= _QUIET_SPREAD
+
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
@@ -50,9 +59,9 @@ class Candidate:
     key: str
     fit: Fit
     replicas: int
-    # The concurrencies open to it, and the roofline's estimate at each.
+    # The concurrencies open to it, and the roofline as a function of concurrency.
     users: Floats
-    curve: Curve
+    roofline: Callable[[Floats], Curve]
     # Its value's place in each dimension; one past the end where it has none.
     codes: NDArray[np.intp]
     ruled_out: str | None
@@ -60,6 +69,10 @@ class Candidate:
     @property
     def gpus(self) -> int:
         return self.fit.shape.gpus
+
+    @cached_property
+    def curve(self) -> Curve:
+        return self.roofline(self.users)
 
 
 def arithmetic(config: Config, shape: Shape) -> tuple[object, ...]:
@@ -82,13 +95,17 @@ class Terrain:
         gpus: int,
         largest_replica: int | None = None,
         users_of: Callable[[Config], Floats] = lambda _: LADDER,
+        offered: Sequence[Config] = (),
     ) -> None:
-        """`users_of` gives the concurrencies that a configuration can be probed at; none rules it out."""
+        """`users_of` gives the concurrencies that a configuration can be probed at; none rules it out.
+
+        `offered` lists the configurations, where they are fewer than every combination of the knobs.
+        """
         self.spaces = {space.engine.name: space for space in spaces}
         self.lengths = lengths
         self.gpus = max(gpus, 1)
         self._largest_replica = largest_replica or self.gpus
-        self._users_of = users_of
+        self._users_of, self._offered = users_of, offered
         self._candidates: dict[str, Candidate] = {}
         self._errors: dict[tuple[str, int], list[float]] = {}
         self._corrections: dict[tuple[str, int], float] = {}
@@ -109,12 +126,12 @@ class Terrain:
             ruled_out = fit.ruled_out or (None if len(users) else "it is not among the configurations offered")
             codes = np.array([_code(dimension, config) for dimension in self.dimensions])
             replicas = max(self.gpus // fit.shape.gpus, 1)
-            curve = self._curve(config, fit, users)
-            self._candidates[key] = Candidate(config, key, fit, replicas, users, curve, codes, ruled_out)
+            roofline = partial(self._curve, config, fit)
+            self._candidates[key] = Candidate(config, key, fit, replicas, users, roofline, codes, ruled_out)
         return self._candidates[key]
 
     def curve(self, candidate: Candidate, users: Floats) -> Curve:
-        return self._curve(candidate.config, candidate.fit, users)
+        return candidate.roofline(users)
 
     def _curve(self, config: Config, fit: Fit, users: Floats) -> Curve:
         setting = self.spaces[config.engine].setting
@@ -143,25 +160,30 @@ class Terrain:
 
     @property
     def size(self) -> int:
-        return sum(math.prod(len(knob.values) for knob in space.knobs.values()) for space in self.spaces.values())
+        sizes = (math.prod(len(knob.values) for knob in space.knobs.values()) for space in self.spaces.values())
+        return len(self._offered) or sum(sizes)
 
     def everything(self) -> Iterator[Config]:
-        for space in self.spaces.values():
+        yield from self._offered
+        for space in () if self._offered else self.spaces.values():
             for values in itertools.product(*(knob.values for knob in space.knobs.values())):
                 yield space.config(dict(zip(space.knobs, values, strict=True)))
 
     def layouts(self) -> Iterator[Config]:
-        """Each engine's start at each tensor parallel size."""
+        """Each engine's start at each tensor parallel size. A knob whose start is not on offer has its first value."""
         for space in self.spaces.values():
             tp = space.engine.roles["tp"]
+            first = {name: knob.values[0] for name, knob in space.knobs.items() if space.start[name] not in knob.values}
             sizes = space.knobs[tp].values if tp in space.knobs else [None]
-            yield from (space.config({} if size is None else {tp: size}) for size in sizes)
+            yield from (space.config(first if size is None else first | {tp: size}) for size in sizes)
 
     def changed(self, config: Config, changes: dict[str, Value]) -> Config:
         space = self.spaces[config.engine]
         return space.config({name: config.knobs[name] for name in space.knobs if name in config.knobs} | changes)
 
     def at_random(self, rng: np.random.Generator) -> Config:
+        if self._offered:
+            return self._offered[rng.integers(len(self._offered))]
         space = list(self.spaces.values())[rng.integers(len(self.spaces))]
         return space.config({name: knob.values[rng.integers(len(knob.values))] for name, knob in space.knobs.items()})
 
@@ -176,8 +198,10 @@ class Terrain:
 def _spread(space: Space, knob: str) -> float:
     role = next((role for role, name in space.engine.roles.items() if name == knob), "")
     card = space.setting.card
-    spread = 0.02 if knob == "dtype" and not card.is_cpu else _SPREADS.get(role, _OPAQUE_SPREAD)
-    return spread * (1 if card.known else _UNKNOWN_CARD_FACTOR)
+    if knob == "dtype":
+        return _CPU_DTYPE_SPREAD if card.is_cpu else _GPU_DTYPE_SPREAD
+    spread = _SPREADS.get(role, _OPAQUE_SPREAD)
+    return spread if card.known or spread <= _QUIET_SPREAD else spread * _UNKNOWN_CARD_FACTOR
 
 
 def _code(dimension: Dimension, config: Config) -> int:

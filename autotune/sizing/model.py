@@ -221,7 +221,9 @@ def _quantization(settings: object) -> Quantization | None:
     number = _Config(settings | (scheme.get("weights") or {})).number
     algorithm = f"{method} {settings.get('quant_algo')}".lower()
     if "fp4" in algorithm:  # A scale of 8 bits for every 32 weights (MX) or 16 (NV).
-        return Quantization(method, 4.25 if "mx" in algorithm else 4.5, experts_only=method == "mxfp4")
+        if "mx" in algorithm:
+            return Quantization(method, 4.25, experts_only=method == "mxfp4")
+        return Quantization(method, 4.5, activation_bits=4)
     if "fp8" in algorithm:
         block = settings.get("weight_block_size")
         return Quantization(method, 8, block[0] if isinstance(block, list) and block else None, activation_bits=8)

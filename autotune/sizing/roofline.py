@@ -12,17 +12,30 @@ from autotune.sizing.model import Model
 Floats = NDArray[np.float64]
 PARTS = ("weights", "kv_cache", "compute", "interconnect", "host")
 
-# The shares of the data sheet's figures that good kernels reach. The search corrects each part from its probes.
+# These were fitted to the performance tables that docs/search.md names. The search corrects each part from its probes.
+# The shares of the data sheet's figures that good kernels reach.
 _BANDWIDTH = 0.8
-_COMPUTE = 0.6
-_COMPUTE_8_BIT = 1.5  # Twice the tensor speed, less the cost of scaling.
-_LINK = 0.6
-# Whatever its size, a layer runs a dozen small kernels, and in eager mode the host must launch each of them.
-_LAYER_S = 35e-6
+_COMPUTE = 0.72
+_NVLINK = 0.85
+_PCIE = 0.4
+_HALVED_BITS = 1.5  # Twice the tensor speed, less the cost of scaling.
+_EXPERT_COMPUTE = 0.4  # Each expert multiplies only a few rows at a time.
+_OVERLAP = (
+    1.25  # Of reading weights and multiplying by them: at 1 the times add up, and far above it the longer counts.
+)
+_PASSES = 14  # Of a token's hidden state through memory in one layer.
+_EVENNESS = 3  # Of the experts' popularity, as the shape of a gamma distribution.
+_WAVE = 0.4  # Of a batch of n requests, n to this power arrive together.
+# Whatever its size, a layer runs a dozen small kernels, and more to route tokens to experts.
+_LAYER_S = 40e-6
+_ROUTING_S = 25e-6
+# The host launches each kernel in eager mode, and each compiled piece of a step that is too large for a graph.
 _EAGER_LAYER_S = 450e-6
+_UNGRAPHED_LAYER_S = 130e-6
 _SEQUENCE_S = 8e-6  # Scheduling, sampling and streaming for one sequence in one step.
-_NVLINK_LATENCY_S = 6e-6
-_PCIE_LATENCY_S = 20e-6
+_REQUEST_S = 0.02  # From the socket to the scheduler, and back with the first token.
+_NVLINK_LATENCY_S = 3e-6
+_PCIE_LATENCY_S = 35e-6
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,10 @@ class Curve:
     ttft_ms: Floats
     # For each concurrency, the share of TPOT that each of PARTS takes.
     shares: Floats
+    # The share of the users that wait for a place in the batch.
+    queued: Floats
+    # The KV cache that all users would take, over what there is.
+    cache_demand: Floats
 
 
 def max_decode_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
@@ -51,7 +68,7 @@ def max_decode_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
 
 
 def max_prefill_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
-    flops = card.tflops * 1e12 * (2 if _in_8_bits(model, card, shape) else 1)
+    flops = card.tflops * 1e12 * 2 ** _halvings(model, card, shape)
     return shape.gpus * flops / (2 * (model.dense + model.experts * model.active_share))
 
 
@@ -81,24 +98,36 @@ def load_curve(model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cach
     tpot = parts.sum(axis=0) * shape.pp
 
     # Requests that finish together come back together, and wait for as much of each other as a step can hold.
-    wave = np.minimum(free_budget, prompt * np.sqrt(batch))
+    wave = np.minimum(free_budget, prompt * batch**_WAVE)
     wave_s = _step(model, card, shape, batch, context, wave, lengths.input_tokens).sum(axis=0)
     prefill = wave_s * (np.maximum(prompt / wave, 1) + shape.pp - 1 / running)
-    served = prefill + (output - 1) * tpot
+    # However short the outputs, every running request's prompt is computed once in each request's time.
+    prefill = np.maximum(prefill, running * prompt / wave * wave_s - output * mixed.sum(axis=0) * shape.pp)
+    served = _REQUEST_S + prefill + (output - 1) * tpot
     waiting = served * (per_rank / running - 1)
     return Curve(
-        users * output / (served + waiting), 1e3 * tpot, 1e3 * (prefill + waiting), (parts / parts.sum(axis=0)).T
+        output_tok_per_s=users * output / (served + waiting),
+        tpot_ms=1e3 * tpot,
+        ttft_ms=1e3 * (_REQUEST_S + prefill + waiting),
+        shares=(parts / parts.sum(axis=0)).T,
+        queued=1 - running / per_rank,
+        cache_demand=per_rank / room,
     )
 
 
-def _in_8_bits(model: Model, card: Card, shape: Shape) -> bool:
+def _halvings(model: Model, card: Card, shape: Shape) -> int:
+    """How many times the tensor cores' numbers are halved from 16 bits."""
     bits = model.quantization.activation_bits if model.quantization else shape.weight_bits
-    return bits == 8 and card.capability >= 8.9
+    if bits == 4 and card.capability >= 10:
+        return 2
+    return int(bits == 8 and card.capability >= 8.9)
 
 
 def _weights_read(model: Model, shape: Shape, tokens: Floats) -> Floats:
     dense, experts = bytes_per_weight(model, shape)
-    touched = 1 - (1 - model.active_share) ** tokens
+    # Some experts are more popular than others, so a batch touches fewer than even routing would.
+    odds = max(1 - model.active_share, 1e-9) ** (-1 / _EVENNESS) - 1
+    touched = 1 - (1 + odds * tokens) ** -_EVENNESS
     return model.dense * dense + model.experts * experts * touched + model.embedding * shape.value_bytes
 
 
@@ -113,29 +142,40 @@ def _step(
     """The seconds that each of PARTS takes in one step of one pipeline stage."""
     tokens = batch + chunk
     bandwidth = card.bandwidth_gb_s * 1e9 * _BANDWIDTH
-    flops = card.tflops * 1e12 * _COMPUTE * shape.tp * 2 / shape.value_bytes
+    flops = card.tflops * 1e12 * _COMPUTE * shape.tp * (1 if card.is_cpu else 2 / shape.value_bytes)
     reading = _weights_read(model, shape, tokens) / shape.tp / bandwidth
-    multiplying = 2 * (tokens * (model.dense + model.experts * model.active_share) + batch * model.embedding)
-    multiplying /= flops * (_COMPUTE_8_BIT if _in_8_bits(model, card, shape) else 1)
-    # Reading weights and multiplying by them overlap, though not perfectly.
-    both = np.hypot(reading, multiplying)
+    multiplying = 2 * (
+        tokens * (model.dense + model.experts * model.active_share / _EXPERT_COMPUTE) + batch * model.embedding
+    )
+    multiplying /= flops * _HALVED_BITS ** _halvings(model, card, shape)
+    both = (reading**_OVERLAP + multiplying**_OVERLAP) ** (1 / _OVERLAP)
     attended = sum(group.layers * min(prompt / 2, group.window or prompt) for group in model.attention)
     attending = 4 * chunk * attended * model.heads * model.head_dim / flops
     # Norms, activations and residuals pass each token's hidden state through memory, on every GPU.
     passing = (
-        tokens * model.layers * (10 * model.hidden + 4 * model.mlp_width / shape.tp) * shape.value_bytes / bandwidth
+        tokens
+        * model.layers
+        * (_PASSES * model.hidden + 4 * model.mlp_width / shape.tp)
+        * shape.value_bytes
+        / bandwidth
     )
     kv = batch * sequence_gib(model, shape, context) * shape.pp * GIB / bandwidth
 
     hops = np.log2(shape.tp)
-    # Over PCIe, larger groups share switches and cross sockets.
-    link = card.link_gb_s * 1e9 * _LINK / (1 if card.has_nvlink else max(shape.tp / 2, 1))
+    # Over PCIe, a group's GPUs share switches and cross sockets.
+    link = card.link_gb_s * 1e9 * (_NVLINK if card.has_nvlink else _PCIE / max(shape.tp - 1, 1))
     latency = 2 * model.layers * hops * (_NVLINK_LATENCY_S if card.has_nvlink else _PCIE_LATENCY_S)
     talking = latency + tokens * _link_bytes(model, shape) / link
 
-    on_gpu = [reading**2 / both, kv, multiplying**2 / both + attending + passing, talking]
-    fixed = model.layers * _LAYER_S + batch * _SEQUENCE_S
+    on_gpu = [
+        both * (reading / both) ** _OVERLAP,
+        kv,
+        both * (multiplying / both) ** _OVERLAP + attending + passing,
+        talking,
+    ]
+    fixed = model.layers * (_LAYER_S + (_ROUTING_S if model.expert_count else 0)) + batch * _SEQUENCE_S
     # The host launches kernels while the GPU works, so only the excess shows.
     busy = sum(on_gpu) + fixed
-    launching = np.where(batch > shape.graph_batch, np.hypot(model.layers * _EAGER_LAYER_S, busy) - busy, 0)
+    layer_s = _UNGRAPHED_LAYER_S if shape.graph_batch else _EAGER_LAYER_S
+    launching = np.where(tokens > shape.graph_batch, np.hypot(model.layers * layer_s, busy) - busy, 0)
     return np.stack([*on_gpu, fixed + launching]) / shape.pp

@@ -90,14 +90,17 @@ def _torch_build(executable: Path) -> str | None:
     return None
 
 
+def version_of(engine: Engine, executable: Path, environment: Mapping[str, str] = os.environ) -> str:
+    """From its environment's records where they can be found, since importing an engine takes many seconds."""
+    if records := _packages(executable, f"{engine.name}-*.dist-info"):
+        return records[-1].name.removesuffix(".dist-info").partition("-")[2]
+    answers = (_ask([str(executable), word], dict(environment)).stdout for word in ("--version", "version"))
+    return next((said[-1] for answer in answers if (said := re.findall(r"\d+\.\d+[\w.+]*", answer))), "unknown")
+
+
 def _interview(engine: Engine, executable: Path, environment: dict[str, str]) -> tuple[str, Flags]:
-    """Importing an engine takes many seconds, so the flags are kept until its files change."""
-    records = _packages(executable, f"{engine.name}-*.dist-info")
-    if records:
-        version = records[-1].name.removesuffix(".dist-info").partition("-")[2]
-    else:
-        said = re.findall(r"\d+\.\d+[\w.+]*", _ask([str(executable), "--version"], environment).stdout)
-        version = said[-1] if said else "unknown"
+    """The flags are cached until the engine's files change."""
+    version, records = version_of(engine, executable, environment), _packages(executable, f"{engine.name}-*.dist-info")
     stamp = [version, *(f"{path}:{path.stat().st_mtime_ns}" for path in (executable, *records))]
     cache = home(environment) / "flags" / f"{hashlib.sha256(str(stamp).encode()).hexdigest()[:24]}.json"
     with suppress(OSError, msgspec.DecodeError):

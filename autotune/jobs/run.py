@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 
 import structlog
 
@@ -27,8 +29,16 @@ log = structlog.get_logger()
 
 # Given the study so far and the seconds spent, a few times a second.
 Watcher = Callable[[Result, float], None]
-# Given a new study's setup, what earlier nights found.
-Recall = Callable[[Setup], Prior | None]
+
+
+@dataclass(frozen=True)
+class Tonight:
+    """What sets a nightly job's study apart."""
+
+    database_name: str
+    # Its budget counts from here, downloads included, since the night must end on time.
+    began: float
+    recall: Callable[[Setup], Prior | None]
 
 
 def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
@@ -36,10 +46,7 @@ def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
     return run_study(spec, watch)
 
 
-def run_study(
-    spec: StudySpec, watch: Watcher | None = None, recall: Recall | None = None, name: str | None = None
-) -> Result:
-    """`name` is the study's name in the database, if not its folder's."""
+def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | None = None) -> Result:
     spec = spec.with_absolute_paths()
     request, folder = Request.of(spec), Folder(spec.folder)
     with Cluster(spec.ray_address) as cluster:
@@ -49,14 +56,19 @@ def run_study(
         earlier = folder.manifest() if folder.exists else None
         same_model = earlier and (earlier.spec["model"], earlier.spec.get("revision")) == (spec.model, spec.revision)
         setup = set_up(request, cluster, earlier.model_revision if earlier and same_model else None)
-        prior = recall(setup) if recall else None
+        prior = tonight.recall(setup) if tonight else None
         with locked(folder.path, "The study"):
-            journal, finished = Journal(folder.path, spec.storage, name or folder.path.name), False
+            journal, finished = (
+                Journal(folder.path, spec.storage, tonight.database_name if tonight else folder.path.name),
+                False,
+            )
             try:
                 more = journal.folder.exists and _asks_for_more(spec, journal.folder.manifest())
                 journal.begin(setup.manifest)
                 if journal.manifest.outcome is None or more:
-                    _run(setup, journal, cluster, prior, watch)
+                    _prepare(setup, journal, cluster)
+                    journal.manifest.spent_s += monotonic() - tonight.began if tonight else 0
+                    _run(Study(setup, journal, cluster, prior), watch)
                 finished = True
             finally:
                 journal.close(patient=finished)
@@ -73,17 +85,20 @@ def _asks_for_more(spec: StudySpec, stored: Manifest) -> bool:
     )
 
 
-def _run(setup: Setup, journal: Journal, cluster: Cluster, prior: Prior | None, watch: Watcher | None) -> None:
+def _prepare(setup: Setup, journal: Journal, cluster: Cluster) -> None:
     journal.manifest.outcome = None
     _announce(setup.request.spec, journal.manifest, journal.folder.path, len(journal.trials))
     for node in cluster.nodes.values():
         cluster.download(node, setup.source)
     cluster.connect()
-    study = Study(setup, journal, cluster, prior)
-    enlist(study, list(cluster.nodes.values()))
+
+
+def _run(study: Study, watch: Watcher | None) -> None:
+    journal, prior = study.journal, study.prior
+    enlist(study, list(study.cluster.nodes.values()))
     for earlier, staleness in prior.studies if prior else []:
         for trial in earlier.trials:
-            if trial.config.engine in setup.terrain.spaces and not trial.failure:
+            if trial.config.engine in study.terrain.spaces and not trial.failure:
                 study.guide.recall(trial.config, trial.probes, staleness)
     try:
         journal.manifest.outcome = tune(study, lambda: watch(journal.result(), study.now) if watch else None)

@@ -55,14 +55,14 @@ class Prober:
     max_processes: int = field(default_factory=lambda: min((os.cpu_count() or 1) // 2, 8))
     processes: int = 1
 
-    def warm_up(self, salt: int, stall_s: float) -> None:
+    def warm_up(self, salt: int, stall_s: float, tolerant: bool = False) -> None:
         """Wakes lazy kernels, and shows whether the workload's longest prompt is served whole."""
         workload, salt = self.workload, salt + _WARM_UP_SALT
         longest = [(workload.prompt(workload.longest, salt), min(workload.longest.output_tokens, _WARM_UP_TOKENS))]
         requests = zip(range(2), workload.requests(salt + _WARM_UP_SALT), strict=False)
         for batch in longest, [(prompt, min(tokens, _WARM_UP_TOKENS)) for _, (prompt, tokens) in requests]:
             errors = [sample.error for sample in self.endpoint.complete(batch, stall_s)]
-            if all(errors):
+            if all(errors) and (not tolerant or "timed out" in errors):
                 raise LaunchError(request_failure(str(errors[0])))
 
     def probe(self, plan: Plan) -> Probe:

@@ -85,7 +85,7 @@ def score(study: Study, trial: Trial) -> None:
     """Conclude a trial from its probes."""
     goal, candidate = study.guide.goal, study.terrain.candidate(trial.config)
     trial.best = goal.best(trial.probes, trial.replicas)
-    trial.score = trial.best and goal.score(trial.best, trial.replicas)
+    trial.score = goal.score(trial.best, trial.replicas) if trial.best else None
     leading = max((each.score or 0 for each in study.journal.trials), default=0)
     beaten = (trial.score or 0) < 0.95 * leading and trial.number != study.manifest.baseline
     trial.state = "dropped" if beaten else "complete"

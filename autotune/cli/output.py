@@ -1,0 +1,66 @@
+"""Results go to stdout, and logs to stderr."""
+
+import sys
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from autotune.errors import AutotuneError
+from autotune.secrets import redact
+
+
+def set_up_logging() -> None:
+    import structlog
+
+    def without_secrets(_: object, __: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+        return {
+            key: redact(value) if isinstance(value, str) else value for key, value in event.items() if value is not None
+        }
+
+    colours = sys.stderr.isatty()
+    structlog.configure(
+        processors=[
+            without_secrets,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("%H:%M:%S" if colours else "iso", utc=not colours),
+            structlog.dev.ConsoleRenderer(colors=colours, sort_keys=False, pad_event_to=0, pad_level=False),
+        ],
+        # Looked up for each line, since the live view swaps stderr while it shows.
+        logger_factory=lambda: structlog.PrintLogger(sys.stderr),
+    )
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value, enc_hook=_plain), indent=2).decode())
+
+
+def show(*parts: RenderableType) -> None:
+    """Lines of text are left for the terminal to wrap, so that a command can be copied."""
+    console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 160)
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, str | Text))
+
+
+def write(text: str, output: Path | None) -> None:
+    if output is None or str(output) == "-":
+        sys.stdout.write(text)
+        return
+    from autotune.store.folder import write_atomically
+
+    try:
+        if output.exists() and not output.is_file():  # A pipe or a device must not be replaced.
+            output.write_text(text, encoding="utf-8")
+        else:
+            write_atomically(output.resolve(), text)
+    except OSError as error:
+        raise AutotuneError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
+    print(output)
+
+
+def _plain(value: Any) -> object:
+    """Pydantic models and NumPy numbers."""
+    return value.model_dump() if hasattr(value, "model_dump") else value.item()

@@ -1,0 +1,125 @@
+"""`autotune bench`: one probe of a running server, or of a command that is launched for it."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from autotune.engines import engine_of
+from autotune.engines.help import check
+from autotune.engines.locate import find
+from autotune.errors import AutotuneError, InputError
+from autotune.measure.endpoint import Endpoint, discover
+from autotune.measure.prober import LaunchError, Prober
+from autotune.measure.server import Order, Server
+from autotune.measure.tokens import Tokens
+from autotune.measure.window import Plan
+from autotune.measure.workload import prepare, read_rows
+from autotune.records import Probe
+from autotune.search.goal import Goal
+from autotune.sizing.hardware import survey
+from autotune.sizing.hub import locate
+from autotune.spec.command import parse_command
+from autotune.spec.limits import Statistic, parse_limits, parse_seconds
+from autotune.spec.study import TrafficSpec
+
+_WINDOW_S = 30
+_SHOWN = (Statistic("ttft", 95), Statistic("tpot", 95))
+log = structlog.get_logger()
+
+
+def bench(
+    spec: TrafficSpec,
+    url: str | None = None,
+    command: str | None = None,
+    model: str | None = None,
+    requests: int | None = None,
+) -> tuple[Probe, bool | None]:
+    """The probe, and whether it met the limits if there are any."""
+    if bool(url) == bool(command):
+        raise InputError("Give either --url for a running server, or --command to launch one.")
+    if requests is not None and requests < 1:
+        raise InputError("--requests must be 1 or more.")
+    if spec.pattern in ("poisson", "bursty") and not spec.rate:
+        raise InputError(f"{spec.pattern.capitalize()} arrivals need a rate. Add --rate R, in requests per second.")
+    rows, limits = read_rows(spec), tuple(parse_limits(spec.slo or ""))
+    tokens = Tokens.of(locate(spec.tokenizer)) if spec.tokenizer else None
+    if spec.tokenizer and tokens is None:
+        raise InputError(f"{spec.tokenizer} has no tokenizer.json. Give --tokenizer a model that has one.")
+    with ExitStack() as stack:
+        server = None
+        try:
+            if command:
+                server, endpoint, gpus, source = stack.enter_context(_launched(command, spec.stall_s))
+            else:
+                endpoint, gpus = discover(url or "", model), []
+                source = endpoint.model
+            workload = prepare(spec, rows, tokens or _own_tokens(model or source))
+            if endpoint.context and workload.longest_tokens > endpoint.context:
+                raise InputError(
+                    f"The workload's longest request has {workload.longest_tokens:,} tokens, and the server's context "
+                    f"is {endpoint.context:,}. Shorten it with --input-tokens and --output-tokens."
+                )
+            load = spec.rate or spec.concurrency or (workload.recorded_rate if spec.pattern == "trace" else None) or 1
+            plan = Plan(
+                load=load,
+                arrivals=spec.pattern,
+                salt=int.from_bytes(os.urandom(4)),  # The server's prefix cache remembers earlier runs.
+                window_s=parse_seconds(spec.probe_time, "probe_time") if spec.probe_time else _WINDOW_S,
+                stall_s=spec.stall_s,
+                statistics=tuple(limit.statistic for limit in limits) or _SHOWN,
+                requests=requests,
+            )
+            prober = Prober(endpoint, workload, gpus)
+            if server:
+                prober = replace(prober, alive=lambda: server.process.alive)
+                stack.enter_context(server.blamed())
+            log.info("measuring", url=endpoint.url, model=endpoint.model, workload=str(workload), load=load)
+            # A server that fails requests is measured all the same: the failures are the result.
+            prober.warm_up(plan.salt, spec.stall_s, tolerant=True)
+            probe = prober.probe(plan)
+            stack.close()
+        except LaunchError as error:
+            finding = server.why_it_died() if server and not server.process.alive else error.finding
+            raise AutotuneError(f"The engine failed ({finding.cause}): {finding.evidence} {finding.remedy}") from None
+    return probe, Goal(limits=limits).meets(probe) if limits else None
+
+
+def _own_tokens(model: str) -> Tokens | None:
+    """A served name need not be a model's. Presets do without a tokenizer, and text asks for one."""
+    try:
+        return Tokens.of(locate(model)) if "/" in model or Path(model).is_dir() else None
+    except AutotuneError:
+        return None
+
+
+@contextmanager
+def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, list[int], str]]:
+    """The user's command as it is, but on a loopback port of our choosing."""
+    command = parse_command(text)
+    engine = engine_of(command)
+    own = engine.understand(command)
+    if own.model is None:
+        raise InputError("The command names no model. Add it after the engine's own words.")
+    environment = {**os.environ, **command.environment}
+    found = find(engine, own.executable, environment)
+    for name, value in own.knobs.items():
+        check(found.flags, engine.name, name, value)
+    flags = own.knobs | ({"revision": own.revision} if own.revision else {})
+    flags |= {name: value for name, value in engine.tuning_flags.items() if name in found.flags}
+    installed = msgspec.structs.replace(found.installed, environment=found.installed.environment | command.environment)
+    machine = survey(environment)
+    size = own.knobs.get(engine.roles["tp"], 1)
+    gpus = [gpu.index for gpu in machine.gpus[: size if isinstance(size, int) else 1]]
+    with tempfile.TemporaryFile() as log_file:
+        server = Server(Order(engine.name, installed, own.model, flags, environment, stall_s), log_file)
+        log.info("launching", engine=engine.name, version=installed.version)
+        try:
+            yield server, server.wait_until_ready()[0], gpus, own.model
+        finally:
+            server.process.stop()

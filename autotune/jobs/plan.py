@@ -1,0 +1,155 @@
+"""`autotune plan`: what is known before any launch. Every figure is an estimate."""
+
+import re
+
+import numpy as np
+from msgspec import Struct
+
+from autotune.engines.base import Engine
+from autotune.errors import InputError
+from autotune.measure.tokens import Tokens
+from autotune.measure.workload import prepare, read_rows
+from autotune.records import Knobs, Percentiles, Probe
+from autotune.search.goal import Goal
+from autotune.search.guide import Guide
+from autotune.search.terrain import Candidate, Terrain
+from autotune.sizing import roofline
+from autotune.sizing.cards import Card, card_of_type
+from autotune.sizing.hardware import survey
+from autotune.sizing.hub import describe, locate
+from autotune.spec.limits import format_limits
+from autotune.spec.study import StudySpec
+from autotune.study.request import Request
+
+_FIRST_TRIALS = 5
+
+
+class Entry(Struct):
+    engine: str
+    knobs: Knobs
+    # The knobs that its command would name.
+    flags: Knobs
+    fits: bool
+    reason: str
+    gpus_per_replica: int
+    replicas: int
+    # For each GPU.
+    weights_gib: float
+    activations_gib: float
+    graphs_gib: float
+    runtime_gib: float
+    kv_cache_gib: float
+    # For one replica.
+    kv_cache_tokens: int
+    max_decode_tok_per_s: float
+    max_prefill_tok_per_s: float
+    max_interconnect_tok_per_s: float | None
+
+
+class Plan(Struct):
+    model: str
+    parameters: float
+    gpu: Card
+    gpus: int
+    context: int
+    workload: str
+    limits: str
+    # The engine's defaults plus --set, whether or not they fit.
+    default: Entry
+    # What the search would try first, then each parallel size with the other knobs left alone.
+    candidates: list[Entry]
+    first_trials: int
+    notes: list[str]
+
+
+def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
+    request, rows = Request.of(spec), read_rows(spec)
+    if engine_version and not re.fullmatch(r"v?\d+(\.\d+)*[\w.+-]*", engine_version):
+        raise InputError(f"{engine_version!r} is not a version. Write it as {request.engines[0].version}.")
+    card, gpus = _hardware(spec)
+    source = locate(spec.model, request.revision)
+    model = describe(source)
+    has_text = any(row.characters for row in rows)
+    tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source) if has_text else None
+    workload = prepare(spec, rows, tokens, model.vocabulary)
+    # Whether the workload fits the context is the study's concern: a plan is still of use without it.
+    context = request.context(
+        model, min(workload.longest_tokens, request.stated_context() or model.max_context or 10**9)
+    )
+    versions = {engine.name: _version(engine, request, engine_version) for engine in request.engines}
+    spaces = request.spaces(model, card, gpus, context, versions, {}, workload.real_text)
+    terrain = Terrain(spaces, workload.lengths, gpus)
+
+    default = terrain.candidate(next(spaces[0].first_configs()))
+    layouts = sorted(map(terrain.candidate, terrain.layouts()), key=lambda each: (bool(each.ruled_out), each.gpus))
+    goal = Goal.of(spec, spec.slo)
+    if goal.limits is None:
+        unloaded = terrain.curve(layouts[0], np.ones(1))
+        goal = goal.derived_from(
+            Probe(1, ttft_ms=Percentiles(unloaded.ttft_ms[0]), tpot_ms=Percentiles(unloaded.tpot_ms[0]))
+        )
+    first = Guide(terrain, goal, spec.seed).wishes(insist=True)[:_FIRST_TRIALS]
+    ranked = {each.key: each for each in [*first, *layouts]}
+
+    notes = [f"For {name} {version}. --engine-version names another release." for name, version in versions.items()]
+    if not model.known:
+        notes.append(
+            f"The architecture {model.family} is not known: the figures are rough, and nothing is ruled out for size."
+        )
+    if not card.known:
+        notes.append(f"The speeds of {card.name} are a guess, and nothing is ruled out for memory. See --gpu-type.")
+    if model.max_context and context > model.max_context:
+        notes.append(
+            f"The context is longer than the model's {model.max_context:,} tokens, which an engine may refuse."
+        )
+    return Plan(
+        model=spec.model,
+        parameters=model.parameters,
+        gpu=card,
+        gpus=gpus,
+        context=context,
+        workload=str(workload),
+        limits=format_limits(list(goal.limits or ())),
+        default=_entry(terrain, default),
+        candidates=[_entry(terrain, each) for each in ranked.values()],
+        first_trials=len(first),
+        notes=notes,
+    )
+
+
+def _hardware(spec: StudySpec) -> tuple[Card, int]:
+    if spec.gpu_type:
+        return card_of_type(spec.gpu_type), spec.gpus or 1
+    machine = survey()
+    if spec.gpus and not machine.gpus:
+        raise InputError(f"There is no GPU here. Say which {spec.gpus} to plan for, as in --gpu-type H100.")
+    gpus = len(machine.gpus) if spec.gpus is None else spec.gpus
+    return machine.card(machine.gpus[0] if gpus else None), gpus
+
+
+def _version(engine: Engine, request: Request, given: str | None) -> str:
+    return given.removeprefix("v") if given and engine is request.engines[0] else engine.version
+
+
+def _entry(terrain: Terrain, candidate: Candidate) -> Entry:
+    space, fit = terrain.spaces[candidate.config.engine], candidate.fit
+    model, card, memory = space.setting.model, space.setting.card, fit.memory
+    tight = "memory is tight, so it may not start" if fit.spare_gib < 0 else "fits"
+    return Entry(
+        engine=space.engine.name,
+        knobs=candidate.config.knobs,
+        flags=space.flags_of(candidate.config),
+        fits=not candidate.ruled_out,
+        reason=candidate.ruled_out or tight,
+        gpus_per_replica=candidate.gpus,
+        replicas=candidate.replicas,
+        weights_gib=memory.weights_gib,
+        activations_gib=memory.activations_gib,
+        graphs_gib=memory.graphs_gib,
+        runtime_gib=memory.runtime_gib,
+        kv_cache_gib=max(memory.kv_cache_gib, 0),
+        kv_cache_tokens=fit.kv_cache_tokens,
+        max_decode_tok_per_s=roofline.max_decode_tok_per_s(model, card, fit.shape),
+        max_prefill_tok_per_s=roofline.max_prefill_tok_per_s(model, card, fit.shape),
+        max_interconnect_tok_per_s=roofline.max_link_tok_per_s(model, card, fit.shape),
+    )

@@ -2,19 +2,20 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from autotune.engines import ENGINES
 from autotune.engines.base import Setting
 from autotune.engines.space import Space
+from autotune.engines.vllm import Vllm
 from autotune.records import Config, Knobs, Value
 from autotune.search.terrain import Terrain
 from autotune.sizing.cards import find_card, guessed_card
+from autotune.sizing.memory import Shape
 from autotune.sizing.model import read_model
 from autotune.sizing.roofline import Floats, Lengths
 from autotune.spec.space import Knob
@@ -42,6 +43,14 @@ class Bench(Protocol):
     def launch(self, knobs: Knobs) -> bool: ...
 
     def probe(self, load: int) -> Figures: ...
+
+
+class _Tabled(Vllm):
+    """vLLM as the tables have it: only the token budget caps the batch, unless a knob does."""
+
+    def shape(self, knobs: Knobs, setting: Setting) -> Shape:
+        shape = super().shape(knobs, setting)
+        return replace(shape, batch=min(shape.token_budget, shape.batch if knobs.get("max-num-seqs") else 4096))
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ class Problem:
         return {self._values(each[0]): each for each in self.offered.values()}
 
     def terrain(self) -> Terrain:
-        facts, engine = self.facts, ENGINES["vllm"]
+        facts, engine = self.facts, _Tabled()
         settings = facts["model_config"]
         if facts["weights"] not in ("bfloat16", "float16", "float32") and not settings.get("quantization_config"):
             bits = 4 if any(mark in facts["weights"] for mark in ("4", "awq", "gptq")) else 8
@@ -96,18 +105,13 @@ class Problem:
         setting = Setting(read_model(settings), card, engine.version)
         knobs = {name: Knob(values=values) for name, values in self.axes.items()}
         fixed: Knobs = {engine.context_flag: facts["input_tokens"] + facts["output_tokens"]}
-        if "max-num-seqs" not in knobs:
-            # The engine refuses a batch cap above the token budget, and the tables have no cap that binds.
-            budgets = [value for value in self.axes.get("max-num-batched-tokens", []) if isinstance(value, int)]
-            fixed["max-num-seqs"] = min([*budgets, max(max(loads) for _, loads in self.offered.values())])
-        added = frozenset(knobs.keys() - engine.defaults(setting).keys())
 
         def users_of(config: Config) -> Floats:
             found = self.find(config.knobs)
             return np.array(found[1] if found else [], dtype=float)
 
         lengths = Lengths(facts["input_tokens"], facts["output_tokens"])
-        space = Space(engine, setting, knobs, fixed, added=added)
+        space = Space(engine, setting, knobs, fixed, added=frozenset(knobs))
         offered = [space.config(dict.fromkeys(self.axes) | each) for each, _ in self.offered.values()]
         return Terrain([space], lengths, facts["gpus"], users_of=users_of, offered=offered)
 

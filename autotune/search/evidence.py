@@ -20,7 +20,8 @@ _COARSE = 4  # A first look at a long list of loads takes every fourth.
 _RATES_AN_OCTAVE = 12
 # Past saturation more load only adds a queue, so a load must earn its size. Both are powers of the score's factor.
 _LOAD_CHARGE = 0.015
-_QUEUE_CHARGE = 0.1
+_QUEUE_CHARGE = 0.15
+_BREACH_CHARGE = 3  # About what it costs to lower the load until the limit holds.
 
 Part = tuple[Candidate, Floats, Curve]
 
@@ -79,7 +80,7 @@ class Evidence:
         return list(hopes[fine.best_of_each(hopes)])
 
     def _hope(self, points: Points, sigmas: float) -> Floats:
-        return self.surrogate.estimate(points).hope(sigmas) + np.log(self.handicap(points))
+        return self.surrogate.estimate(points).hope(sigmas, _BREACH_CHARGE) + np.log(self.handicap(points))
 
     def handicap(self, points: Points) -> Floats:
         """A factor on the score that ends the climb to higher loads at the knee."""

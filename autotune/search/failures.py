@@ -68,4 +68,5 @@ def cache_brinks(held: list[float], overloaded: list[float], draws: Floats) -> F
 def own_brinks(held: float, overloaded: float, draws: Floats) -> Floats:
     """For each uniform draw, a brink between the highest load that held (0 if none did) and an overloaded one."""
     low = held or overloaded / _FALL
-    return np.asarray(low * (overloaded / low) ** draws)
+    # The overloaded load was expected to hold, so the brink is likelier to lie near it.
+    return np.asarray(overloaded * (low / overloaded) ** (draws**2))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from autotune.records import Config, Probe, Value
+from autotune.records import Config, Probe
 from autotune.search.evidence import Evidence, Launch
 from autotune.search.failures import Failures
 from autotune.search.goal import Goal
@@ -19,8 +19,7 @@ MAX_PROBES = 8
 # A step is worth making if it reaches either figure.
 _A_LAUNCH = Gain(worth=0.08, rise=0.02)
 _A_PROBE = Gain(worth=0.03, rise=0.03)
-_DOUBTFUL = 0.1  # A pick that breaks a limit in this share of the worlds is probed again.
-_REPEATS = 3
+_REPEATS = 2  # Of one launch's probes, how many may serve only to average out noise.
 _CHANGE_FACTOR = 0.98  # Between equals, prefer the one that moves fewer knobs,
 _COMPILED_FACTOR = 1.1  # and the one that hits the compile cache.
 _CPU_STEP = 4  # The most that a load may exceed those probed so far. On a CPU, too high a load takes minutes.
@@ -139,17 +138,18 @@ class Guide:
         outlook, terrain = self._outlook(untried), self.terrain
         running = [terrain.candidate(each.config) for each in self._launches.values() if each.running]
         held = np.max([outlook.held, *map(outlook.best, running)], axis=0)
+        probed = np.maximum(held, outlook.probed)
         compiled = {terrain.compile_key(launch.config) for launch in self._launches.values()}
         fresh = {each.config.key for each in self._recalled if each.staleness <= _FRESH}
         rates, worthwhile = {}, set()
         for candidate in untried:
             shares = outlook.best(candidate)
-            expected = gain(shares, held)
+            expected = gain(shares, held, probed)
             rate = (expected.worth + _RISE * expected.rise) / candidate.gpus**_COST
             rate *= _CHANGE_FACTOR ** terrain.changes(candidate.config)
             rates[candidate] = rate * (_COMPILED_FACTOR if terrain.compile_key(candidate.config) in compiled else 1)
             if candidate.key in fresh:  # It had its chance, so only an expected lead counts, not a lucky one.
-                loss = gain(held, shares)
+                loss = gain(held, shares, shares)
                 expected = Gain(expected.worth - loss.worth, expected.rise - loss.rise)
             if _reaches(expected, _A_LAUNCH):
                 worthwhile.add(candidate)
@@ -159,15 +159,17 @@ class Guide:
     def _promising_load(self, outlook: Outlook, launch: Launch) -> float | None:
         candidate = self.terrain.candidate(launch.config)
         probed = [probe.load for probe in launch.probes]
-        if outlook.pick is not None and outlook.points.candidates[outlook.pick].key == candidate.key:
-            load = float(outlook.loads[outlook.pick])
-            doubted = load if (outlook.held == 0).mean() > _DOUBTFUL and probed.count(load) < _REPEATS else None
-        else:
-            doubted = None
-        rows = [row for row in outlook.rows(candidate) if probed.count(outlook.loads[row]) < _REPEATS - 1]
-        gains = [(gain(outlook.shares[row], outlook.held), float(outlook.loads[row])) for row in rows]
+        met = {probe.load for probe in launch.probes if self._evidence().goal.meets(probe)}
+        # In an open loop the rate is the score, so a lower one than has held gains nothing.
+        least = max(met, default=0) if self.goal.open_loop else 0
+        loads = {row: outlook.loads[row] for row in outlook.rows(candidate)}
+        rows = [row for row, load in loads.items() if load > least and load not in met and probed.count(load) < 2]
+        gains = [(gain(outlook.shares[row], outlook.held, outlook.probed), float(outlook.loads[row])) for row in rows]
         gains = [entry for entry in gains if _reaches(entry[0], _A_PROBE) or (not probed and entry[0].rise > 0)]
-        return max(gains, key=lambda entry: entry[0].worth + _RISE * entry[0].rise)[1] if gains else doubted
+        if not gains:
+            doubted = outlook.doubted_load(candidate)
+            return doubted if len(probed) - len(set(probed)) < _REPEATS else None
+        return max(gains, key=lambda entry: entry[0].worth + _RISE * entry[0].rise)[1]
 
     def _bracketing_load(self, launch: Launch) -> float | None:
         """A load that settles what this launch can do: the step above its best, or else one that may meet the limits."""
@@ -188,19 +190,18 @@ class Guide:
         return None if probed and load >= min(probed) else load
 
     def _unexplored(self) -> Iterator[Candidate]:
-        """The best so far with each value of the user's own knobs that no launch has had. Of numbers, the two ends."""
+        """The best so far with each value that is owed a launch and has had none."""
         fair = [*self._launches.values(), *(each for each in self._recalled if each.staleness <= _FRESH)]
         fair = [each for each in fair if each.running or any(probe.requests_ok for probe in each.probes)]
-        for engine, space in self.terrain.spaces.items():
-            mine = [each.config for each in [*self._evidence().leaders, *fair] if each.config.engine == engine]
-            for name in sorted(space.added) if mine else ():
-                knob, had = space.knobs[name], [config.knobs.get(name) for config in mine]
-                numbers = sorted(value for value in knob.values if isinstance(value, int | float))
-                for value in (each for each in knob.values if each not in had and each not in numbers[1:-1]):
-                    changes: dict[str, Value] = knob.only_with | {name: value}
-                    candidate = self.terrain.candidate(self.terrain.changed(mine[0], changes))
-                    if self._failures.chance(candidate) > _LIKELY_TO_START:
-                        yield candidate
+        leaders = [each for each in self._evidence().leaders if each.staleness <= _FRESH]
+        for dimension in self.terrain.dimensions[1:]:
+            mine = [each.config for each in [*leaders, *fair] if each.config.engine == dimension.engine]
+            had = [config.knobs.get(dimension.knob) for config in mine]
+            needs = self.terrain.spaces[dimension.engine].knobs[dimension.knob].only_with
+            for value in (each for each in dimension.owed if mine and each not in had):
+                candidate = self.terrain.candidate(self.terrain.changed(mine[0], needs | {dimension.knob: value}))
+                if self._failures.chance(candidate) > _LIKELY_TO_START:
+                    yield candidate
 
     def _scan(self) -> Iterator[Candidate]:
         """Every configuration, or as many at random as a moment allows."""

@@ -18,10 +18,13 @@ from autotune.sizing.roofline import Floats
 
 _WORLDS = 1024
 _TOLERANCE = 0.05  # A point this far under the best is worth 37% of it.
+_POWER = 4
 _LUCKS = np.linspace(-2, 2, 9)  # An untried launch is weighed at the load that would be best with each of these.
 _FINE_LUCKS = np.linspace(-3, 3, 25)
 _LEADERS = 12
-_BROKEN = 1.15  # No noise explains a latency this many times its limit.
+_DOUBTFUL = 0.08
+_CONTENDER = 0.1
+_BROKEN = 1.12  # No noise explains a latency this many times its limit.
 
 
 class Draws:
@@ -88,7 +91,8 @@ class Outlook:
             if len(own):
                 # The lower loads stay in, for the worlds in which the engine gives way early.
                 top = max(own[(estimate.hope(luck) + prospects)[own].argmax()] for luck in _FINE_LUCKS)
-                chosen.append(own[own <= top + 1][-32 if len(running) < 3 else -16 :])
+                own = own[own <= top + 1]
+                chosen.append(own[np.unique(loads[own], return_index=True)[1]][-32 if len(running) < 3 else -16 :])
         for luck in _LUCKS:
             for safety in (0, 10 * np.log(np.maximum(points.prior.cache_demand / brinks.min(), 1))):
                 best = points.best_of_each(estimate.hope(luck) + prospects - safety)
@@ -116,6 +120,23 @@ class Outlook:
         """The pick's share of each world's best."""
         return np.zeros(_WORLDS) if self.pick is None else self.shares[self.pick]
 
+    @property
+    def probed(self) -> Floats:
+        """The share of the best probed point of each world."""
+        return np.zeros(_WORLDS) if self.pick is None else np.asarray(self.shares[: self._held].max(axis=0))
+
+    def doubted_load(self, candidate: Candidate) -> float | None:
+        """Its best probed load, if another probe there may well change the pick or show that it breaks a limit."""
+        mine = [row for row in range(self._held) if self.points.candidates[row].key == candidate.key]
+        if self.pick is None or not mine:
+            return None
+        worths = _worth(self.shares[: self._held] / np.maximum(self.probed, 1e-30))
+        row = max(mine, key=lambda row: worths[row].mean())
+        rivals = worths if row == self.pick else worths[[row]]
+        at_stake = np.maximum(rivals - worths[self.pick], 0).mean(axis=1).max()
+        at_stake = max(at_stake, (self.held == 0).mean() if row == self.pick else 0)
+        return float(self.loads[row]) if at_stake > _DOUBTFUL and _worth(self.shares[row]).mean() > _CONTENDER else None
+
     def rows(self, candidate: Candidate) -> Indices:
         """Its points that are open to a probe."""
         places = [place for place, each in enumerate(self.points.candidates) if each.key == candidate.key]
@@ -133,13 +154,13 @@ class Outlook:
         return cache_brinks(demands[False], demands[True], draws.caches)
 
 
-def gain(shares: Floats, held: Floats) -> Gain:
-    better = np.maximum(shares, held)
-    return Gain(float((_worth(better) - _worth(held)).mean()), float((better - held).mean()))
+def gain(shares: Floats, held: Floats, probed: Floats) -> Gain:
+    worth = np.maximum(_worth(shares) - _worth(held), 0)
+    return Gain(float(worth.mean()), float(np.maximum(shares - probed, 0).mean()))
 
 
 def _worth(shares: Floats) -> Floats:
-    return np.asarray(np.exp(-np.minimum(((1 - shares) / _TOLERANCE) ** 2, 50)))
+    return np.asarray(np.exp(-np.minimum(((1 - shares) / _TOLERANCE) ** _POWER, 50)))
 
 
 def _own_brinks(launch: Launch, evidence: Evidence, draws: Draws) -> Floats:

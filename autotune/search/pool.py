@@ -1,7 +1,7 @@
 """Picks, from a space of any size, the few configurations worth weighing."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -14,8 +14,9 @@ _CLIMBS = 3
 _AT_RANDOM = 8
 _MOVES = 8  # Of one knob in one climb.
 _SHORT_LIST = 48
+_TIDYINGS = 3
 _OF_EACH_LAYOUT = 4
-_WORTH_A_CHANGE = 0.01  # In the log score.
+_WORTH_A_CHANGE = 0.015  # In the log score.
 
 Hope = Callable[[Sequence[Candidate]], list[float]]
 
@@ -44,8 +45,18 @@ class Pool:
 
     def short_list(self, wanted: Callable[[Candidate], bool]) -> list[Candidate]:
         """The most hopeful that carry no idle change, with a few of each engine and size."""
-        self._weigh(undone for each in self._spread(filter(wanted, self.ranked())) for undone in self._undone(each))
-        return self._spread(each for each in self.ranked() if wanted(each) and not self._has_idle_change(each))
+        idle: set[Candidate] = set()
+        for _ in range(_TIDYINGS):
+            chosen = self._spread(each for each in self.ranked() if each not in idle and wanted(each))
+            undone = {each: self._undone(each) for each in chosen}
+            self._weigh(config for configs in undone.values() for config in configs)
+            # A change is idle if a quiet knob moves for no gain, as a batch cap does that never binds.
+            for each, configs in undone.items():
+                if max(self._weigh(configs), default=-np.inf) > self._found[each.key][0] - _WORTH_A_CHANGE:
+                    idle.add(each)
+            if idle.isdisjoint(chosen):
+                break
+        return [each for each in chosen if each not in idle]
 
     def _spread(self, ranked: Iterable[Candidate]) -> list[Candidate]:
         chosen: list[Candidate] = []
@@ -81,11 +92,6 @@ class Pool:
         homes = {each.knob: start[each.knob] if start[each.knob] in each.values else each.values[-1] for each in mine}
         return {name: value for name, value in homes.items() if config.knobs.get(name) != value}
 
-    def _undone(self, candidate: Candidate) -> Iterator[Config]:
+    def _undone(self, candidate: Candidate) -> list[Config]:
         config = candidate.config
-        return (self._terrain.changed(config, {name: value}) for name, value in self._undo(config).items())
-
-    def _has_idle_change(self, candidate: Candidate) -> bool:
-        """Whether it moves a quiet knob for no gain, as a batch cap that does not bind."""
-        least = self._found[candidate.key][0] - _WORTH_A_CHANGE
-        return any(hope > least for hope in self._weigh(self._undone(candidate)))
+        return [self._terrain.changed(config, {name: value}) for name, value in self._undo(config).items()]

@@ -26,7 +26,8 @@ _GUESSED_PARTS = np.column_stack([_PARTS, [1, 1, 0, 0, 0], [0, 0, 1.2, 0, 0], [0
 _LEVEL = 0.06
 _LOAD = 0.05
 _TILE = 0.025
-_QUEUE = 0.3
+_QUEUE = 0.25  # Of TPOT where all users wait. Preemption tends to make it that much worse, too.
+_CAPACITY = 0.1  # Of the score, wherever some wait.
 _INTERACTION = 0.03
 _POINT = 0.012
 _OVERLOADED_NOISE = 0.3
@@ -60,10 +61,10 @@ class Estimate:
     # The pace over the roofline's.
     slowdown: Floats
 
-    def hope(self, sigmas: float) -> Floats:
-        """The log score with this much luck, less a steep charge for each limit that it would still break."""
+    def hope(self, sigmas: float, charge: float = 10) -> Floats:
+        """The log score with this much luck, less a charge for each limit that it would still break."""
         lucky = self.mean[1:] - sigmas * self.deviation[1:]
-        return np.asarray(self.mean[0] + sigmas * self.deviation[0] - 10 * np.maximum(lucky, 0).sum(axis=0))
+        return np.asarray(self.mean[0] + sigmas * self.deviation[0] - charge * np.maximum(lucky, 0).sum(axis=0))
 
 
 class Surrogate:
@@ -86,7 +87,7 @@ class Surrogate:
         `normals` has a matrix of standard normal draws for the pace, the score and each limit.
         """
         mean, _, pace, rests = self._posterior(points, joint=True)
-        jitter = 1e-8 * np.eye(len(pace))
+        jitter = 1e-7 * np.eye(len(pace))
         pace_draws, *rest_draws = (
             np.linalg.cholesky(covariance + jitter).astype(np.float32) @ draws
             for covariance, draws in zip([pace, *rests], normals, strict=True)
@@ -95,7 +96,10 @@ class Surrogate:
             row[:, None].astype(np.float32) + float(sign) * pace_draws + draws
             for row, sign, draws in zip(mean, self._signs, rest_draws, strict=True)
         )
-        return np.asarray(np.exp(score) * np.all([excess <= 0 for excess in excesses], axis=0))
+        broken = np.any([np.zeros(score.shape, dtype=bool), *(excess > 0 for excess in excesses)], axis=0)
+        for row in np.flatnonzero(np.diff(points.owner) == 0):  # More load mends no latency.
+            broken[row + 1] |= broken[row]
+        return np.asarray(np.exp(score) * ~broken)
 
     def _fit(self, observations: Sequence[Observation], noises: dict[float, float]) -> None:
         users = np.array([[each.users] for each in observations], dtype=float)
@@ -123,15 +127,14 @@ class Surrogate:
         options = [_PHYSICS_SCALES, _KNOB_SCALES, {1.0: 1.0}, noises]
         self._pace = Process(terms, options, slowdowns - self._linearized(seen)[0])
 
-        priors, self._amplitudes = self._channels(seen)
+        priors, amplitudes = self._channels(seen)
         measured = np.array([self._measured(each) for each in observations]).T
-        self._rests = []
-        for rest, size in zip(measured - priors - np.outer(self._signs, slowdowns), self._amplitudes, strict=True):
-            sizes = np.outer(size, size)
-            fixed = drift * sizes + np.diag(np.where(np.isnan(rest), _UNMEASURED_NOISE, doubt) ** 2)
+        rests, self._rests = measured - priors - np.outer(self._signs, slowdowns), []
+        for rest, size, terms in zip(rests, amplitudes, self._rest_terms(likeness, seen, seen), strict=True):
+            fixed = drift * np.outer(size, size) + np.diag(np.where(np.isnan(rest), _UNMEASURED_NOISE, doubt) ** 2)
             noise = np.diag(self._pace.scales[-1] ** 2 * (1 + (10 * size) ** 2))
             options = [{1.0: 1.0}, _REST_SCALES, {1.0: 1.0}, _REST_NOISES]
-            self._rests.append(Process([*_rest_terms(likeness, sizes), fixed, noise], options, np.nan_to_num(rest)))
+            self._rests.append(Process([*terms, fixed, noise], options, np.nan_to_num(rest)))
 
     def _measured(self, observation: Observation) -> Floats:
         probe, limits = observation.probe, self._goal.limits or ()
@@ -142,34 +145,43 @@ class Surrogate:
         """The log slowdown as `base + slopes @ log_factors`, for factors near the fitted ones."""
         parts = points.prior.shares * np.exp(self._causes @ self._log_factors)
         slopes = parts / parts.sum(axis=1, keepdims=True) @ self._causes
-        return np.log(parts.sum(axis=1)) - slopes @ self._log_factors, slopes
+        return np.log(parts.sum(axis=1)) + _QUEUE / 2 * points.prior.queued - slopes @ self._log_factors, slopes
 
     def _pace_terms(self, likeness: Likeness, a: Points, b: Points | None) -> list[Floats]:
         """What all configurations share, and what sets them apart. With no `b`, of each point with itself."""
-        slopes, queued = self._linearized(a)[1], a.prior.queued
-        parts = slopes @ self._linearized(b)[1].T if b else (slopes**2).sum(axis=1)
-        queues = np.outer(queued, b.prior.queued) if b else queued**2
-        shared = parts + _LEVEL**2 + _LOAD**2 * likeness.load + _TILE**2 * likeness.tile
-        local = _INTERACTION**2 / 2 * (1 + likeness.load) + _POINT**2 * likeness.tile
+        slopes = self._linearized(a)[1]
+        shared = slopes @ self._linearized(b)[1].T if b else (slopes**2).sum(axis=1)
+        shared += _LEVEL**2 + _LOAD**2 * likeness.load + _TILE**2 * likeness.tile
+        queues = _products(np.minimum(a.prior.queued, 0.5), np.minimum(b.prior.queued, 0.5) if b else None)
         shared += _QUEUE**2 / 2 * queues * (likeness.load + likeness.config)
+        local = _INTERACTION**2 / 2 * (1 + likeness.load) + _POINT**2 * likeness.tile
         return [shared, likeness.knobs * (0.7 + 0.3 * likeness.load) + likeness.config * local]
+
+    def _rest_terms(self, likeness: Likeness, a: Points, b: Points | None) -> list[list[Floats]]:
+        """The same for each row's rest."""
+        shared, local = 0.6 + 0.1 * likeness.load, 0.4 * likeness.load + 0.3 * likeness.config * (1 + likeness.load)
+        theirs = self._channels(b)[1] if b else None
+        sizes = [
+            _products(own, None if theirs is None else theirs[row]) for row, own in enumerate(self._channels(a)[1])
+        ]
+        terms = [[size * shared, size * local] for size in sizes]
+        full = _products(np.minimum(4 * a.prior.queued, 1), np.minimum(4 * b.prior.queued, 1) if b else None)
+        terms[0][0] += _CAPACITY**2 / 2 * full * likeness.load * (1 + likeness.config)
+        return terms
 
     def _posterior(self, points: Points, joint: bool) -> tuple[Floats, Floats, Floats, list[Floats]]:
         """The means, the slowdown, and the covariances (else variances) of the pace and of each row's rest."""
-        cross = self._kernel.between(points, self.seen)
-        own = self._kernel.between(points, points) if joint else self._kernel.within(points)
-        slowdown, pace = self._pace.posterior(
-            self._pace_terms(cross, points, self.seen), self._pace_terms(own, points, points if joint else None)
+        cross = self._kernel.between(points, self.seen), points, self.seen
+        own = (
+            self._kernel.between(points, points) if joint else self._kernel.within(points),
+            points,
+            points if joint else None,
         )
+        slowdown, pace = self._pace.posterior(self._pace_terms(*cross), self._pace_terms(*own))
         slowdown += self._linearized(points)[0]
-        priors, amplitudes = self._channels(points)
-        means, rests = priors + np.outer(self._signs, slowdown), []
-        for row, (process, size, seen_size) in enumerate(zip(self._rests, amplitudes, self._amplitudes, strict=True)):
-            own_terms = _rest_terms(own, np.outer(size, size) if joint else size**2)
-            mean, covariance = process.posterior(_rest_terms(cross, np.outer(size, seen_size)), own_terms)
-            means[row] += mean
-            rests.append(covariance)
-        return means, slowdown, pace, rests
+        rests = list(map(Process.posterior, self._rests, self._rest_terms(*cross), self._rest_terms(*own)))
+        means = self._channels(points)[0] + np.outer(self._signs, slowdown) + np.array([mean for mean, _ in rests])
+        return means, slowdown, pace, [covariance for _, covariance in rests]
 
     def _channels(self, points: Points) -> tuple[Floats, Floats]:
         """The roofline's logarithm of each row, and how far that row may stray from following the pace."""
@@ -191,7 +203,7 @@ class Surrogate:
         elif goal.objective == "energy":
             rows = [(prior.output_tok_per_s / gpus / _WATTS, np.full_like(e2e, 0.3))]
         else:
-            rows = [(prior.output_tok_per_s * replicas, 0.01 + 0.6 * prefill + 0.3 * prior.queued)]
+            rows = [(prior.output_tok_per_s * replicas, 0.01 + 0.6 * prefill)]
         for limit in goal.limits or ():
             ms, amplitude = latency(limit.statistic)
             rows.append((ms / limit.max_ms, amplitude))
@@ -199,11 +211,8 @@ class Surrogate:
         return np.log(values), np.array(amplitudes)
 
 
-def _rest_terms(likeness: Likeness, sizes: Floats) -> list[Floats]:
-    return [
-        sizes * (0.6 + 0.1 * likeness.load),
-        sizes * (0.4 * likeness.load + likeness.config * (0.3 + 0.3 * likeness.load)),
-    ]
+def _products(ours: Floats, theirs: Floats | None) -> Floats:
+    return ours**2 if theirs is None else np.outer(ours, theirs)
 
 
 def _logs(values: Sequence[float | None]) -> Floats:

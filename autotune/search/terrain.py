@@ -21,22 +21,22 @@ LADDER = np.unique(np.round(2 ** np.arange(0, 12.01, 1 / 6)))
 
 # How far a knob may move TPOT beyond what the roofline says of it, as a standard deviation of the logarithm.
 _SPREADS = {
-    "tp": 0.08,
-    "token_budget": 0.04,
-    "kv_dtype": 0.04,
+    "tp": 0.05,
+    "token_budget": 0.1,
+    "kv_dtype": 0.025,
     "quantization": 0.08,
     "eager": 0.08,
-    "batch": 0.005,
-    "memory": 0.005,
-    "graph_batch": 0.01,
-    "prefix_cache": 0.01,
+    "batch": 0,
+    "memory": 0,
+    "graph_batch": 0,
+    "prefix_cache": 0,
 }
 _OPAQUE_SPREAD = 0.12
-_GPU_DTYPE_SPREAD = 0.01
 _CPU_DTYPE_SPREAD = 0.7  # A processor emulates the types that it lacks.
-_QUIET_SPREAD = 0.01
+_LEAST_SPREAD = 0.015  # Of a knob that the user asked to have searched.
 _ENGINE_SPREAD = 0.15
 _UNKNOWN_CARD_FACTOR = 2
+_DECODE_COST = 5  # Of an output token in a full batch, in prompt tokens.
 _CORRECTION_STEP_GIB = 0.25
 
 
@@ -46,11 +46,13 @@ class Dimension:
     knob: str
     values: list[Value]
     spread: float
+    # The values that get a launch whatever the surrogate expects of them.
+    owed: Sequence[Value] = ()
 
     @property
     def is_quiet(self) -> bool:
         """Whether the roofline knows all that the knob does, so that no launch need try it out."""
-        return self.spread <= _QUIET_SPREAD
+        return self.spread == 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +112,7 @@ class Terrain:
         self._errors: dict[tuple[str, int], list[float]] = {}
         self._corrections: dict[tuple[str, int], float] = {}
         self.dimensions = [Dimension("", "engine", list(self.spaces), _ENGINE_SPREAD)] + [
-            Dimension(space.engine.name, name, knob.values, _spread(space, name))
+            Dimension(space.engine.name, name, knob.values, _spread(space, name, lengths), _owed(space, name))
             for space in spaces
             for name, knob in space.knobs.items()
         ]
@@ -123,6 +125,7 @@ class Terrain:
             correction = self._corrections.get((config.engine, tp), self._corrections.get((config.engine, 0), 0))
             fit = assess(space.engine, config.knobs, space.setting, self._largest_replica, correction)
             users = self._users_of(config)
+            users = users[: np.searchsorted(users, fit.shape.batch * fit.shape.dp) + 1]  # Any more would only queue.
             ruled_out = fit.ruled_out or (None if len(users) else "it is not among the configurations offered")
             codes = np.array([_code(dimension, config) for dimension in self.dimensions])
             replicas = max(self.gpus // fit.shape.gpus, 1)
@@ -195,13 +198,30 @@ class Terrain:
         return repr([config.engine, *map(config.knobs.get, self.spaces[config.engine].engine.compiled_knobs)])
 
 
-def _spread(space: Space, knob: str) -> float:
-    role = next((role for role, name in space.engine.roles.items() if name == knob), "")
-    card = space.setting.card
+def _role(space: Space, knob: str) -> str:
+    return next((role for role, name in space.engine.roles.items() if name == knob), "")
+
+
+def _owed(space: Space, knob: str) -> list[Value]:
+    """One value of a user's own knob may double the speed, and narrower numbers may fall back to a slow kernel."""
+    role, values = _role(space, knob), space.knobs[knob].values
+    if knob in space.added and not role:
+        between = sorted(value for value in values if isinstance(value, int | float))[1:-1]
+        return [value for value in values if value not in between]
+    return [value for value in values if value == space.start[knob] and role in ("kv_dtype", "quantization")]
+
+
+def _spread(space: Space, knob: str, lengths: Lengths) -> float:
+    role, card = _role(space, knob), space.setting.card
+    spread = _SPREADS.get(role, _OPAQUE_SPREAD) * (1 if card.known else _UNKNOWN_CARD_FACTOR)
     if knob == "dtype":
-        return _CPU_DTYPE_SPREAD if card.is_cpu else _GPU_DTYPE_SPREAD
-    spread = _SPREADS.get(role, _OPAQUE_SPREAD)
-    return spread if card.known or spread <= _QUIET_SPREAD else spread * _UNKNOWN_CARD_FACTOR
+        spread = _CPU_DTYPE_SPREAD if card.is_cpu else 0
+    if role == "tp" and (space.setting.model.expert_count or not card.has_nvlink):
+        spread *= 2  # Expert kernels and PCIe scale less predictably.
+    if role == "token_budget":  # It acts only through prefill.
+        prefill = lengths.input_tokens / (lengths.input_tokens + _DECODE_COST * lengths.output_tokens)
+        spread = max(spread * prefill, _LEAST_SPREAD)
+    return max(spread, _LEAST_SPREAD) if knob in space.added else spread
 
 
 def _code(dimension: Dimension, config: Config) -> int:

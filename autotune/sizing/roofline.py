@@ -19,6 +19,7 @@ _COMPUTE = 0.72
 _NVLINK = 0.85
 _PCIE = 0.4
 _HALVED_BITS = 1.5  # Twice the tensor speed, less the cost of scaling.
+_KV_UNPACKING = 1.15  # A quantized cache is widened again as it is read.
 _EXPERT_COMPUTE = 0.4  # Each expert multiplies only a few rows at a time.
 _OVERLAP = (
     1.25  # Of reading weights and multiplying by them: at 1 the times add up, and far above it the longer counts.
@@ -160,6 +161,7 @@ def _step(
         / bandwidth
     )
     kv = batch * sequence_gib(model, shape, context) * shape.pp * GIB / bandwidth
+    kv *= 1 if shape.kv_bytes >= 2 else _KV_UNPACKING
 
     hops = np.log2(shape.tp)
     # Over PCIe, a group's GPUs share switches and cross sockets.

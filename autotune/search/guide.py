@@ -17,8 +17,9 @@ from autotune.search.terrain import Candidate, Terrain
 
 MAX_PROBES = 8
 # A step is worth making if it reaches either figure.
-_A_LAUNCH = Gain(worth=0.08, rise=0.02)
-_A_PROBE = Gain(worth=0.03, rise=0.03)
+_A_LAUNCH = Gain(worth=0.025, rise=0.012)
+_A_PROBE = Gain(worth=0.04, rise=0.04)
+_COST = 1.4  # A small launch teaches as much as a large one, so its GPUs count to this power.
 _REPEATS = 2  # Of one launch's probes, how many may serve only to average out noise.
 _CHANGE_FACTOR = 0.98  # Between equals, prefer the one that moves fewer knobs,
 _COMPILED_FACTOR = 1.1  # and the one that hits the compile cache.
@@ -145,13 +146,13 @@ class Guide:
         for candidate in untried:
             shares = outlook.best(candidate)
             expected = gain(shares, held, probed)
-            rate = (expected.worth + _RISE * expected.rise) / candidate.gpus**_COST
+            rate = expected.merit / candidate.gpus**_COST
             rate *= _CHANGE_FACTOR ** terrain.changes(candidate.config)
             rates[candidate] = rate * (_COMPILED_FACTOR if terrain.compile_key(candidate.config) in compiled else 1)
             if candidate.key in fresh:  # It had its chance, so only an expected lead counts, not a lucky one.
                 loss = gain(held, shares, shares)
                 expected = Gain(expected.worth - loss.worth, expected.rise - loss.rise)
-            if _reaches(expected, _A_LAUNCH):
+            if expected.reaches(_A_LAUNCH):
                 worthwhile.add(candidate)
         ranked = sorted(untried, key=lambda each: -rates[each])
         return [each for each in ranked if each in worthwhile], [each for each in ranked if each not in worthwhile]
@@ -165,14 +166,14 @@ class Guide:
         loads = {row: outlook.loads[row] for row in outlook.rows(candidate)}
         rows = [row for row, load in loads.items() if load > least and load not in met and probed.count(load) < 2]
         gains = [(gain(outlook.shares[row], outlook.held, outlook.probed), float(outlook.loads[row])) for row in rows]
-        gains = [entry for entry in gains if _reaches(entry[0], _A_PROBE) or (not probed and entry[0].rise > 0)]
+        gains = [entry for entry in gains if entry[0].reaches(_A_PROBE) or (not probed and entry[0].rise > 0)]
         if not gains:
             doubted = outlook.doubted_load(candidate)
             return doubted if len(probed) - len(set(probed)) < _REPEATS else None
-        return max(gains, key=lambda entry: entry[0].worth + _RISE * entry[0].rise)[1]
+        return max(gains, key=lambda entry: entry[0].merit)[1]
 
     def _bracketing_load(self, launch: Launch) -> float | None:
-        """A load that settles what this launch can do: the step above its best, or else one that may meet the limits."""
+        """The step above this launch's best load, or with no best, a lower load that may meet the limits."""
         evidence, candidate = self._evidence(), self.terrain.candidate(launch.config)
         points = Points.of([evidence.open_loads(candidate)])
         estimate = evidence.surrogate.estimate(points)
@@ -207,11 +208,3 @@ class Guide:
         """Every configuration, or as many at random as a moment allows."""
         scattered = (self.terrain.at_random(self._rng) for _ in range(_SCAN))
         return map(self.terrain.candidate, self.terrain.everything() if self.terrain.size <= _SCAN else scattered)
-
-
-_RISE = 0.1
-_COST = 1.0
-
-
-def _reaches(expected: Gain, needed: Gain) -> bool:
-    return expected.worth >= needed.worth or expected.rise >= needed.rise

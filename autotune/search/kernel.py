@@ -11,6 +11,8 @@ from autotune.search.terrain import Candidate, Dimension
 from autotune.sizing.roofline import Curve, Floats
 
 Indices = NDArray[np.intp]
+# Single precision halves the time that the worlds take.
+Normals = NDArray[np.float32]
 # Values that a scale may take, each with its prior probability.
 Options = Mapping[float, float]
 
@@ -41,7 +43,7 @@ class Points:
     def best_of_each(self, values: Floats) -> Indices:
         """For each candidate that has points, the one with the highest value."""
         order = np.lexsort((-values, self.owner))
-        return order[np.diff(self.owner[order], prepend=-1) != 0]
+        return np.asarray(order[np.diff(self.owner[order], prepend=-1) != 0])
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ import numpy as np
 
 from autotune.search.evidence import Evidence, Launch
 from autotune.search.failures import cache_brinks, own_brinks
-from autotune.search.kernel import Indices, Points
+from autotune.search.kernel import Indices, Normals, Points
 from autotune.search.terrain import Candidate
 from autotune.sizing.roofline import Floats
 
 _WORLDS = 1024
 _TOLERANCE = 0.05  # A point this far under the best is worth 37% of it.
 _POWER = 4
+_RISE = 0.2  # What a rise in the score counts for beside worth.
 _LUCKS = np.linspace(-2, 2, 9)  # An untried launch is weighed at the load that would be best with each of these.
 _FINE_LUCKS = np.linspace(-3, 3, 25)
 _LEADERS = 12
@@ -35,7 +36,7 @@ class Draws:
         self._normals = np.empty((0, _WORLDS), dtype=np.float32)
         self.starts, self.caches, self.brinks = (rng.permutation(_WORLDS) / _WORLDS for _ in range(3))
 
-    def normals(self, matrices: int, rows: int) -> Floats:
+    def normals(self, matrices: int, rows: int) -> Normals:
         if (missing := matrices * rows - len(self._normals)) > 0:
             half = self._rng.standard_normal((missing, _WORLDS // 2), dtype=np.float32)
             self._normals = np.vstack([self._normals, np.hstack([half, -half])])
@@ -47,6 +48,13 @@ class Gain:
     worth: float
     # The expected rise in the score, as a share of the best. It still tells where the best is far off.
     rise: float
+
+    @property
+    def merit(self) -> float:
+        return self.worth + _RISE * self.rise
+
+    def reaches(self, needed: "Gain") -> bool:
+        return self.worth >= needed.worth or self.rise >= needed.rise
 
 
 class Outlook:

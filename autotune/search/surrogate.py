@@ -14,7 +14,7 @@ import numpy as np
 
 from autotune.records import Probe
 from autotune.search.goal import Goal
-from autotune.search.kernel import Kernel, Likeness, Points, Process
+from autotune.search.kernel import Kernel, Likeness, Normals, Points, Process
 from autotune.search.terrain import Candidate, Terrain
 from autotune.sizing.roofline import Floats
 from autotune.spec.limits import Statistic
@@ -81,7 +81,7 @@ class Surrogate:
         mean, slowdown, pace, rests = self._posterior(points, joint=False)
         return Estimate(mean, np.sqrt(np.maximum(pace + np.array(rests), 1e-12)), slowdown)
 
-    def sample(self, points: Points, normals: Floats) -> Floats:
+    def sample(self, points: Points, normals: Normals) -> Floats:
         """Scores in possible worlds, a column each. A point that breaks a limit there scores 0.
 
         `normals` has a matrix of standard normal draws for the pace, the score and each limit.

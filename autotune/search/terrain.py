@@ -17,7 +17,7 @@ from autotune.sizing.memory import Shape, sequence_gib
 from autotune.sizing.roofline import Curve, Floats, Lengths, load_curve
 
 # Concurrencies about 12% apart.
-LADDER = np.unique(np.round(2 ** np.arange(0, 12.01, 1 / 6)))
+LADDER: Floats = np.unique(np.round(np.geomspace(1, 4096, 73)))
 
 # How far a knob may move TPOT beyond what the roofline says of it, as a standard deviation of the logarithm.
 _SPREADS = {
@@ -186,7 +186,7 @@ class Terrain:
 
     def at_random(self, rng: np.random.Generator) -> Config:
         if self._offered:
-            return self._offered[rng.integers(len(self._offered))]
+            return self._offered[int(rng.integers(len(self._offered)))]
         space = list(self.spaces.values())[rng.integers(len(self.spaces))]
         return space.config({name: knob.values[rng.integers(len(knob.values))] for name, knob in space.knobs.items()})
 

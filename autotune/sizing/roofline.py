@@ -69,7 +69,7 @@ def max_decode_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
 
 
 def max_prefill_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
-    flops = card.tflops * 1e12 * 2 ** _halvings(model, card, shape)
+    flops = card.tflops * 1e12 * 2.0 ** _halvings(model, card, shape)
     return shape.gpus * flops / (2 * (model.dense + model.experts * model.active_share))
 
 
@@ -128,7 +128,7 @@ def _weights_read(model: Model, shape: Shape, tokens: Floats) -> Floats:
     dense, experts = bytes_per_weight(model, shape)
     # Some experts are more popular than others, so a batch touches fewer than even routing would.
     odds = max(1 - model.active_share, 1e-9) ** (-1 / _EVENNESS) - 1
-    touched = 1 - (1 + odds * tokens) ** -_EVENNESS
+    touched: Floats = 1 - (1 + odds * tokens) ** -_EVENNESS
     return model.dense * dense + model.experts * experts * touched + model.embedding * shape.value_bytes
 
 

@@ -71,7 +71,7 @@ def _start_one(study: Study, launcher: Launcher) -> bool:
     # A number of trials that the user asked for is run in full, unless earlier nights have answered the question.
     insist = (study.spec.trials is not None and study.prior is None) or not calibrated
     wishes = launcher.strategy.wishes(lambda candidate: _allowed(study, candidate), insist)
-    wishes = sorted(wishes, key=lambda wish: not calibrated and study.is_lossy(wish))[: 3 if calibrated else 1]
+    wishes = wishes if calibrated else sorted(wishes, key=study.is_lossy)[:1]
     chosen = placer.choose([wish.gpus for wish in wishes])
     if chosen is not None:
         launcher.start(launcher.new_trial(wishes[chosen].config, "candidate"))

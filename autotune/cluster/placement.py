@@ -9,6 +9,7 @@ from autotune.sizing.hardware import FAR, Gpu, Machine
 
 # How many launches of other sizes may end while the first wish waits, for each GPU, before GPUs are held for it.
 _PATIENCE = 2
+_BEST_FEW = 3
 _LEAST_CORES = 2
 _MAX_GROUPS = 20_000
 
@@ -87,12 +88,12 @@ class Placer:
     def choose(self, sizes: Sequence[int]) -> int | None:
         """Which of these wishes, best first, to start now.
 
-        The largest that fits goes first, since small ones fill gaps later and large ones do not. A first wish that
-        has been passed over for long is waited for.
+        Of the best few, the largest that fits goes first, since small ones fill gaps later and large ones do not.
+        If none of them fits, a lesser wish fills the gap. A first wish that has been passed over for long is waited for.
         """
         fitting = [place for place, size in enumerate(sizes) if size <= self.room]
         overdue = self._passed_over >= _PATIENCE * sum(node.size for node in self._nodes.values())
-        chosen = max(fitting, key=lambda place: (sizes[place], -place), default=None)
+        chosen = max(fitting, key=lambda place: (place < _BEST_FEW, sizes[place], -place), default=None)
         if overdue and sizes and sizes[0] <= self.largest:
             chosen = 0 if 0 in fitting else None
         if chosen is not None:

@@ -72,9 +72,11 @@ class Goal:
         return probe.output_tok_per_s * replicas or None
 
     def best(self, probes: list[Probe], replicas: int) -> Probe | None:
-        """The best probe among the loads that met the limits on average."""
-        excesses: dict[float, list[float]] = {}
-        for probe in probes:
-            excesses.setdefault(probe.load, []).append(self.excess(probe))
-        held = [p for p in probes if self.meets(p) and sum(excesses[p.load]) <= len(excesses[p.load])]
-        return max(held, key=lambda probe: self.score(probe, replicas) or 0, default=None)
+        """The best load that met the limits on average. Of repeats at one load, the middle one stands for it."""
+        held = []
+        for load in {probe.load for probe in probes}:
+            repeats = [probe for probe in probes if probe.load == load]
+            if sum(map(self.excess, repeats)) <= len(repeats):
+                met = sorted(filter(self.meets, repeats), key=lambda probe: self.score(probe, replicas) or 0)
+                held.append(met[(len(met) - 1) // 2])
+        return max(held, key=lambda probe: (self.score(probe, replicas) or 0, -probe.load), default=None)

@@ -1,0 +1,61 @@
+# Everything is installed into .venv and .engines, but for the system tools that `make test` needs.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/uv --quiet pip install --compile-bytecode
+export AUTOTUNE_HOME := $(CURDIR)/.engines
+# uv does not read pip's settings. The CPU build of torch comes from those links if it is there, else from PyTorch.
+LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
+PACKAGES := chromium docker-compose iproute2 nginx-light postgresql strace systemd zsh
+TOOLS := chromium docker-compose ip nginx pg_createcluster strace systemd-analyze zsh
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+export PATH := $(PATH):/usr/sbin
+
+.PHONY: demo test check lint verify engines tools requirements
+
+demo: .engines/vllm/README
+	$(BIN)/autotune run studies/demo.yaml
+
+test: lint engines tools
+	$(BIN)/pytest -m "not verify"
+
+check: lint
+	$(BIN)/pytest -m "not slow and not real and not verify"
+
+verify: engines tools
+	$(BIN)/pytest -m verify --timeout 2400
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+engines: .engines/vllm/README .engines/parsers/installed
+
+tools:
+	@for tool in $(TOOLS); do command -v $$tool >/dev/null || missing=1; done; \
+	[ -z "$$missing" ] || { $(SUDO) apt-get update -qq && \
+	  $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(PACKAGES); }
+
+requirements: .venv/installed
+	$(BIN)/uv --quiet pip compile --no-header --no-annotate --universal --python-version 3.11 \
+	  pyproject.toml requirements/dev.in --extra postgres -o requirements/dev.txt
+	$(BIN)/uv --quiet pip compile --no-header --no-annotate $(or $(LINKS),--torch-backend cpu) \
+	  requirements/parsers.in -o requirements/parsers.txt
+
+.venv/installed: pyproject.toml requirements/dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/uv || $(BIN)/python -m pip --quiet install --constraint requirements/dev.txt uv
+	$(PIP) --python .venv -r requirements/dev.txt -e .
+	touch $@
+
+# A community build of vLLM for the CPU, not its makers'. The command says so too.
+.engines/vllm/README: | .venv/installed
+	$(BIN)/autotune engine install vllm --community-build
+
+# LMDeploy and SGLang without their kernels: enough for their parsers and LMDeploy's HTTP layer.
+.engines/parsers/installed: requirements/parsers.txt | .venv/installed
+	$(BIN)/uv --quiet venv --clear --python $(BIN)/python .engines/parsers
+	$(PIP) --python .engines/parsers $(LINKS) -r $< || $(PIP) --python .engines/parsers --torch-backend cpu -r $<
+	$(PIP) --python .engines/parsers --no-deps lmdeploy==0.18.0 sglang==1.0.1
+	touch $@

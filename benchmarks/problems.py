@@ -16,7 +16,7 @@ from autotune.records import Config, Knobs, Value
 from autotune.search.terrain import Terrain
 from autotune.sizing.cards import find_card, guessed_card
 from autotune.sizing.memory import Shape
-from autotune.sizing.model import read_model
+from autotune.sizing.model import Model, read_model
 from autotune.sizing.roofline import Floats, Lengths
 from autotune.spec.space import Knob
 
@@ -95,14 +95,20 @@ class Problem:
     def _by_values(self) -> dict[str, tuple[Knobs, list[int]]]:
         return {self._values(each[0]): each for each in self.offered.values()}
 
+    def _model(self) -> Model:
+        """`weights` overrules the config, which is often that of the unquantized checkpoint."""
+        settings, weights = self.facts["model_config"], self.facts["weights"]
+        model = read_model(settings)
+        bits = 4 if any(mark in weights for mark in ("4", "awq", "gptq")) else 8 if "8" in weights else None
+        if bits is None or (model.quantization and int(model.quantization.bits) == bits):
+            return model
+        return read_model(settings | {"quantization_config": {"quant_method": weights, "bits": bits}})
+
     def terrain(self) -> Terrain:
         facts, engine = self.facts, _Tabled()
-        settings = facts["model_config"]
-        if facts["weights"] not in ("bfloat16", "float16", "float32") and not settings.get("quantization_config"):
-            bits = 4 if any(mark in facts["weights"] for mark in ("4", "awq", "gptq")) else 8
-            settings = settings | {"quantization_config": {"quant_method": facts["weights"], "bits": bits}}
-        card = find_card(facts["gpu"]) or guessed_card(facts["gpu"], memory_gib=80, capability=9.0)
-        setting = Setting(read_model(settings), card, engine.version)
+        # A table tells neither an unlisted card's memory nor its link, and only a hopeful guess gets put to the test.
+        guess = guessed_card(facts["gpu"], memory_gib=140, capability=9.0).model_copy(update={"link_gb_s": 100})
+        setting = Setting(self._model(), find_card(facts["gpu"]) or guess, engine.version)
         knobs = {name: Knob(values=values) for name, values in self.axes.items()}
         fixed: Knobs = {engine.context_flag: facts["input_tokens"] + facts["output_tokens"]}
 

@@ -1,6 +1,7 @@
 """What failed launches and overloaded probes say about those not yet tried."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +13,7 @@ _TIGHT = 0.05  # With less than this share of the GPU to spare, a failure of unk
 _MEMORY_CAUSES = ("kv_too_small", "out_of_memory", "context_truncated")
 # Log demands for KV cache, over the estimated capacity, at which an engine may give way. Half of them only queue.
 _BRINKS = np.concatenate([np.linspace(-0.15, 0.15, 16), np.linspace(0.2, 1, 4), np.full(12, np.inf)])
-_CACHE_BOUND = 0.5  # An overload at a lower demand than this had another cause.
+CACHE_BOUND = 0.5  # An overload at a lower demand than this had another cause.
 _FALL = 16  # With no load known to hold, how far under an overloaded one the brink may lie.
 
 
@@ -22,13 +23,16 @@ class Failures:
     # The (dimension, value) pairs that some working launch had, and the least memory that one had to spare.
     _proven: set[tuple[int, int]] = field(default_factory=set)
     _least_spare_gib: float = math.inf
+    # How many failures had each pair.
+    _accused: Counter[tuple[int, int]] = field(default_factory=Counter)
 
     def worked(self, candidate: Candidate) -> None:
-        self._proven |= set(enumerate(candidate.codes.tolist()))
+        self._proven |= _values(candidate)
         self._least_spare_gib = min(self._least_spare_gib, candidate.fit.spare_gib)
 
     def failed(self, candidate: Candidate, cause: str) -> None:
         self._failed.append((candidate, cause))
+        self._accused.update(_values(candidate))
 
     def chance(self, candidate: Candidate) -> float:
         """The probability that it starts and passes the quality gate."""
@@ -47,26 +51,32 @@ class Failures:
             return float(arithmetic(failed.config, old.shape) == arithmetic(candidate.config, new.shape))
         as_short = new.spare_gib <= old.spare_gib + 0.02 * old.memory.total_gib
         tight = old.spare_gib < _TIGHT * old.memory.total_gib
-        memory = 0.9 if cause in _MEMORY_CAUSES or (tight and cause == "unknown") else 0.4 * (cause == "unknown")
+        memory = 0.9 if cause in _MEMORY_CAUSES or (tight and cause == "unknown") else 0.25 * (cause == "unknown")
         memory *= old.spare_gib < self._least_spare_gib
-        suspects = set(enumerate(failed.codes.tolist())) - self._proven
-        shared = suspects & set(enumerate(candidate.codes.tolist()))
+        # A value that several failures had in common is far likelier to be the culprit.
+        suspects = {each: self._accused[each] ** 3 for each in _values(failed) - self._proven}
+        shared = sum(suspects.get(each, 0) for each in _values(candidate))
         # Until a launch has worked, every value is suspect, even those that all configurations have.
-        by_value = 0.95 * (len(shared) / len(suspects)) ** (1 if self._proven else 4) if suspects else 0.0
+        by_value = 0.95 * (shared / sum(suspects.values())) ** (1 if self._proven else 4) if suspects else 0.0
         return memory * as_short + (1 - memory) * by_value
+
+
+def _values(candidate: Candidate) -> set[tuple[int, int]]:
+    return set(enumerate(candidate.codes.tolist()))
 
 
 def cache_brinks(held: list[float], overloaded: list[float], draws: Floats) -> Floats:
     """For each uniform draw, a demand for KV cache beyond which a probe is overloaded, given those seen."""
-    lowest = min((demand for demand in overloaded if demand > _CACHE_BOUND), default=math.inf)
+    lowest = min((demand for demand in overloaded if demand > CACHE_BOUND), default=math.inf)
     highest = max((demand for demand in held if demand < lowest), default=0)
     brinks = np.exp(_BRINKS)
     brinks = brinks[(brinks > highest) & ((brinks < lowest) | (lowest == math.inf))]
-    return brinks[(draws * len(brinks)).astype(int)] if len(brinks) else own_brinks(highest, lowest, draws)
+    return brinks[(draws * len(brinks)).astype(int)] if len(brinks) else own_brinks(highest, [lowest], draws)
 
 
-def own_brinks(held: float, overloaded: float, draws: Floats) -> Floats:
-    """For each uniform draw, a brink between the highest load that held (0 if none did) and an overloaded one."""
-    low = held or overloaded / _FALL
-    # The overloaded load was expected to hold, so the brink is likelier to lie near it.
-    return np.asarray(overloaded * (low / overloaded) ** (draws**2))
+def own_brinks(held: float, overloaded: list[float], draws: Floats) -> Floats:
+    """For each uniform draw, a brink between the highest load that held (0 if none did) and the overloaded ones."""
+    high = min(overloaded)
+    low = held or high / _FALL
+    # That load was expected to hold, so the brink likely lies near it, until a second overload says otherwise.
+    return np.asarray(high * (low / high) ** (draws**2 if len(overloaded) == 1 else draws))

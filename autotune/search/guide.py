@@ -11,19 +11,21 @@ from autotune.search.evidence import Evidence, Launch
 from autotune.search.failures import Failures
 from autotune.search.goal import Goal
 from autotune.search.kernel import Kernel, Points
-from autotune.search.outlook import Draws, Gain, Outlook, gain
+from autotune.search.outlook import Draws, Gain, Outlook
 from autotune.search.pool import Pool
 from autotune.search.terrain import Candidate, Terrain
 
 MAX_PROBES = 8
 # A step is worth making if it reaches either figure.
 _A_LAUNCH = Gain(worth=0.025, rise=0.012)
+_ANOTHER_NIGHT = Gain(worth=0.1, rise=0.03)  # A launch, where an earlier study has been over the same ground.
 _A_PROBE = Gain(worth=0.04, rise=0.04)
 _COST = 1.4  # A small launch teaches as much as a large one, so its GPUs count to this power.
 _REPEATS = 2  # Of one launch's probes, how many may serve only to average out noise.
 _CHANGE_FACTOR = 0.98  # Between equals, prefer the one that moves fewer knobs,
 _COMPILED_FACTOR = 1.1  # and the one that hits the compile cache.
 _CPU_STEP = 4  # The most that a load may exceed those probed so far. On a CPU, too high a load takes minutes.
+_RETREAT = 3  # With nothing better to go on, the load falls at least this many times.
 _FRESH = 0.1  # Up to this staleness, an earlier study's trial need not be repeated to explore.
 _LIKELY_TO_START = 0.2
 _SCAN = 4096
@@ -145,14 +147,14 @@ class Guide:
         rates, worthwhile = {}, set()
         for candidate in untried:
             shares = outlook.best(candidate)
-            expected = gain(shares, held, probed)
+            expected = Gain.of(shares, held, probed)
             rate = expected.merit / candidate.gpus**_COST
             rate *= _CHANGE_FACTOR ** terrain.changes(candidate.config)
             rates[candidate] = rate * (_COMPILED_FACTOR if terrain.compile_key(candidate.config) in compiled else 1)
             if candidate.key in fresh:  # It had its chance, so only an expected lead counts, not a lucky one.
-                loss = gain(held, shares, shares)
+                loss = Gain.of(held, shares, shares)
                 expected = Gain(expected.worth - loss.worth, expected.rise - loss.rise)
-            if expected.reaches(_A_LAUNCH):
+            if expected.reaches(_ANOTHER_NIGHT if fresh else _A_LAUNCH):
                 worthwhile.add(candidate)
         ranked = sorted(untried, key=lambda each: -rates[each])
         return [each for each in ranked if each in worthwhile], [each for each in ranked if each not in worthwhile]
@@ -163,14 +165,16 @@ class Guide:
         met = {probe.load for probe in launch.probes if self._evidence().goal.meets(probe)}
         # In an open loop the rate is the score, so a lower one than has held gains nothing.
         least = max(met, default=0) if self.goal.open_loop else 0
-        loads = {row: outlook.loads[row] for row in outlook.rows(candidate)}
-        rows = [row for row, load in loads.items() if load > least and load not in met and probed.count(load) < 2]
-        gains = [(gain(outlook.shares[row], outlook.held, outlook.probed), float(outlook.loads[row])) for row in rows]
-        gains = [entry for entry in gains if entry[0].reaches(_A_PROBE) or (not probed and entry[0].rise > 0)]
+        gains = {}
+        for row in outlook.rows(candidate):
+            load, gain = float(outlook.loads[row]), Gain.of(outlook.shares[row], outlook.held, outlook.probed)
+            is_open = load > least and load not in met and probed.count(load) < 2
+            if is_open and (gain.reaches(_A_PROBE) or (not probed and gain.rise > 0)):
+                gains[load] = gain.merit
         if not gains:
             doubted = outlook.doubted_load(candidate)
             return doubted if len(probed) - len(set(probed)) < _REPEATS else None
-        return max(gains, key=lambda entry: entry[0].merit)[1]
+        return max(gains, key=gains.__getitem__)
 
     def _bracketing_load(self, launch: Launch) -> float | None:
         """The step above this launch's best load, or with no best, a lower load that may meet the limits."""
@@ -183,12 +187,11 @@ class Guide:
             best = alone.loads[alone.pick]
             above = loads[loads > 1.1 * best]
             return float(above.min()) if len(above) and max(probed) <= best else None
-        below = np.flatnonzero(loads <= max(min(probed) / 2, loads.min())) if probed else np.arange(len(loads))
-        hopes = estimate.hope(0) + np.log(evidence.handicap(points))
-        load = float(
-            loads[below[hopes[below].argmax()]] if (estimate.mean[1:, below] <= 0).all(axis=0).any() else loads.min()
-        )
-        return None if probed and load >= min(probed) else load
+        lowest = min(probed, default=math.inf)
+        likely = np.flatnonzero((loads <= lowest / _RETREAT) & (estimate.mean[1:] <= 0).all(axis=0))
+        if not len(likely):
+            return float(loads.min()) if loads.min() < lowest else None
+        return float(loads[likely[(estimate.mean[0] + np.log(evidence.handicap(points)))[likely].argmax()]])
 
     def _unexplored(self) -> Iterator[Candidate]:
         """The best so far with each value that is owed a launch and has had none."""

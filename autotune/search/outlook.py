@@ -1,6 +1,6 @@
 """Many possible worlds, drawn from the surrogate, and what each step would gain in them.
 
-In each world a point is worth 1 if it is that world's best, and next to nothing if it is 10% short of that. A step's
+In each world a point is worth 1 if it is that world's best, and next to nothing if it is 8% short of that. A step's
 gain is the worth that it adds to the current pick, averaged over the worlds.
 """
 
@@ -11,21 +11,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.search.evidence import Evidence, Launch
-from autotune.search.failures import cache_brinks, own_brinks
+from autotune.search.failures import CACHE_BOUND, cache_brinks, own_brinks
 from autotune.search.kernel import Indices, Normals, Points
+from autotune.search.surrogate import Estimate
 from autotune.search.terrain import Candidate
 from autotune.sizing.roofline import Floats
 
 _WORLDS = 1024
 _TOLERANCE = 0.05  # A point this far under the best is worth 37% of it.
-_POWER = 4
 _RISE = 0.2  # What a rise in the score counts for beside worth.
 _LUCKS = np.linspace(-2, 2, 9)  # An untried launch is weighed at the load that would be best with each of these.
-_FINE_LUCKS = np.linspace(-3, 3, 25)
+_FINE_LUCKS = np.linspace(-3, 3, 13)
+_RUNNING_LOADS = 32
 _LEADERS = 12
-_DOUBTFUL = 0.08
-_CONTENDER = 0.1
+_DOUBTFUL = 0.08  # The worth at stake for which a load is probed again,
+_CONTENDER = 0.1  # if it is expected to be worth this much.
 _BROKEN = 1.12  # No noise explains a latency this many times its limit.
+_ESCAPE = 0.2  # The chance that a configuration is spared an overload that the roofline does not explain.
 
 
 class Draws:
@@ -34,7 +36,7 @@ class Draws:
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
         self._normals = np.empty((0, _WORLDS), dtype=np.float32)
-        self.starts, self.caches, self.brinks = (rng.permutation(_WORLDS) / _WORLDS for _ in range(3))
+        self.starts, self.caches, self.brinks, self.escapes = (rng.permutation(_WORLDS) / _WORLDS for _ in range(4))
 
     def normals(self, matrices: int, rows: int) -> Normals:
         if (missing := matrices * rows - len(self._normals)) > 0:
@@ -49,6 +51,12 @@ class Gain:
     # The expected rise in the score, as a share of the best. It still tells where the best is far off.
     rise: float
 
+    @classmethod
+    def of(cls, shares: Floats, held: Floats, probed: Floats) -> "Gain":
+        """From the shares of each world's best that a step, the pick and the best probed point have."""
+        worth = np.maximum(_worth(shares) - _worth(held), 0)
+        return cls(float(worth.mean()), float(np.maximum(shares - probed, 0).mean()))
+
     @property
     def merit(self) -> float:
         return self.worth + _RISE * self.rise
@@ -58,67 +66,44 @@ class Gain:
 
 
 class Outlook:
-    """Worlds over the best probed points, and over the likely loads of running and untried configurations."""
+    """Worlds over the best probed points, which come first, and the likely loads of running and untried launches."""
 
     def __init__(
         self,
         evidence: Evidence,
         draws: Draws,
         launches: Sequence[Launch],
-        untried: Sequence[Candidate] = (),
-        chance: Callable[[Candidate], float] = lambda _: 1.0,
+        untried: Sequence[Candidate],
+        chance: Callable[[Candidate], float],
     ) -> None:
-        self._evidence, terrain, goal = evidence, evidence.terrain, evidence.goal
-        running = [each for each in launches if each.running]
-        mine = {id(each) for each in launches}
-        leaders = [each for each in evidence.leaders if id(each) in mine]
-        leaders = leaders[:_LEADERS] + [each for each in leaders[_LEADERS:] if each.running]
-        held = [
-            (terrain.candidate(launch.config), probe.load, np.array([evidence.users(probe)], dtype=float))
-            for launch in leaders
-            for probe in {probe.load: probe for probe in launch.probes if goal.meets(probe)}.values()
-        ]
-        candidates = [*(terrain.candidate(each.config) for each in running), *untried]
-        parts = [(candidate, users, candidate.roofline(users)) for candidate, _, users in held]
-        parts += map(evidence.open_loads, candidates)
+        self._evidence, self._draws = evidence, draws
+        running, held = [each for each in launches if each.running], _held(evidence, launches)
+        candidates = [*(evidence.terrain.candidate(each.config) for each in running), *untried]
+        self._places = {candidate.key: place for place, candidate in enumerate(candidates, len(held))}
+        self._held = len(held)
         self.pick: int | None = None
-        if not parts:
+        if not held and not candidates:
             return
-        points = Points.of(parts)
+        parts = [(candidate, users, candidate.roofline(users)) for candidate, _, users in held]
+        points = Points.of([*parts, *map(evidence.open_loads, candidates)])
         estimate = evidence.surrogate.estimate(points)
-        loads = evidence.loads(points, estimate).copy()
-        loads[: len(held)] = [load for _, load, _ in held]
-        handicap = evidence.handicap(points)
-        brinks = self._cache_brinks(draws)
+        loads = np.concatenate([[load for _, load, _ in held], evidence.loads(points, estimate)[len(held) :]])
+        shared, caches = self._shared_brinks(), self._cache_brinks()
+        # The most load that each launch bears in each world, memory aside. Where it fails to start, none.
+        brinks = [
+            self._own_brinks(launch, shared * each.gpus) for launch, each in zip(running, candidates, strict=False)
+        ]
+        brinks += [np.where(draws.starts < chance(each), shared * each.gpus, 0) for each in untried]
 
-        prospects = np.log(handicap) - 10 * np.log(np.maximum(points.prior.cache_demand / brinks.max(), 1))
-        chosen = [np.arange(len(held))]
-        for place, launch in enumerate(running, len(held)):
-            broken = [probe.load for probe in launch.probes if goal.excess(probe) > _BROKEN]
-            own = np.flatnonzero((points.owner == place) & (loads < min(broken, default=math.inf)))
-            if len(own):
-                # The lower loads stay in, for the worlds in which the engine gives way early.
-                top = max(own[(estimate.hope(luck) + prospects)[own].argmax()] for luck in _FINE_LUCKS)
-                own = own[own <= top + 1]
-                chosen.append(own[np.unique(loads[own], return_index=True)[1]][-32 if len(running) < 3 else -16 :])
-        for luck in _LUCKS:
-            for safety in (0, 10 * np.log(np.maximum(points.prior.cache_demand / brinks.min(), 1))):
-                best = points.best_of_each(estimate.hope(luck) + prospects - safety)
-                chosen.append(best[len(held) + len(running) :])
-        rows = np.unique(np.concatenate(chosen))
-        self.points, self.loads, self._held = points[rows], loads[rows], len(held)
-        if not len(rows):
-            return
-
-        scores = evidence.surrogate.sample(self.points, draws.normals(2 + len(goal.limits or ()), len(rows)))
-        scores *= handicap[rows, None]
-        scores[len(held) :] *= self.points.prior.cache_demand[len(held) :, None] <= brinks
-        for launch in running:
-            own = self.rows(terrain.candidate(launch.config))
-            scores[own] *= self.loads[own, None] <= _own_brinks(launch, evidence, draws)
-        for candidate in untried:
-            scores[self.rows(candidate)] *= draws.starts < chance(candidate)
-        self.shares = scores / np.maximum(scores.max(axis=0), 1e-30)
+        rows = self._likely_rows(points, estimate, loads, running, caches, shared)
+        self.points, self.loads = points[rows], loads[rows]
+        scores = evidence.surrogate.sample(self.points, draws.normals(1 + len(estimate.mean), len(rows)))
+        scores *= evidence.handicap(self.points)[:, None]
+        if candidates:
+            ahead = slice(len(held), None)
+            scores[ahead] *= self.points.prior.cache_demand[ahead, None] <= caches
+            scores[ahead] *= self.loads[ahead, None] <= np.array(brinks)[self.points.owner[ahead] - len(held)]
+        self.shares = scores / np.maximum(scores.max(axis=0, initial=0), 1e-30)
         if held:
             probed = self.shares[: len(held)]
             self.pick = int((_worth(probed) + probed).mean(axis=1).argmax())
@@ -133,6 +118,14 @@ class Outlook:
         """The share of the best probed point of each world."""
         return np.zeros(_WORLDS) if self.pick is None else np.asarray(self.shares[: self._held].max(axis=0))
 
+    def rows(self, candidate: Candidate) -> Indices:
+        """Its points that are open to a probe."""
+        return np.flatnonzero(self.points.owner == self._places[candidate.key])
+
+    def best(self, candidate: Candidate) -> Floats:
+        """Its share of each world's best, at the load that suits that world."""
+        return np.asarray(self.shares[self.rows(candidate)].max(axis=0, initial=0))
+
     def doubted_load(self, candidate: Candidate) -> float | None:
         """Its best probed load, if another probe there may well change the pick or show that it breaks a limit."""
         mine = [row for row in range(self._held) if self.points.candidates[row].key == candidate.key]
@@ -145,35 +138,74 @@ class Outlook:
         at_stake = max(at_stake, (self.held == 0).mean() if row == self.pick else 0)
         return float(self.loads[row]) if at_stake > _DOUBTFUL and _worth(self.shares[row]).mean() > _CONTENDER else None
 
-    def rows(self, candidate: Candidate) -> Indices:
-        """Its points that are open to a probe."""
-        places = [place for place, each in enumerate(self.points.candidates) if each.key == candidate.key]
-        return np.flatnonzero((self.points.owner == places[-1]) & (self.points.owner >= self._held))
+    def _likely_rows(
+        self, points: Points, estimate: Estimate, loads: Floats, running: list[Launch], caches: Floats, shared: Floats
+    ) -> Indices:
+        """The probed points, and those that could be their launch's best."""
+        gpus = np.array([each.gpus for each in points.candidates])[points.owner]
+        handicap = np.log(self._evidence.handicap(points))
 
-    def best(self, candidate: Candidate) -> Floats:
-        """Its share of each world's best, at the load that suits that world."""
-        return np.asarray(self.shares[self.rows(candidate)].max(axis=0, initial=0))
+        def prospects(quantile: float) -> Floats:
+            """With the brinks at this quantile, a charge that keeps the loads under them."""
+            cache, load = (np.quantile(each, quantile, method="nearest") for each in (caches, shared))
+            over = np.maximum(points.prior.cache_demand / cache, loads / gpus / load)
+            return np.asarray(handicap - 10 * np.log(np.maximum(over, 1)))
 
-    def _cache_brinks(self, draws: Draws) -> Floats:
+        bold, wary = prospects(1), prospects(0.1)
+        chosen = [np.arange(self._held)]
+        for place, launch in enumerate(running, self._held):
+            broken = [probe.load for probe in launch.probes if self._evidence.goal.excess(probe) > _BROKEN]
+            own = np.flatnonzero((points.owner == place) & (loads < min(broken, default=math.inf)))
+            if len(own):
+                # The lower loads stay in, for the worlds in which the engine gives way early.
+                top = max(own[(estimate.hope(luck) + bold)[own].argmax()] for luck in _FINE_LUCKS)
+                own = own[own <= top + 1]
+                most = _RUNNING_LOADS if len(running) < 3 else _RUNNING_LOADS // 2
+                chosen.append(own[np.unique(loads[own], return_index=True)[1]][-most:])
+        for luck in _LUCKS:
+            for charges in (bold, wary) if abs(luck) <= 1 else (bold,):
+                chosen.append(points.best_of_each(estimate.hope(luck) + charges)[self._held + len(running) :])
+        return np.unique(np.concatenate(chosen))
+
+    def _cache_brinks(self) -> Floats:
         demands: dict[bool, list[float]] = {False: [], True: []}
-        seen = self._evidence.surrogate.seen
-        for each, demand in zip(self._evidence.observations, seen.prior.cache_demand, strict=False):
+        seen = self._evidence.surrogate.seen.prior.cache_demand
+        for each, demand in zip(self._evidence.observations, seen, strict=False):
             demands[each.probe.overloaded].append(demand)
-        return cache_brinks(demands[False], demands[True], draws.caches)
+        return cache_brinks(demands[False], demands[True], self._draws.caches)
+
+    def _shared_brinks(self) -> Floats:
+        """The load for each GPU that any launch bears, going by overloads that neither memory nor speed explains."""
+        evidence, goal = self._evidence, self._evidence.goal
+        seen = zip(evidence.observations, evidence.surrogate.seen.prior.cache_demand, strict=False)
+        probes = [(each.probe.load / each.candidate.gpus, each, demand) for each, demand in seen if not each.staleness]
+        held = max((load for load, each, _ in probes if goal.excess(each.probe) < math.inf), default=0)
+        failing = [(load, each.candidate.key) for load, each, demand in probes if load > held and demand <= CACHE_BOUND]
+        # In an open loop, a rate just over what has held is simply more than that launch could serve.
+        if not failing or (goal.open_loop and held):
+            return np.full(_WORLDS, np.inf)
+        escapes = self._draws.escapes < _ESCAPE ** len({key for _, key in failing})
+        return np.where(escapes, np.inf, own_brinks(held, [load for load, _ in failing], self._draws.brinks))
+
+    def _own_brinks(self, launch: Launch, shared: Floats) -> Floats:
+        failing = [probe.load for probe in launch.probes if self._evidence.goal.excess(probe) == math.inf]
+        if not failing:
+            return shared
+        held = max((probe.load for probe in launch.probes if probe.load < min(failing)), default=0)
+        return np.minimum(own_brinks(held, failing, self._draws.brinks), shared)
 
 
-def gain(shares: Floats, held: Floats, probed: Floats) -> Gain:
-    worth = np.maximum(_worth(shares) - _worth(held), 0)
-    return Gain(float(worth.mean()), float(np.maximum(shares - probed, 0).mean()))
+def _held(evidence: Evidence, launches: Sequence[Launch]) -> list[tuple[Candidate, float, Floats]]:
+    """Each load at which a leading or running launch met the limits, with its concurrency."""
+    mine = {id(each) for each in launches}
+    leaders = [each for each in evidence.leaders if id(each) in mine]
+    return [
+        (evidence.terrain.candidate(launch.config), probe.load, np.array([evidence.users(probe)], dtype=float))
+        for place, launch in enumerate(leaders)
+        if place < _LEADERS or launch.running
+        for probe in {probe.load: probe for probe in launch.probes if evidence.goal.meets(probe)}.values()
+    ]
 
 
 def _worth(shares: Floats) -> Floats:
-    return np.asarray(np.exp(-np.minimum(((1 - shares) / _TOLERANCE) ** _POWER, 50)))
-
-
-def _own_brinks(launch: Launch, evidence: Evidence, draws: Draws) -> Floats:
-    failing = [probe.load for probe in launch.probes if evidence.goal.excess(probe) == math.inf]
-    if not failing:
-        return np.full(_WORLDS, np.inf)
-    held = max((probe.load for probe in launch.probes if probe.load < min(failing)), default=0)
-    return own_brinks(held, min(failing), draws.brinks)
+    return np.asarray(np.exp(-np.minimum(np.square(np.square((1 - shares) / _TOLERANCE)), 50)))

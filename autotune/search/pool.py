@@ -1,7 +1,7 @@
 """Picks, from a space of any size, the few configurations worth weighing."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Pool:
             self._weigh(terrain.everything())
             return
         scattered = [terrain.at_random(rng) for _ in range(_AT_RANDOM)]
-        self._weigh([*leaders, *terrain.layouts(), *(terrain.changed(each, self._undo(each)) for each in scattered)])
+        self._weigh([*leaders, *terrain.layouts(), *map(self._at_home, scattered)])
         # A layout that does not fit as it is may fit with smaller weights or a smaller cache.
         climbers, climbed = [*leaders[:1], *terrain.layouts()], set()
         for _ in range(_CLIMBS):
@@ -85,13 +85,19 @@ class Pool:
         ranked = sorted(zip(there, moves, strict=True), key=lambda entry: entry[0])
         return self._terrain.changed(config, dict(move for hope, move in ranked if hope > here + _WORTH_A_CHANGE))
 
-    def _undo(self, config: Config) -> dict[str, Value]:
-        """The changes that would put its quiet knobs back where the user has them."""
+    def _steps_home(self, config: Config) -> Iterator[tuple[str, list[Value]]]:
+        """For each quiet knob that has moved, the values on the way back to where the user has it."""
         start = self._terrain.spaces[config.engine].start
-        mine = (each for each in self._quiet if each.engine == config.engine)
-        homes = {each.knob: start[each.knob] if start[each.knob] in each.values else each.values[-1] for each in mine}
-        return {name: value for name, value in homes.items() if config.knobs.get(name) != value}
+        for each in self._quiet:
+            if each.engine == config.engine and (value := config.knobs.get(each.knob)) in each.values:
+                here = each.values.index(value)
+                home = each.values.index(start[each.knob]) if start[each.knob] in each.values else len(each.values) - 1
+                if here != home:
+                    yield each.knob, each.values[here + 1 : home + 1] if here < home else each.values[home:here][::-1]
+
+    def _at_home(self, config: Config) -> Config:
+        return self._terrain.changed(config, {name: values[-1] for name, values in self._steps_home(config)})
 
     def _undone(self, candidate: Candidate) -> list[Config]:
-        config = candidate.config
-        return [self._terrain.changed(config, {name: value}) for name, value in self._undo(config).items()]
+        steps = self._steps_home(candidate.config)
+        return [self._terrain.changed(candidate.config, {name: value}) for name, values in steps for value in values]

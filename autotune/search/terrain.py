@@ -34,10 +34,11 @@ _SPREADS = {
 _OPAQUE_SPREAD = 0.12
 _CPU_DTYPE_SPREAD = 0.7  # A processor emulates the types that it lacks.
 _LEAST_SPREAD = 0.015  # Of a knob that the user asked to have searched.
-_ENGINE_SPREAD = 0.15
+_ENGINE_SPREAD = 0.35
 _UNKNOWN_CARD_FACTOR = 2
 _DECODE_COST = 5  # Of an output token in a full batch, in prompt tokens.
 _CORRECTION_STEP_GIB = 0.25
+_GUESSED_CACHE = 0.3  # Of the GPU.
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,9 @@ class Terrain:
         setting = self.spaces[config.engine].setting
         # Where the estimate leaves no cache and yet may be wrong, suppose that a full context fits.
         kv_cache_gib = max(fit.memory.kv_cache_gib, sequence_gib(setting.model, fit.shape, fit.shape.context))
+        if not (setting.card.known and setting.model.known) and (config.engine, 0) not in self._corrections:
+            # A guess must err towards room: a probe would show it wrong, whereas a launch never made shows nothing.
+            kv_cache_gib = max(kv_cache_gib, _GUESSED_CACHE * setting.card.memory_gib)
         return load_curve(setting.model, setting.card, fit.shape, self.lengths, kv_cache_gib, users)
 
     def logged_kv_cache_gib(self, config: Config, startup: Startup) -> float | None:

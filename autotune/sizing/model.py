@@ -11,7 +11,7 @@ _KNOWN = set(
     "llama mistral mistral3 ministral mixtral qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen3 qwen3_moe qwen3_vl "  # noqa: SIM905
     "qwen3_vl_moe qwen3_next qwen3_5 qwen3_5_moe gemma gemma2 gemma3 gemma4 llama4 phi phi3 cohere cohere2 "
     "deepseek_v2 deepseek_v3 kimi_k2 gpt_oss glm4 glm4_moe internlm2 internlm3 granite olmo2 smollm3 starcoder2 "
-    "gpt2 gpt_neox opt".split()
+    "gpt2 gpt_neox opt minimax_m2".split()
 )
 _UNGATED = {"phi", "starcoder2", "gpt2", "gpt_neox", "opt"}
 # A config.json leaves out what equals its family's default in transformers.

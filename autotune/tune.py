@@ -5,7 +5,7 @@ from collections.abc import Callable
 from autotune.errors import AutotuneError
 from autotune.records import ENVIRONMENT_CAUSES, Config, Outcome
 from autotune.search.terrain import Candidate
-from autotune.study.confirm import confirm, flag_disturbances
+from autotune.study.confirm import confirm, finalists, flag_disturbances
 from autotune.study.launcher import OUT_OF_TIME, Launcher
 from autotune.study.state import Study
 
@@ -15,31 +15,37 @@ _MEMORY_CAUSES = ("out_of_memory", "kv_too_small", "context_truncated")
 
 
 def tune(study: Study, show: Callable[[], None]) -> Outcome:
-    def tick() -> None:
-        if study.now > study.end_s:
+    def tick(deadline_s: float) -> None:
+        if study.now > deadline_s:
             study.halt.set()
         show()
 
     with Launcher(study) as launcher:
-        seen = None
+        probes, ended = 0, True
         while True:
             # Choosing takes a moment, so it is done again only when a probe or a trial has ended.
-            news = sum(len(trial.probes) for trial in launcher.running), len(launcher.running)
-            if seen != news and not study.halt.is_set():
+            before, probes = probes, sum(len(trial.probes) for trial in launcher.running)
+            if (ended or probes != before) and not study.halt.is_set():
                 with study.lock:
                     while _start_one(study, launcher):
                         pass
             if not launcher.running:
                 break
-            seen = news[0], len(launcher.running)
-            seen = None if launcher.collect(_TICK_S) else seen
-            tick()
-        _check_anything_ran(study, launcher)
+            ended = launcher.collect(_TICK_S)
+            tick(_search_deadline_s(study))
+        _check_anything_ran(study)
         for trial in launcher.waiting:
             launcher.conclude(trial, OUT_OF_TIME)
-    outcome = confirm(study, tick)
+    study.halt.clear()
+    outcome = confirm(study, lambda: tick(study.end_s))
     flag_disturbances(study)
     return outcome
+
+
+def _search_deadline_s(study: Study) -> float:
+    """A straggler may take the time kept for confirmation only if there is nothing to confirm."""
+    late = study.now > study.search_end_s + study.probe_s
+    return 0 if late and finalists(study) else study.end_s
 
 
 def _start_one(study: Study, launcher: Launcher) -> bool:
@@ -113,14 +119,13 @@ def _allowed(study: Study, candidate: Candidate) -> bool:
     )
 
 
-def _check_anything_ran(study: Study, launcher: Launcher) -> None:
+def _check_anything_ran(study: Study) -> None:
     trials = study.journal.trials
     if not study.placer.largest:
         raise AutotuneError("No GPU or node is left to the study. Run the same command to resume once they are back.")
     if any(trial.probes for trial in trials):
         return
-    if failed := next((trial for trial in trials if trial.failure), None):
-        assert failed.failure
+    if (failed := next((trial for trial in trials if trial.failure), None)) and failed.failure:
         raise AutotuneError(
             f"No launch worked. The first failed with {failed.failure.cause}: {failed.failure.evidence} "
             f"{failed.failure.remedy} Its log is {study.journal.folder.log_path(failed)}."

@@ -68,8 +68,8 @@ def many_streams() -> None:
     with fast_server(50) as url:
         probe, _ = ours(url, Plan(2000, window_s=10), tokens=100)
     print(
-        f"2,000 streams: {probe.requests_ok} ok, {probe.requests_failed} failed, {probe.output_tok_per_s:,.0f} tokens/s, "
-        f"TPOT p50 {probe.tpot_ms.p50:.1f} and p99 {probe.tpot_ms.p99:.1f} ms",
+        f"2,000 streams: {probe.requests_ok} ok, {probe.requests_failed} failed,",
+        f"{probe.output_tok_per_s:,.0f} tokens/s, TPOT p50 {probe.tpot_ms.p50:.1f} and p99 {probe.tpot_ms.p99:.1f} ms",
         *probe.notes,
     )
 

@@ -158,6 +158,16 @@ class Truth:
         sizes = [size(knobs) for knobs, loads in offered if any(self.is_near_best(knobs, load) for load in loads)]
         return (LAUNCH_MINUTES + PROBE_MINUTES) * min(sizes)
 
+    def roofline_errors(self) -> Floats:
+        """At each point, how far the uncorrected roofline's TPOT is off, as a share of the table's."""
+        terrain, errors = self.problem.terrain(), []
+        for config in terrain.everything():
+            table = self.tables[key(self.problem.offer(config.knobs))]
+            tpot_ms = {load: figures[1] for load, figures in table.items() if figures}
+            curve = terrain.curve(terrain.candidate(config), np.array(list(tpot_ms), dtype=float))
+            errors.append(np.abs(curve.tpot_ms / list(tpot_ms.values()) - 1))
+        return np.concatenate(errors)
+
 
 @dataclass
 class Replay:

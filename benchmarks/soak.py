@@ -80,9 +80,7 @@ def kills(path: Path, count: int, rng: random.Random) -> None:
         lab.finish(lab.start("run", study), timeout_s=3600)
         assert all(finished(lab)[number] == kept[number] for number in kept)
         check_whole(lab, trials)
-        print(
-            f"{count} kills and a full disk: all {len(kept)} trials finished by then were kept, and {trials} in the end."
-        )
+        print(f"{count} kills and a full disk: the {len(kept)} trials finished by then were kept, of {trials}.")
     finally:
         subprocess.run(["umount", "--lazy", runs], check=True)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import subprocess
 
 import optuna
@@ -39,6 +40,7 @@ def test_a_faster_configuration_is_found_confirmed_exported_and_kept(lab):
 
     environment = lab.events()[0]["environment"]
     assert (environment["MINE"], environment["HOME"]) == ("kept", lab.environment["HOME"])
+    assert lab.events()[0]["nice"] == os.nice(0)
     assert environment["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     assert not [name for name in environment if name.startswith(("RAY_", "OMP_"))]
 
@@ -77,7 +79,9 @@ def test_mixed_sizes_run_at_once_on_disjoint_gpus(lab):
     result = lab.json("run", study, "--gpus", 8, "--set", "pipeline-parallel-size=1")
 
     stops = {event["pid"]: event["at"] for event in lab.events("stop")}
-    launches = [(e["at"], stops[e["pid"]], e["environment"]["CUDA_VISIBLE_DEVICES"].split(","), e) for e in lab.events()]
+    launches = [
+        (e["at"], stops[e["pid"]], e["environment"]["CUDA_VISIBLE_DEVICES"].split(","), e) for e in lab.events()
+    ]
     together = [(a, b) for a, b in itertools.combinations(launches, 2) if a[0] < b[1] and b[0] < a[1]]
     assert any(len(a[2]) != len(b[2]) for a, b in together)
     assert all(not set(a[2]) & set(b[2]) and a[3]["flags"]["port"] != b[3]["flags"]["port"] for a, b in together)
@@ -103,7 +107,9 @@ def test_each_fault_costs_one_trial_and_none_of_them_wins(lab):
         "port_in_use_once": None,
     }
     lab.gpus(2)
-    lab.engine("vllm", rules=[flavour(fault, fault=fault, speed=3 if cause else 0.5) for fault, cause in causes.items()])
+    lab.engine(
+        "vllm", rules=[flavour(fault, fault=fault, speed=3 if cause else 0.5) for fault, cause in causes.items()]
+    )
     result = lab.json("run", lab.study(causes, sampler="grid", stall_timeout="3s", slo="tpot_p95=100ms"))
 
     found = {trial["knobs"]["flavour"]: trial["failure"] and trial["failure"]["cause"] for trial in result["trials"]}
@@ -115,7 +121,10 @@ def test_each_fault_costs_one_trial_and_none_of_them_wins(lab):
 
 
 def test_a_lossy_winner_must_pass_the_quality_gate(lab):
-    rules = [{"when": {"quantization": "fp8"}, "speed": 4, "fault": "damaged"}, {"when": {"kv-cache-dtype": "fp8"}, "speed": 3}]
+    rules = [
+        {"when": {"quantization": "fp8"}, "speed": 4, "fault": "damaged"},
+        {"when": {"kv-cache-dtype": "fp8"}, "speed": 3},
+    ]
     lab.engine("vllm", rules=rules)
     free = ["quantization", "kv-cache-dtype"]
     result = lab.json("run", lab.study(free=free, sampler="grid"))
@@ -154,7 +163,8 @@ def test_a_backend_fallback_is_labelled_as_what_ran(lab):
 
 
 def test_the_users_own_command_is_the_baseline(lab):
-    own = f"VLLM_X=1 vllm serve {lab.model} --port 80 --max_num_seqs=1 --max-model-len 2048 --api-key hunter2hunter2 --flavour 'a b'"
+    own = f"VLLM_X=1 vllm serve {lab.model} --port 80 --max_num_seqs=1 --max-model-len 2048"
+    own += " --api-key hunter2hunter2 --flavour 'a b'"
     lab.engine("vllm")
     study = lab.study(free=["max-num-seqs"], baseline=own, trials=2, slo="ttft_p95=100ms,tpot_p95=20ms")
     done = lab.autotune("run", study, "--json")

@@ -30,9 +30,9 @@ StudyFile = Annotated[
 
 
 def main() -> None:
-    for number in signal.SIGTERM, signal.SIGHUP:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, signal.default_int_handler)
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP]):
+        signal.signal(number, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         app(prog_name="autotune")

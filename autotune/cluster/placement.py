@@ -89,7 +89,7 @@ class Placer:
         """Which of these wishes, best first, to start now.
 
         Of the best few, the largest that fits goes first, since small ones fill gaps later and large ones do not.
-        If none of them fits, a lesser wish fills the gap. A first wish that has been passed over for long is waited for.
+        If none of them fits, a lesser wish fills the gap. A first wish that is long passed over is waited for.
         """
         fitting = [place for place, size in enumerate(sizes) if size <= self.room]
         overdue = self._passed_over >= _PATIENCE * sum(node.size for node in self._nodes.values())

@@ -28,6 +28,8 @@ _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # An engine on the CPU may fill the RAM on purpose, and Ray would then kill its worker.
     "RAY_memory_monitor_refresh_ms": "0",
+    # Ray would lower its workers' priority, and so that of the engine and the client.
+    "RAY_worker_niceness": "0",
     # Ray keeps the first token that it sees for the life of the process, so every embedded Ray gets the same.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),

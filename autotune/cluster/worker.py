@@ -3,6 +3,7 @@
 import os
 import pwd
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -60,6 +61,8 @@ class Agent:
 class Worker:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
+        with suppress(OSError):  # A cluster's Ray lowers its workers' priority, and only root may take that back.
+            os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, os.getppid()))
         # The file has no name, so it goes with this process however that ends.
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._server: Server | None = None

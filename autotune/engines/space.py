@@ -65,7 +65,9 @@ class Space:
     def first_configs(self) -> Iterator[Config]:
         """The user's own command; else the defaults, from the smallest tensor parallel size up."""
         if self.own is not None:
+            # Whether or not it names a context, it serves the one that the candidates must.
             untouched = {name: self.defaults.get(name) for name in self.fixed}
+            untouched |= {name: value for name, value in self.fixed.items() if name == self.engine.context_flag}
             yield Config(self.engine.name, untouched | self.start | self.own)
             return
         tp = self.engine.roles["tp"]
@@ -76,13 +78,17 @@ class Space:
     def flags_of(self, config: Config) -> Knobs:
         """The knobs that its command must name. What the user pinned is always named, if it can be."""
         named = self.fixed.keys() | (self.own or {}).keys() | self.added
-        flags = {
-            name: value
-            for name, value in config.knobs.items()
-            if value is not None
-            and (name in named or value != self.defaults.get(name))
-            and (value is not False or self._can_negate(name))
-        }
+        flags = (
+            self.own
+            if self.own is not None and config == next(self.first_configs())
+            else {
+                name: value
+                for name, value in config.knobs.items()
+                if value is not None
+                and (name in named or value != self.defaults.get(name))
+                and (value is not False or self._can_negate(name))
+            }
+        )
         needed = self.engine.companions(config.knobs, self.setting)
         return flags | {name: value for name, value in needed.items() if name not in flags and self.has(name)}
 

@@ -66,6 +66,7 @@ def main(cores: str, *command: str) -> None:
     signals: list[int] = []
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
         signal.signal(number, lambda received, _: signals.append(received))
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray blocks SIGINT, and the engine would inherit that.
     if cores:
         os.sched_setaffinity(0, map(int, cores.split(",")))
     try:

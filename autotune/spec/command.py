@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from autotune.errors import InputError
 from autotune.records import Knobs
-from autotune.secrets import is_secret
+from autotune.secrets import is_secret, redact
 from autotune.spec.space import knob_name, knob_value
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -50,11 +50,12 @@ def parse_command(text: str) -> Command:
             flags.append((flag, [value] if equals else []))
         else:
             (flags[-1][1] if flags else words).append(token)
+    secret = [name for name, value in environment.items() if is_secret(name) or redact(value, {}) != value]
     return Command(
-        {name: value for name, value in environment.items() if not is_secret(name)},
+        {name: value for name, value in environment.items() if name not in secret},
         words,
         [(flag, values) for flag, values in flags if not is_secret(flag)],
-        [name for name in [*environment, *dict(flags)] if is_secret(name)],
+        [*secret, *filter(is_secret, dict(flags))],
     )
 
 

@@ -104,6 +104,8 @@ class Request:
         spaces = []
         for engine in (engine for engine in self.engines if engine.name in versions):
             own = self.own.knobs if self.own and engine is self.engines[0] else None
+            if own is not None and self.stated_context():
+                own = own | {engine.context_flag: context}
             pinned, added = self._for(engine, self.spec.set, flags), self._for(engine, self.spec.space, flags)
             host: Knobs = {}
             if card.is_cpu and own is None and engine.roles["memory"] not in added and engine.runs_on_cpu:

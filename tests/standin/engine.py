@@ -55,7 +55,8 @@ DIALECTS = {
         "batch": "max-batch-size",
         "context": "session-len",
         "values": "server-name server-port revision model-name backend tp max-batch-size max-prefill-token-num "
-        "cache-max-entry-count dtype quant-policy session-len log-level max-log-len distributed-executor-backend flavour",
+        "cache-max-entry-count dtype quant-policy session-len log-level max-log-len flavour "
+        "distributed-executor-backend",
         "switches": "eager-mode enable-prefix-caching",
         "capacity": "[TM][INFO] Object cache budget: 50000.00 MB from free 62500.00 MB and ratio 0.8",
         "metrics": ("lmdeploy:num_requests_running", "lmdeploy:num_requests_waiting"),
@@ -225,7 +226,7 @@ def main(name, script_path):
     # Like some real workers, the child leaves the process group and ignores SIGTERM.
     stubborn = ["sh", "-c", "trap '' TERM; exec sleep 3600"] if script["fault"] == "stubborn" else ["sleep", "3600"]
     child = subprocess.Popen(stubborn, start_new_session=True)
-    note("start", engine=name, flags=flags, child=child.pid, parent=os.getppid(), environment=dict(os.environ))
+    note("start", engine=name, flags=flags, child=child.pid, nice=os.nice(0), environment=dict(os.environ))
     signal.signal(signal.SIGTERM, lambda *_: (note("stop"), os._exit(0)))
     print(f"INFO starting {name}", script["log"], flush=True)
     if script["fault"] == "port_in_use_once" and not (marker := Path(script_path).with_name("clashed")).exists():

@@ -117,9 +117,9 @@ class Lab:
     def autotune(self, *arguments, code=0, prefix=()):
         return self.finish(self.start(*arguments, prefix=prefix), code)
 
-    def finish(self, process, code=0):
+    def finish(self, process, code=0, timeout_s=500):
         try:
-            out, err = process.communicate(timeout=500)
+            out, err = process.communicate(timeout=timeout_s)
         finally:
             process.kill()
         assert process.returncode == code, err

@@ -9,12 +9,13 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import sys
 from pathlib import Path
 
 _spec = importlib.util.spec_from_file_location(
-    "pynvml", importlib.metadata.distribution("nvidia-ml-py").locate_file("pynvml.py")
+    __name__, importlib.metadata.distribution("nvidia-ml-py").locate_file("pynvml.py")
 )
-_spec.loader.exec_module(__import__("sys").modules[__name__])
+_spec.loader.exec_module(sys.modules[__name__])
 _real = globals()
 
 
@@ -41,7 +42,9 @@ def _memory(handle, version=None):
 
 
 def _processes(handle):
-    return [_real["nvmlFriendlyObject"]({"pid": pid, "usedGpuMemory": 2**30}) for pid in _supported(handle).get("pids", [])]
+    return [
+        _real["nvmlFriendlyObject"]({"pid": pid, "usedGpuMemory": 2**30}) for pid in _supported(handle).get("pids", [])
+    ]
 
 
 def _link(one, other, _):

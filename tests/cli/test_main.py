@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+from typer.testing import CliRunner
+
+import autotune
+from autotune.cli.main import app
+from autotune.errors import AutotuneError, InputError
+from autotune.store.folder import Folder
+from tests import samples
+from tests.standin.lab import write_model
+
+COMMAND_R_PLUS = {
+    "model_type": "cohere",
+    "hidden_size": 12288,
+    "intermediate_size": 33792,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 96,
+    "vocab_size": 256000,
+}
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, autotune.cli.main; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"ray", "optuna", "numpy", "pydantic", "aiohttp"} & set(loaded)
+
+
+def test_plan_shows_what_cannot_hold_a_model_and_the_ceiling(tmp_path):
+    arguments = ["plan", "--model", write_model(tmp_path, **COMMAND_R_PLUS), "--gpus", 8, "--gpu-type", "h100"]
+    plan = json.loads(invoke(*arguments, "--json").stdout)
+    plain = {
+        each["knobs"]["tensor-parallel-size"]: each for each in plan["candidates"] if not each["knobs"]["quantization"]
+    }
+    assert {size: each["fits"] for size, each in plain.items()} == {1: False, 2: False, 4: True, 8: True}
+    assert plain[8]["max_decode_tok_per_s"] == pytest.approx(130, rel=0.02)
+    assert plan["candidates"][0]["fits"]
+    assert not plan["default"]["fits"]
+    assert plan["default"]["reason"] in invoke(*arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "said"),
+    [
+        (["--slo", "fast"], 2, "ttft_p95=500ms"),
+        (["--workload", "chta"], 2, "Did you mean chat"),
+        (["--engine", "vlm"], 2, "Did you mean vllm"),
+        (["--set", "max-num-seq=8"], 2, "Did you mean max-num-seqs"),
+        (["--set", "port=80"], 2, "sets --port itself"),
+        (["--input-tokens", 9000], 2, "longest request"),
+        (["--baseline", "python app.py"], 2, "starts no engine"),
+        (["--gpus", 4], 2, "1 are free"),
+        (["--ray-address", "127.0.0.1:9"], 1, "Nothing answers"),
+        (["--engine-path", "nowhere"], 1, "autotune engine install vllm"),
+        (["--set", "gpu-memory-utilization=0.01"], 1, "cannot serve this model here"),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else "",
+)
+def test_bad_input_is_refused_before_any_launch(lab, arguments, code, said):
+    assert said in lab.autotune("run", "--model", lab.model, *arguments, code=code).stderr
+    assert not lab.events()
+    assert not (lab.path / "runs").exists()
+
+
+def test_a_study_is_shown_exported_and_reported_by_name(tmp_path):
+    result = samples.study(tmp_path / "one", model="org/[red]model")
+    where = ["one", "--dir", tmp_path]
+    assert "org/[red]model" in invoke("show", *where).stdout
+    assert "org/[red]model" in invoke("list", "--dir", tmp_path).stdout
+    assert json.loads(invoke("show", *where, "--json").stdout) == json.loads(
+        json.dumps(autotune.load(result.study).to_dict())
+    )
+    assert "32" in invoke("export", *where, "--trial", 0, "--load", 32, "--format", "json").stdout
+    assert invoke("report", *where, "--format", "md").stdout.strip() == str(result.study / "report.md")
+    with pytest.raises(InputError, match="Choose from: 1, 32"):
+        invoke("export", *where, "--trial", 0, "--load", 5)
+    with pytest.raises(InputError, match="Did you mean one"):
+        invoke("show", "onr", "--dir", tmp_path)
+
+
+def test_compare_says_when_studies_are_not_comparable(tmp_path):
+    old, new = (samples.study(tmp_path / name) for name in "ab")
+    assert invoke("compare", old.study, new.study).stdout.startswith("no_clear_change")
+    Folder(new.study).save(replace(new.manifest, workload_digest="other", driver="590"))
+    said = invoke("compare", old.study, new.study).stdout
+    assert said.startswith("not_comparable")
+    assert "driver: 580.65 -> 590" in said
+
+
+def test_a_failed_install_leaves_the_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path))
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/kept").touch()
+    (wheel := tmp_path / "vllm-1.0-py3-none-any.whl").write_text("not a wheel")
+    with pytest.raises(AutotuneError, match="install failed"):
+        invoke("engine", "install", "vllm", "--wheel", wheel)
+    assert (tmp_path / "vllm/kept").exists()
+    with pytest.raises(InputError, match="community build"):
+        invoke("engine", "install", "lmdeploy", "--community-build")

@@ -1,0 +1,90 @@
+"""A real Ray cluster of two nodes, each in a network namespace with no route out. Needs root."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.standin.lab import is_running, until
+
+pytestmark = pytest.mark.slow
+ADDRESSES = "10.231.0.1", "10.231.0.2"
+HEAD = f"{ADDRESSES[0]}:6379"
+TOKEN = "a-token-for-this-test-only"
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+def kill_all_in(namespace):
+    """Only this test's processes live in the namespaces that it made."""
+    while pids := [pid for pid in map(int, ip("netns", "pids", namespace).split()) if is_running(pid)]:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def nodes(lab):
+    names = [f"autotune-{os.getpid()}-{index}" for index in range(2)]
+    lab.environment |= {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": TOKEN,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Without it, Ray asks cloud metadata addresses.
+        try:
+            for name in names:
+                ip("netns", "add", name)
+            ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
+            head = ["--head", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={home}"]
+            for name, address, role in zip(names, ADDRESSES, (head, [f"--address={HEAD}"]), strict=True):
+                ip("-n", name, "address", "add", f"{address}/30", "dev", "wire")
+                for link in "lo", "wire":
+                    ip("-n", name, "link", "set", link, "up")
+                assert "default" not in ip("-n", name, "route")
+                ray = [Path(sys.executable).with_name("ray"), "start", *role, f"--node-ip-address={address}"]
+                sizes = ["--num-cpus=1", "--num-gpus=1", "--object-store-memory=100000000"]
+                environment = lab.environment | {"HOME": home, "NODE": address}
+                subprocess.run(
+                    ["ip", "netns", "exec", name, *ray, *sizes], env=environment, check=True, stdout=subprocess.DEVNULL
+                )
+            yield names
+        finally:
+            for name in names:
+                with suppress(subprocess.CalledProcessError):
+                    kill_all_in(name)
+                    ip("netns", "delete", name)
+
+
+def test_a_study_finishes_when_a_node_is_killed_mid_trial(lab, nodes):
+    on_head = ["ip", "netns", "exec", nodes[0]]
+    lab.engine("vllm", start_s=2, rules=[{"when": {"flavour": name}, "speed": 0.5} for name in "ab"])
+    arguments = ["run", lab.study("ab", sampler="grid", slo="tpot_p95=100ms"), "--ray-address", HEAD]
+    driver = lab.start(*arguments, "--json", prefix=on_head)
+    until(lambda: driver.poll() is not None or any(e["environment"]["NODE"] == ADDRESSES[1] for e in lab.events()))
+    kill_all_in(nodes[1])
+    done = lab.finish(driver)
+    result = json.loads(done.stdout)
+
+    assert (result["verdict"], result["gpus"]) == ("no_clear_gain", 2)
+    assert [trial["devices"] for trial in result["trials"]] == [[f"{ADDRESSES[0]}:0"]] * 3
+    assert all(trial["score"] for trial in result["trials"])
+    assert any("was lost" in note for note in result["notes"])
+    assert "INFO starting" in (lab.path / "runs/study/trials/0002.log").read_text()
+    assert TOKEN not in done.stdout + done.stderr
+    assert not [name for name in lab.events()[0]["environment"] if name.startswith("RAY_")]
+
+    # The cluster is still up, and says no to a stranger.
+    lab.environment["RAY_AUTH_TOKEN"] = "another-token"
+    assert "RAY_AUTH_TOKEN" in lab.autotune(*arguments, "--name", "other", prefix=on_head, code=1).stderr

@@ -1,0 +1,113 @@
+"""The client against a stand-in whose delays are known."""
+
+import json
+import math
+import tempfile
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autotune.measure import prober
+from autotune.measure.prober import Prober
+from autotune.measure.server import Order, Server
+from autotune.measure.stream import Sample, take_in
+from autotune.measure.summary import summarise
+from autotune.measure.window import Plan, Run
+from autotune.measure.workload import prepare, read_rows
+from autotune.records import Installed, Telemetry
+from autotune.spec.limits import Statistic, parse_limits
+from autotune.spec.study import TrafficSpec
+
+SPEC = TrafficSpec(input_tokens=20, output_tokens=12)
+WORKLOAD = prepare(SPEC, read_rows(SPEC), None)
+TTFT_P95 = Statistic("ttft", 95)
+
+
+@contextmanager
+def serving(lab, engine="vllm", flags=None, **script):
+    installed = Installed(str(lab.engine(engine, **script)), "0")
+    with tempfile.TemporaryFile() as log:
+        environment = lab.environment | {"VLLM_API_KEY": script.get("api_key", "")}
+        server = Server(Order(engine, installed, "model", flags or {}, environment, 30), log)
+        try:
+            yield Prober(server.wait_until_ready()[0], WORKLOAD, max_processes=1)
+        finally:
+            server.process.stop()
+
+
+@pytest.mark.parametrize(("engine", "running_usage"), [("vllm", True), ("vllm", False), ("lmdeploy", False)])
+def test_known_delays_are_measured_through_chunks_of_several_tokens_split_anywhere(lab, engine, running_usage):
+    script = {"ttft_ms": 300, "tpot_ms": 20, "per_user_ms": 0, "tokens_per_chunk": 4, "split_chunks": True}
+    with serving(lab, engine, running_usage=running_usage, **script) as server:
+        probe = server.probe(Plan(4, window_s=1.5))
+    assert probe.ttft_ms.p50 == pytest.approx(300, rel=0.02)
+    assert probe.tpot_ms.p50 == pytest.approx(20, abs=2)
+    assert probe.output_tokens == 12 * probe.requests_ok
+    assert (probe.requests_failed, probe.telemetry.waiting) == (0, 0)
+
+
+def test_throughput_is_that_of_the_steady_state(lab):
+    with serving(lab, ttft_ms=20, tpot_ms=20, per_user_ms=0) as server:
+        probe = server.probe(Plan(8, window_s=1, statistics=(Statistic("ttft", 99),)))
+    assert probe.output_tok_per_s == pytest.approx(8 * 12 / probe.e2e_ms.mean * 1000, rel=0.05)
+    assert "too few for ttft_p99" in probe.notes[0]
+
+
+@given(st.lists(st.integers(0, 600)))
+def test_a_stream_reads_the_same_wherever_it_is_cut(cuts):
+    events = [{"choices": [{"text": "é" * n}], "usage": {"completion_tokens": n}} for n in (2, 3, 7)]
+    data = "".join(f": ping\r\ndata: {json.dumps(event, ensure_ascii=False)}\r\n\r\n" for event in events).encode()
+    sample, rest = Sample(1, 7, 0), b""
+    for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), len(data)], strict=True):
+        rest = take_in(sample, rest + data[start:end], 1)
+    assert (sample.tokens, sample.chunks, sample.opening_tokens, sample.error) == (7, 3, 2, None)
+
+
+def test_latency_counts_from_the_intended_time_and_failures_count_as_endless():
+    late = Sample(1, 2, intended=1, sent=1.5, first=1.6, last=1.7, chunks=2, tokens=2, done=True)
+    plan = Plan(1, "poisson", statistics=(TTFT_P95, Statistic("ttft", 50)))
+    probe = summarise(Run(plan, 0, [late] * 9 + [replace(late, error="cut short")], 0, 2), Telemetry())
+    assert probe.judged_ms == {"ttft_p95": None, "ttft_p50": pytest.approx(600)}
+    assert (probe.requests_ok, probe.requests_failed) == (9, 1)
+    assert "client may be the bottleneck" in probe.notes[-1]
+
+
+def test_a_hopeless_probe_ends_part_way_and_a_late_one_times_out(lab):
+    with serving(lab, flags={"max-num-seqs": 2}) as server:
+        limits = tuple(parse_limits("ttft_p95=50ms"))
+        hopeless = server.probe(Plan(16, window_s=math.inf, statistics=(Statistic("ttft", 99.99),), limits=limits))
+        late = server.probe(Plan(100, "poisson", deadline_s=1))
+    assert hopeless.overloaded
+    assert "plainly broken" in hopeless.notes[0]
+    assert late.errors["timed out"] > 0
+
+
+def test_open_arrivals_keep_their_rate(lab):
+    with serving(lab) as server:
+        probe = server.probe(Plan(100, "poisson", fixed=(0.5, 2)))
+    assert probe.requests_ok == pytest.approx(150, rel=0.1)
+    assert not probe.overloaded
+
+
+def test_a_busy_client_spreads_over_processes(lab, monkeypatch):
+    monkeypatch.setattr(prober, "CLIENT_BOUND", 0)
+    with serving(lab, record_prompts=True) as server:
+        server.max_processes = 2
+        probe = server.probe(Plan(4, requests=10))
+    assert (server.processes, probe.requests_ok) == (2, 10)
+    assert len({tuple(event["prompt"]) for event in lab.events("request")}) == 20
+
+
+def test_bench_measures_a_server_with_a_key_and_a_command(lab):
+    lengths = ["--input-tokens", 20, "--output-tokens", 5, "--requests", 6, "--concurrency", 2]
+    with serving(lab, "lmdeploy", api_key="a-long-secret", record_prompts=True) as server:
+        assert "AUTOTUNE_API_KEY" in lab.autotune("bench", "--url", server.endpoint.url, code=1).stderr
+        lab.environment["AUTOTUNE_API_KEY"] = "a-long-secret"
+        measured = lab.json("bench", "--url", f"{server.endpoint.url}/v1", *lengths)
+    assert (measured["requests_ok"], measured["requests_failed"], measured["output_tokens"]) == (6, 0, 30)
+    assert {len(event["prompt"]) for event in lab.events("request")} == {20}
+    lab.engine("vllm", fault="short_output")
+    assert lab.json("bench", "--command", f"vllm serve {lab.model}", *lengths, code=1)["requests_failed"] == 6

@@ -1,0 +1,130 @@
+"""Runs in an engine's own environment: `inside.py ENGINE` reads JSON on stdin, and prints what the engine made of it.
+
+`inside.py serve api_server ...` is LMDeploy's real command line and HTTP layer over a stub of its inference core.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+import importlib.abc
+import importlib.machinery
+import json
+import sys
+from unittest import mock
+
+
+def vllm(asked):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = make_arg_parser(FlexibleArgumentParser())
+    parsed = [parser.parse_args(argv[2:]) for argv in asked["commands"]]
+    for each in parsed:
+        AsyncEngineArgs.from_cli_args(each)
+    return "", list(map(vars, parsed))
+
+
+def lmdeploy(asked):
+    from lmdeploy.cli import run
+    from lmdeploy.cli.cli import CLI
+    from lmdeploy.serve.openai.protocol import ChatCompletionRequest
+
+    assert asked["request"].keys() <= ChatCompletionRequest.model_fields.keys()
+    ChatCompletionRequest(**asked["request"])
+    parsed = []
+    with without_a_gpu(), mock.patch("lmdeploy.serve.openai.api_server.serve") as serve:
+        sys.argv = asked["commands"][0]
+        run()  # Builds the parser, which can be done only once.
+        for argv in asked["commands"]:
+            arguments = CLI.parser.parse_args(argv[1:])
+            arguments.run(arguments)
+            assert dataclasses.is_dataclass(serve.call_args.kwargs["backend_config"])
+            parsed.append(vars(arguments) | {"config": type(serve.call_args.kwargs["backend_config"]).__name__})
+    return "", parsed
+
+
+def sglang(asked):
+    import transformers  # noqa: F401  It must find torchvision missing before that is stubbed.
+
+    sys.meta_path.append(StubTorchvision())
+    from sglang.srt.entrypoints.openai.protocol import CompletionRequest
+    from sglang.srt.server_args import ServerArgs
+
+    assert asked["request"].keys() <= CompletionRequest.model_fields.keys()
+    CompletionRequest(**asked["request"])
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    ServerArgs.add_cli_args(parser)
+    return parser.format_help(), [vars(parser.parse_args(argv[2:])) for argv in asked["commands"]]
+
+
+class StubTorchvision(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """SGLang imports it on the way to its parser, and it has no build for this torch."""
+
+    def find_spec(self, name, path, target=None):
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.startswith("torchvision") else None
+
+    def create_module(self, spec):
+        return mock.MagicMock(__path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+def without_a_gpu():
+    stack = contextlib.ExitStack()
+    stack.enter_context(mock.patch("lmdeploy.cli.serve.get_max_batch_size", return_value=128))
+    stack.enter_context(mock.patch("lmdeploy.archs.autoget_backend", return_value="turbomind"))
+    return stack
+
+
+class Core:
+    """Emits two tokens every 10 ms, and finds every token equally likely."""
+
+    def __init__(self, backend_config, **_):
+        self.engine_config = backend_config
+
+    def create_instance(self):
+        return self
+
+    async def get_health_status(self):
+        return {"alive": True, "message": "", "schedule_metrics": None}
+
+    def get_schedule_metrics(self):
+        from lmdeploy.messages import ScheduleMetrics
+
+        return ScheduleMetrics()
+
+    async def async_stream_infer(self, session_id, input_ids, gen_config, **_):
+        from lmdeploy.messages import EngineOutput, ResponseType
+
+        left = gen_config.max_new_tokens
+        while left > 0:
+            await asyncio.sleep(0.01)
+            ids, left = [1000, 2000][:left], left - 2
+            status = ResponseType.SUCCESS if left > 0 else ResponseType.FINISH
+            yield EngineOutput(status, ids, ce_loss=2.0 * (len(input_ids) - 1))
+
+    async def async_cancel(self, session_id):
+        pass
+
+    async def async_end(self, session_id):
+        pass
+
+    def close(self):
+        pass
+
+
+if __name__ == "__main__":
+    if sys.argv[1] in ("serve", "--version"):
+        from lmdeploy.cli import run
+
+        with (
+            without_a_gpu(),
+            mock.patch.multiple("lmdeploy.serve.core.async_engine.AsyncEngine", _build_turbomind=Core),
+        ):
+            run()
+    else:
+        help_text, parsed = globals()[sys.argv[1]](json.load(sys.stdin))
+        print("\n" + json.dumps({"help": help_text, "parsed": parsed}, default=str))

@@ -1,0 +1,177 @@
+"""Real vLLM on the CPU. Which configuration wins depends on the processor, so no test assumes one."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import autotune
+from autotune.cluster.worker import Worker
+from autotune.engines import ENGINES
+from autotune.engines.locate import find
+from autotune.measure import quality
+from autotune.measure.endpoint import call, discover
+from autotune.measure.server import Order, free_port
+from autotune.measure.tokens import Tokens
+from autotune.measure.window import Plan
+from autotune.measure.workload import prepare, read_rows
+from autotune.sizing.hub import download, locate
+from autotune.spec.study import TrafficSpec
+from tests.browser import check_report
+from tests.real.engines import HOME, MODEL, SMALL_VLLM, real_lab
+from tests.standin.lab import ROOT, until
+
+SHORT = {"model": MODEL, "input_tokens": 32, "output_tokens": 8, "probe_time": "3s", "set": SMALL_VLLM}
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return real_lab(tmp_path)
+
+
+@contextmanager
+def exported(lab, study):
+    """The exported command, pasted into a shell."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    script = lab.autotune("export", study, "--port", port).stdout
+    shell = subprocess.Popen(["bash", "-c", script], env=lab.environment, start_new_session=True)
+    try:
+        until(lambda: shell.poll() is not None or call(f"{url}/health")[0] == 200, 400)
+        yield url
+    finally:
+        os.killpg(shell.pid, signal.SIGTERM)
+        shell.wait()
+
+
+@contextmanager
+def worker_on(lab, model, spec, **flags):
+    tokens = Tokens.of(locate(model))
+    workload = prepare(spec, read_rows(spec), tokens)
+    installed = find(ENGINES["vllm"], None, lab.environment).installed
+    worker = Worker(workload)
+    try:
+        command = worker.start(Order("vllm", installed, model, SMALL_VLLM | flags, lab.environment, 300))
+        worker.wait_until_ready(0)
+        yield worker, f"http://127.0.0.1:{command[-1]}", workload, tokens
+    finally:
+        worker.stop()
+
+
+@pytest.mark.real
+def test_a_short_study_and_its_exported_command(lab):
+    study = SHORT | {
+        "name": "short",
+        "budget": "8m",
+        "trials": 1,
+        "objective": "latency",
+        "concurrency": 2,
+        "lossless": True,
+    }
+    pins = {"dtype": "float32"}  # Quick on every processor, and it spares the quality reference.
+    (lab.path / "short.yaml").write_text(json.dumps(study | {"set": SMALL_VLLM | pins}))
+    result = lab.json("run", "short.yaml")
+    (trial,) = result["trials"]
+    assert (result["verdict"], trial["state"]) == ("no_clear_gain", "complete")
+    assert trial["startup"]["kv_cache_tokens"] > 512
+    assert trial["best"]["telemetry"]["running"] > 0
+    assert len(result["model_revision"]) == 40
+    check_report(Path(result["study"], "report.html"))
+    with exported(lab, "short") as url:
+        assert discover(url).context == 512
+        measured = lab.json("bench", "--url", url, "--input-tokens", 16, "--output-tokens", 4, "--requests", 3)
+        assert (measured["requests_ok"], measured["output_tokens"]) == (3, 12)
+        assert not [f for f in lab.json("doctor", "--url", url)["findings"] if f["severity"] == "error"]
+
+
+@pytest.mark.verify
+def test_the_demo_and_its_report(lab):
+    lab.finish(lab.start("run", ROOT / "studies/demo.yaml"), timeout_s=1500)
+    result = autotune.load(lab.path / "runs/demo")
+    assert len(result.trials) >= 4
+    assert result.verdict in ("better", "no_clear_gain")
+    assert result.manifest.spent_s <= 16 * 60
+    check_report(result.study / "report.html")
+
+
+@pytest.mark.verify
+def test_our_client_agrees_with_vllm_bench_serve_and_no_probe_hits_anothers_prefix(lab):
+    spec = TrafficSpec(input_tokens=300, output_tokens=32)
+    with worker_on(lab, MODEL, spec, dtype="float32") as (worker, url, _, _):
+        peer = [HOME / "vllm/bin/vllm", "bench", "serve", "--base-url", url, "--model", MODEL, "--ignore-eos"]
+        peer += [
+            "--dataset-name",
+            "random",
+            "--random-input-len",
+            "300",
+            "--random-output-len",
+            "32",
+            "--temperature",
+            "0",
+        ]
+        peer += [
+            "--num-prompts",
+            "16",
+            "--max-concurrency",
+            "4",
+            "--save-result",
+            "--result-filename",
+            lab.path / "peer.json",
+        ]
+        ours, theirs = [], []
+        for round_ in range(3):
+            probe = worker.probe(Plan(4, salt=round_, requests=16))
+            assert probe.telemetry.prefix_hit_tokens == 0
+            assert probe.telemetry.prompt_tokens == 16 * 300
+            ours.append([probe.output_tok_per_s, probe.ttft_ms.mean, probe.tpot_ms.mean])
+            subprocess.run([*peer, "--seed", str(round_)], env=lab.environment, check=True, capture_output=True)
+            saved = json.loads((lab.path / "peer.json").read_text())
+            theirs.append([saved["output_throughput"], saved["mean_ttft_ms"], saved["mean_tpot_ms"]])
+        repeated = worker.probe(Plan(4, salt=0, requests=4))
+    print("tokens/s, TTFT, TPOT; ours", np.median(ours, axis=0), "theirs", np.median(theirs, axis=0))
+    assert np.median(ours, axis=0) == pytest.approx(np.median(theirs, axis=0), rel=0.1)
+    assert repeated.telemetry.prefix_hit_tokens > 0, "the counter does show a repeated salt"
+
+
+@pytest.mark.verify
+def test_the_quality_gate_passes_another_dtype_and_rejects_damaged_weights(lab):
+    with tempfile.TemporaryDirectory() as folder:
+        damaged = shutil.copytree(download(locate(MODEL)), Path(folder, "damaged"))
+        header = 8 + int(np.fromfile(damaged / "model.safetensors", "<u8", 1)[0])
+        weights = np.memmap(damaged / "model.safetensors", "<u2", "r+", offset=header)
+        weights[::50] = 0
+        weights.flush()
+
+        spec = TrafficSpec(input_tokens=16, output_tokens=4)
+        with worker_on(lab, MODEL, spec, dtype="float32") as (worker, _, workload, tokens):
+            reference = quality.make_reference(worker, tokens, quality.quality_prompts(workload, tokens, 512), True)
+        greedy = type(reference)(reference.prompts, reference.continuations, None, reference.own_disagreement)
+        for model, dtype, passes in (MODEL, "bfloat16", True), (str(damaged), "float32", False):
+            with worker_on(lab, model, spec, dtype=dtype) as (worker, *_):
+                found = [quality.check(worker, tokens, each, 0.05) for each in (reference, greedy)]
+            print(dtype, found)
+            assert [(each.method, each.passed) for each in found] == [
+                ("log_likelihood", passes),
+                ("greedy_agreement", passes),
+            ]
+
+
+@pytest.mark.verify
+def test_two_nights(lab):
+    job = SHORT | {"name": "small", "trials": 2, "lossless": True}
+    (lab.path / "nightly.yaml").write_text(json.dumps({"budget": "12m", "jobs": [job]}))
+    statuses = []
+    for _ in range(2):
+        process = lab.start("nightly", "nightly.yaml", "--json")
+        (night,) = json.loads(lab.finish(process, timeout_s=900).stdout)["jobs"]
+        statuses.append(night["status"])
+        print(night)
+    assert statuses[0] == "first_champion"
+    assert statuses[1] in ("no_change", "new_champion")
+    assert MODEL in (lab.path / "nightly/small/champion/serve.sh").read_text()

@@ -1,0 +1,45 @@
+"""Limits, durations, commands and secrets."""
+
+import shlex
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autotune.errors import InputError
+from autotune.secrets import is_secret, redact
+from autotune.spec.command import flags_to_knobs, knobs_to_argv, parse_command
+from autotune.spec.limits import format_limits, parse_limits, parse_seconds
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("1h30m", 5400), ("90 S", 90), ("500ms", 0.5), ("2 hours", 7200)])
+def test_durations(text, seconds):
+    assert parse_seconds(text, "budget") == seconds
+
+
+def test_limits_read_back_as_they_are_written():
+    text = format_limits(parse_limits("TTFT_p99.9 <= 2s; user_tok_per_s_p5>=20, e2e-p50=1m"))
+    assert text == "ttft_p99.9=2000ms,user_tok_per_s_p95=20,e2e_p50=60000ms"
+    assert format_limits(parse_limits(text)) == text
+
+
+@given(st.text(st.characters(exclude_categories=["C"]), min_size=1).map("x{}".format))
+def test_any_value_survives_a_command(value):
+    knobs = {"name": value, "on": True, "off": False, "several": ["a", "b"], "count": -1}
+    command = parse_command(shlex.join(["vllm", "serve", "m", *knobs_to_argv(knobs)]))
+    assert flags_to_knobs(command.flags, {}) == knobs
+
+
+def test_a_pasted_command_loses_its_secrets_and_refuses_a_pipeline():
+    command = parse_command("HF_TOKEN=abc A='b c' vllm serve m \\\r\n  --api-key=k1 -tp 2")
+    assert str(command) == "A='b c' HF_TOKEN= vllm serve m -tp 2 --api-key"
+    assert parse_command(str(command)) == command
+    with pytest.raises(InputError, match="no shell"):
+        parse_command("vllm serve m | tee log")
+
+
+def test_secrets_are_masked_and_token_counts_are_not_secrets():
+    text = "postgresql://u:p@ss@h/db {'api_key': ['abc']} Bearer xyz from-the-environment max_tokens=5"
+    masked = "postgresql://u:***@h/db {'api_key': ['***']} Bearer *** *** max_tokens=5"
+    assert redact(text, {"MY_TOKEN": "from-the-environment"}) == masked
+    assert not any(map(is_secret, ["max-num-batched-tokens", "max-prefill-token-num", "tokenizer", "VLLM_HOST_IP"]))

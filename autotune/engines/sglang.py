@@ -21,6 +21,7 @@ class SGLang(Engine):
     default_port = 30000
     ready_path = "/ready"  # Its /health generates a token.
     image = "lmsysorg/sglang"
+    loads_folder = True  # Offline, the hub's client refuses a download that left out other formats' files.
     aliases: ClassVar = {
         "model": "model-path",
         "tp": "tp-size",

@@ -140,6 +140,8 @@ def read_rows(spec: TrafficSpec) -> list[Row]:
     """The part of a workload that needs no model, so that its mistakes are reported first."""
     preset = PRESETS.get(spec.workload)
     rows = preset.rows(spec.seed) if preset else read_traffic(Path(spec.workload), spec.seed)
+    if not spec.output_tokens and any(not row.characters and not row.output_tokens for row in rows):
+        raise InputError(f"{spec.workload} has requests without output_tokens. Add them, or give --output-tokens.")
     if spec.pattern == "trace" and not rows[-1].at_s:
         raise InputError(f"Trace arrivals need a timestamp on each request, and {spec.workload} has none. Use poisson.")
     return rows

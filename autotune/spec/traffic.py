@@ -124,7 +124,10 @@ def _row(record: Any) -> Row:
     blocks = fields.get("blocks", [])
     if not isinstance(blocks, list) or not all(isinstance(block, int) and block >= 0 for block in blocks):
         raise InputError("hash_ids must be a list of whole numbers.")
-    in_ms = any(_spelling(name) == "inputlength" for name in record)  # Mooncake's columns.
+    columns = set(map(_spelling, record)) if "at" in fields else set()
+    in_ms = "inputlength" in columns  # Mooncake's columns.
+    if "contexttokens" in columns and re.fullmatch(r"[3-6]\d{4}[.,]\d{4,}", str(fields["at"]).strip()):
+        raise InputError(f"{fields['at']} looks like a spreadsheet's count of days. Export the times as dates.")
     return Row(
         prompt=prompt,
         messages=tuple(turns),
@@ -153,6 +156,8 @@ def _count(value: object) -> int | None:
     text = str(value).strip()
     if re.fullmatch(r"\d{1,3}([,'\s\u2019]\d{3})+(\.0+)?", text):
         text = re.sub(r"[,'\s\u2019]", "", text)
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text):
+        text = f"{float(text):.2f}"
     match = re.fullmatch(r"\+?(\d{1,9})([.,]00?)?", text)
     if not match or int(match[1]) > MAX_TOKENS:
         raise InputError(f"{text[:40]!r} is not a count of tokens. Write a whole number up to {MAX_TOKENS}, in digits.")
@@ -164,12 +169,13 @@ def _seconds(value: object, unit_s: float) -> float:
     try:
         if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
             raise ValueError("a thousands separator or a decimal comma")
-        if math.isfinite(number := float(text.replace(",", "."))):
+        digits = re.sub(r"\s|,(?=.*\.)", "", text).replace(",", ".")
+        if math.isfinite(number := float(digits)):
             return number * unit_s
     except ValueError:
         pass
     try:
-        moment = datetime.fromisoformat(text.replace("/", "-"))
+        moment = datetime.fromisoformat(re.sub(r"^(\d\d)\.(\d\d)\.(\d{4})", r"\3-\2-\1", text).replace("/", "-"))
     except ValueError:
         raise InputError(f"{text[:40]!r} is not a clear time. Write seconds (12.5) or 2024-05-31 13:45:00.") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -22,6 +22,7 @@ def vllm(asked):
     parser = make_arg_parser(FlexibleArgumentParser())
     parsed = [parser.parse_args(argv[2:]) for argv in asked["commands"]]
     for each in parsed:
+        each.model = each.model_tag
         AsyncEngineArgs.from_cli_args(each)
     return "", list(map(vars, parsed))
 

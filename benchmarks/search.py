@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("--synthetic", action="store_true", help="add the synthetic problems (alone by default)")
     parser.add_argument("--trace", action="store_true", help="print each launch and probe of the guided search")
     parser.add_argument("--timing", action="store_true", help="time the search's choices with 1,000 trials stored")
+    parser.add_argument("--roofline", action="store_true", help="hold the roofline alone against the tables")
     parser.add_argument("--referee", action="store_true", help="run one search against stdin and stdout")
     parser.add_argument("--seed", type=int, default=0, help="of the refereed search")
     arguments = parser.parse_args()
@@ -98,6 +99,11 @@ def main() -> None:
     if arguments.referee:
         pick = guided(Problem.of(problems[0]), Referee(), arguments.seed)
         print(json.dumps({"pick": pick and {"knobs": pick[0], "concurrency": pick[1]}}), flush=True)
+    elif arguments.roofline:
+        for kind in sorted({each["kind"] for each in problems}):
+            errors = np.concatenate([Truth.of(each).roofline_errors() for each in problems if each["kind"] == kind])
+            median, tail = np.percentile(errors, [50, 90])
+            print(f"{kind}: TPOT is off by {median:.0%} at the median, {tail:.0%} at p90, over {len(errors)} points")
     elif arguments.timing:
         for name, seconds in choosing_seconds().items():
             print(f"{name:40}{seconds:6.2f} s")

@@ -79,7 +79,12 @@ def test_quantized_checkpoints(section, bits, block, activation_bits):
 
 @pytest.mark.parametrize(
     "config",
-    [{}, LLAMA_8B | {"model_type": "new"}, LLAMA_8B | {"hidden_size": "wide"}, LLAMA_8B | {"quantization_config": {"quant_method": "new"}}],
+    [
+        {},
+        LLAMA_8B | {"model_type": "new"},
+        LLAMA_8B | {"hidden_size": "wide"},
+        LLAMA_8B | {"quantization_config": {"quant_method": "new"}},
+    ],
 )
 def test_what_cannot_be_read_is_only_a_guess(config):
     model = read_model(config)

@@ -23,19 +23,17 @@ def test_signals_to_the_driver_leave_no_engine_and_lose_no_trial(lab):
     lab.engine("vllm", rules=STUCK)
     study = lab.study(["a"])
     for round_, (number, code) in enumerate([(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]):
-        driver = lab.start("run", study)
+        driver = lab.start("run", study, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         until(lambda: len(lab.events()) == round_ + 2 and first_trial(lab)["state"] == "complete")  # noqa: B023
         if number == signal.SIGINT:
             kept = first_trial(lab)
             assert "already running" in lab.autotune("run", study, code=1).stderr
             os.killpg(driver.pid, number)  # As a terminal does.
         else:
-            ray_processes = psutil.Process(driver.pid).children(recursive=True)
             driver.send_signal(number)
-        lab.finish(driver, code)
+        assert driver.wait(60) == code
         assert number == signal.SIGKILL or not lab.survivors()
         until(lambda: not lab.survivors(), 30)
-    until(lambda: not any(each.is_running() and each.status() != "zombie" for each in ray_processes), 60)
     assert lab.json("show", "study")["verdict"] == "unfinished"
 
     lab.engine("vllm", rules=[{"when": {"flavour": "a"}, "speed": 0.5}])

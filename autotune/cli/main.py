@@ -4,7 +4,7 @@ import io
 import os
 import signal
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -124,8 +124,9 @@ def run(
     from autotune.jobs.run import run
 
     set_up_logging()
+    view = live_view(Console(stderr=True), spec.budget_s) if sys.stderr.isatty() else nullcontext()
     try:
-        with live_view(Console(stderr=True), spec.budget_s) if sys.stderr.isatty() else nullcontext() as watch:
+        with redirect_stdout(sys.stderr), view as watch:  # Ray prints the news of a lost worker to stdout.
             result = run(spec, watch)
     except KeyboardInterrupt:
         print("Interrupted. Finished trials are kept, and the same command resumes the study.", file=sys.stderr)
@@ -327,7 +328,8 @@ def nightly(
     from autotune.jobs.nightly import nightly
 
     set_up_logging()
-    nights = nightly(file, accept)
+    with redirect_stdout(sys.stderr):
+        nights = nightly(file, accept)
     lines = [
         " ".join([f"{n.job}: {n.status}. {n.detail}", *(f"Changed: {c}." for c in n.what_changed)]) for n in nights
     ]

@@ -12,7 +12,7 @@ from autotune.measure.workload import prepare, read_rows
 from autotune.records import Knobs, Percentiles, Probe
 from autotune.search.goal import Goal
 from autotune.search.guide import Guide
-from autotune.search.terrain import Candidate, Terrain
+from autotune.search.terrain import Candidate, Terrain, is_lossy
 from autotune.sizing import roofline
 from autotune.sizing.cards import Card, card_of_type
 from autotune.sizing.hardware import survey
@@ -92,6 +92,8 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     ranked = {each.key: each for each in [*first, *layouts]}
 
     notes = [f"For {name} {version}. --engine-version names another release." for name, version in versions.items()]
+    if any(is_lossy(each.fit.shape, default.fit.shape) for each in first):
+        notes.append("Candidates that quantize must pass the quality gate in a study. --lossless leaves them out.")
     if not model.known:
         notes.append(
             f"The architecture {model.family} is not known: the figures are rough, and nothing is ruled out for size."

@@ -71,6 +71,7 @@ _TABLE = [
     ("H800", "h800", 79.19, 3350, 989, 9.0, 200),
     ("H200", "h200", 139.81, 4800, 989, 9.0, 450),
     ("B200", "b200", 178.35, 8000, 2250, 10.0, 900),
+    ("GB200", "gb200", 184.0, 8000, 2500, 10.0, 900),
 ]
 # These words mark another chip, so a spelling that holds one matches only a row that holds it too.
 _VARIANTS = {"laptop", "ti", "super", "mig"}

@@ -20,6 +20,7 @@ from autotune.sizing.cards import PCIE_GB_S, Card, cpu_card, find_card, guessed_
 GIB = 2**30
 # A desktop keeps a little memory in use. More than this share means that someone is working on the GPU.
 _IDLE_SHARE = 0.1
+_NVLINK_GB_S = 200  # Between a bridge and a switch, for a card whose own figure we lack.
 NVLINK, SAME_SWITCH, SAME_NUMA_NODE, FAR = range(4)
 _THROTTLES = {
     "power cap": pynvml.nvmlClocksThrottleReasonSwPowerCap,
@@ -61,8 +62,11 @@ class Machine:
             return cpu_card(self.ram_gib, len(self.cores))
         card = None if gpu.cuda_name.startswith("MIG") else find_card(gpu.name)
         card = card or guessed_card(gpu.name, gpu.memory_gib, gpu.capability)
-        on_pcie = bool(self.distances) and NVLINK not in self.distances.values()
-        link = min(card.link_gb_s, 2 * PCIE_GB_S) if on_pcie else card.link_gb_s
+        link = card.link_gb_s
+        if NVLINK in self.distances.values():
+            link = link if card.has_nvlink else _NVLINK_GB_S
+        elif self.distances:
+            link = min(link, 2 * PCIE_GB_S)
         return card.model_copy(update={"memory_gib": gpu.memory_gib, "capability": gpu.capability, "link_gb_s": link})
 
 

@@ -1,0 +1,79 @@
+"""A study as the first release wrote it, with the stand-in engine. Every later release must open it whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import optuna
+import pytest
+
+import autotune
+from autotune.errors import AutotuneError, InputError
+from autotune.explain import export, report
+from autotune.store.folder import Folder
+from autotune.store.journal import Journal
+
+STORED = Path(__file__).with_name("format-1")
+
+
+def within(stored, read):
+    """Whether everything stored was read back; what is read may have more fields."""
+    if isinstance(stored, dict):
+        return all(key in read and within(value, read[key]) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(read) and all(map(within, stored, read))
+    return stored == read
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "study")
+
+
+def test_format_1_opens_whole(folder):
+    result = autotune.load(folder)
+    files = [folder / "study.json", *sorted(folder.glob("trials/*.json")), *sorted(folder.glob("confirmations/*.json"))]
+    records = msgspec.to_builtins([result.manifest, *result.trials, *result.confirmations])
+    assert within([json.loads(file.read_text()) for file in files], records)
+    assert (result.verdict, result.winner.knobs["kv-cache-dtype"]) == ("better", "fp8")
+    assert all("fp8" in export.export(result, result.winner, kind) for kind in export.FORMATS)
+    assert all("out_of_memory" in report.render(result, kind).replace("\\", "") for kind in ("html", "csv"))
+    assert len(optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/optuna.db").trials) == len(
+        result.trials
+    )
+
+
+def test_format_1_opens_for_writing_with_its_settings_unchanged(folder):
+    manifest = Folder(folder).manifest()
+    assert autotune.StudySpec(**manifest.spec).stored() == manifest.spec
+    journal = Journal(folder, None, "study")
+    journal.begin(manifest)
+    journal.close(patient=False)
+    assert autotune.load(folder).trials == autotune.load(STORED).trials
+
+
+def test_a_later_format_and_a_damaged_file_are_named(folder):
+    (folder / "trials/0001.json").write_text("{")
+    with pytest.raises(InputError, match=r"0001\.json cannot be read"):
+        autotune.load(folder)
+    (folder / "study.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="Upgrade autotune"):
+        autotune.load(folder)
+
+
+def test_a_full_disk_gives_up_the_reserve_to_keep_the_result_in_hand(folder, monkeypatch):
+    journal, save = Journal(folder, None, "study"), Folder.save
+    journal.begin(Folder(folder).manifest())
+
+    def save_unless_full(self, record):
+        if (folder / ".ballast").exists():
+            raise OSError(28, "No space left on device")
+        save(self, record)
+
+    monkeypatch.setattr(Folder, "save", save_unless_full)
+    journal.trials[0].bottleneck = "kept"
+    with pytest.raises(AutotuneError, match="No space left"):
+        journal.save(journal.trials[0])
+    journal.close(patient=False)
+    assert autotune.load(folder).trials[0].bottleneck == "kept"

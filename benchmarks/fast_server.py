@@ -4,9 +4,11 @@ With a TPOT, every stream gets one token in one write at each tick, as from an e
 """
 
 import asyncio
+import itertools
 import json
 import re
 import sys
+import time
 from functools import cache
 from typing import cast
 
@@ -59,8 +61,8 @@ class _Connection(asyncio.Protocol):
 async def _serve() -> None:
     await asyncio.get_running_loop().create_server(_Connection, "127.0.0.1", int(sys.argv[1]), backlog=4096)
     print("ready", flush=True)
-    while True:
-        await asyncio.sleep(float(sys.argv[2]) / 1000 or 1)
+    for due in itertools.count(time.monotonic(), float(sys.argv[2]) / 1000 or 1):
+        await asyncio.sleep(due - time.monotonic())
         for transport, chunks in list(_streams.items()):
             transport.write(chunks.pop())
             if not chunks:

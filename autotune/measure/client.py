@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
 
-import aiohttp
 import uvloop
 
+from autotune.measure.connection import Connections
 from autotune.measure.endpoint import Endpoint
-from autotune.measure.stream import Sample, send
+from autotune.measure.stream import Sample
 from autotune.measure.window import Plan, Run
 from autotune.measure.workload import Workload
 
@@ -83,15 +83,17 @@ class _Client:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def go(self, alive: Callable[[], bool]) -> None:
-        async with self._endpoint.session() as session:
+        with self._endpoint.connections() as connections:
             users = range(self._index, self._plan.users, self._processes)
-            loops = [self._user(session, user) for user in users] if self._plan.users else [self._arrive(session)]
+            loops = (
+                [self._user(connections, user) for user in users] if self._plan.users else [self._arrive(connections)]
+            )
             self._tasks.update(map(asyncio.create_task, loops))
             try:
                 await self._watch(alive)
             finally:
                 for task in (tasks := list(self._tasks)):
-                    task.cancel()  # An engine aborts a request whose connection closes.
+                    task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _watch(self, alive: Callable[[], bool]) -> None:
@@ -108,28 +110,28 @@ class _Client:
             # Looking costs more as samples pile up, and must never take time from the streams.
             await asyncio.sleep(max(0.02, 50 * (monotonic() - now)))
 
-    async def _user(self, session: aiohttp.ClientSession, user: int) -> None:
+    async def _user(self, connections: Connections, user: int) -> None:
         # First requests of evenly staggered lengths, or the users would move in waves for the whole probe.
         share = 1 if self._plan.requests else (user + 0.5) / self._plan.users
         for prompt, tokens in self._requests:
             tokens, share = math.ceil(tokens * share), 1
-            url, body = self._endpoint.request(prompt, tokens)
+            path, body = self._endpoint.request(prompt, tokens)
             sample = Sample(len(prompt), tokens, monotonic())
             self._run.samples.append(sample)
-            await send(session, url, body, sample)
+            await connections.send(path, body, sample)
             if sample.error:
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
 
-    async def _arrive(self, session: aiohttp.ClientSession) -> None:
+    async def _arrive(self, connections: Connections) -> None:
         times = itertools.accumulate(
             self._workload.gaps(self._plan.arrivals, self._plan.load), initial=self._run.started
         )
         mine = itertools.islice(times, self._index, None, self._processes)
         for (prompt, tokens), intended in zip(self._requests, mine, strict=False):
-            url, body = self._endpoint.request(prompt, tokens)
+            path, body = self._endpoint.request(prompt, tokens)
             await asyncio.sleep(max(intended - monotonic(), 0))
             sample = Sample(len(prompt), tokens, float(intended))
             self._run.samples.append(sample)
-            task = asyncio.create_task(send(session, url, body, sample))
+            task = asyncio.create_task(connections.send(path, body, sample))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)

@@ -10,14 +10,14 @@ from time import monotonic
 from typing import Any
 from urllib.error import HTTPError
 
-import aiohttp
 import msgspec
 import numpy as np
 import uvloop
 
 from autotune.engines import DEFAULT_ENGINE, ENGINES
 from autotune.errors import AutotuneError, InputError
-from autotune.measure.stream import Sample, send
+from autotune.measure.connection import Connections
+from autotune.measure.stream import Sample
 from autotune.measure.tokens import plain_ids
 from autotune.secrets import redact
 
@@ -34,17 +34,12 @@ class Endpoint:
     context: int | None = None
     api_key: str | None = field(default=None, repr=False)
 
-    def session(self) -> aiohttp.ClientSession:
-        # Engines close a connection after 5 idle seconds, so ours must let go first.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=60)
-        return aiohttp.ClientSession(
-            connector=connector, headers=_headers(self.api_key), timeout=timeout, skip_auto_headers=["Accept-Encoding"]
-        )
+    def connections(self) -> Connections:
+        return Connections(self.url, _headers(self.api_key))
 
     def request(self, prompt: list[int], max_tokens: int) -> tuple[str, bytes]:
         path, body = ENGINES[self.engine].request(self.model, prompt, max_tokens)
-        return self.url + path, msgspec.json.encode(body)
+        return path, msgspec.json.encode(body)
 
     def post(self, path: str, body: dict[str, Any], timeout_s: float = 300) -> dict[str, Any] | None:
         status, text = call(self.url + path, self.api_key, msgspec.json.encode(body), timeout_s)
@@ -54,9 +49,9 @@ class Endpoint:
         """Send these all at once, and keep their text."""
 
         async def run() -> None:
-            async with self.session() as session:
+            with self.connections() as connections:
                 sending = [
-                    asyncio.create_task(send(session, *self.request(*request), sample))
+                    asyncio.create_task(connections.send(*self.request(*request), sample))
                     for request, sample in zip(requests, samples, strict=True)
                 ]
                 # The timeout is for silence, not for the whole.
@@ -132,7 +127,7 @@ def one_stream_tok_per_s(endpoint: Endpoint) -> float:
 
 
 def _headers(api_key: str | None) -> dict[str, str]:
-    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key.strip()}"} if api_key else {})
 
 
 def _json_object(text: str) -> dict[str, Any] | None:

@@ -1,10 +1,9 @@
-"""Sends one request and times its stream of server-sent events."""
+"""Reads and times one request's stream of server-sent events."""
 
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-import aiohttp
 import msgspec
 from msgspec import Struct
 
@@ -81,30 +80,11 @@ class Sample:
         return 1000 * (self.last - self.first) / later if later > 0 and self.chunks > 1 else None
 
 
-async def send(session: aiohttp.ClientSession, url: str, body: bytes, sample: Sample) -> None:
-    sample.sent = monotonic()
-    try:
-        async with session.post(url, data=body) as response:
-            if response.status != 200:
-                said = (await response.content.read(2000)).decode(errors="replace")
-                sample.error = f"HTTP {response.status}: {' '.join(said.split()):.300}"
-            else:
-                rest = b""
-                read = response.content.readany
-                while not sample.error and (data := await read()):
-                    rest = take_in(sample, rest + data, monotonic())
-                take_in(sample, rest + b"\n", monotonic())
-    except (aiohttp.ClientError, OSError) as error:
-        sample.error = f"connection failed: {type(error).__name__}"
-    sample.error = sample.error or _shortfall(sample)
-    sample.done = True
-
-
 def take_in(sample: Sample, data: bytes, now: float) -> bytes:
     """Read the whole lines in `data`, and return what is left. This is the client's hot path."""
     lines = data.split(b"\n")
     for line in lines[:-1]:
-        if not line.startswith(b"data:"):
+        if not line or not line.startswith(b"data:"):
             continue
         try:
             event = _decode(line[5:])
@@ -136,6 +116,11 @@ def take_in(sample: Sample, data: bytes, now: float) -> bytes:
         if usage is not None:
             sample.tokens, sample.prompt_tokens = usage.completion_tokens or 0, usage.prompt_tokens
     return lines[-1]
+
+
+def conclude(sample: Sample) -> None:
+    sample.error = sample.error or _shortfall(sample)
+    sample.done = True
 
 
 def _shortfall(sample: Sample) -> str | None:

@@ -30,7 +30,7 @@ def invoke(*arguments):
 def test_help_imports_nothing_heavy():
     code = "import sys, autotune.cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"ray", "optuna", "numpy", "pydantic", "aiohttp"} & set(loaded)
+    assert not {"ray", "optuna", "numpy", "pydantic"} & set(loaded)
 
 
 def test_plan_shows_what_cannot_hold_a_model_and_the_ceiling(tmp_path):

@@ -3,17 +3,19 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+FAILED, BAD_INPUT, NONE_FEASIBLE, REGRESSION, INTERRUPTED = 1, 2, 3, 4, 130
+
 
 class AutotuneError(Exception):
     """The study could not run."""
 
-    exit_code = 1
+    exit_code = FAILED
 
 
 class InputError(AutotuneError):
     """Something the user wrote is wrong."""
 
-    exit_code = 2
+    exit_code = BAD_INPUT
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:

@@ -156,10 +156,12 @@ def test_engines_compete_in_their_own_dialects(lab):
 
 def test_a_backend_fallback_is_labelled_as_what_ran(lab):
     lab.engine("lmdeploy", fault="fallback")
+    lab.gpus([{"throttle": 0x20}])
     arguments = ["--model", lab.model, "--engine", "lmdeploy", "--slo", "tpot_p95=15ms", "--trials", 2]
     result = lab.json("run", *arguments, *SMALL)
     assert [trial["knobs"]["backend"] for trial in result["trials"]] == ["pytorch", "pytorch"]
     assert "--log-level" not in result["winner"]["command"]
+    assert any("throttled (heat)" in note for note in result["notes"])
 
 
 def test_the_users_own_command_is_the_baseline(lab):

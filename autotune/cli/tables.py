@@ -18,13 +18,13 @@ def plan_parts(plan: Plan) -> list[RenderableType]:
         other = entry.activations_gib + entry.graphs_gib + entry.runtime_gib
         memory = [f"{gib:.1f}" for gib in (entry.weights_gib, other, entry.kv_cache_gib)]
         ceilings = entry.max_decode_tok_per_s, entry.max_prefill_tok_per_s, entry.max_interconnect_tok_per_s
-        speeds = list(map(figure, ceilings)) if entry.fits else ["", "", ""]
+        speeds = list(map(figure, (*ceilings, entry.expected_tok_per_s))) if entry.fits else []
         size = f"{entry.replicas}x{entry.gpus_per_replica}"
         return [number, "yes" if entry.fits else "NO", size, *memory, f"{entry.kv_cache_tokens:,}", *speeds]
 
     card, default = plan.gpu, plan.default
     entries = list(enumerate(plan.candidates, 1))
-    header = ["#", "Fits", "GPUs", "Weights", "Other", "KV", "KV tokens", "Decode", "Prefill", "Link"]
+    header = ["#", "Fits", "GPUs", "Weights", "Other", "KV", "KV tokens", "Decode", "Prefill", "Link", "Total"]
     lines = [
         Text(f"{number}. {label(entry)}" + ("" if entry.reason == "fits" else f": {entry.reason}"))
         for number, entry in entries
@@ -48,8 +48,9 @@ def plan_parts(plan: Plan) -> list[RenderableType]:
         "",
         table(header, (row(*entry) for entry in entries)),
         Text(
-            "\nAll figures are estimates. GPUs is replicas x size, and memory is GiB for each GPU. The last three are "
-            "ceilings in tokens/s: one stream's decoding by memory bandwidth, prefill by compute, and the interconnect."
+            "\nAll figures are estimates. GPUs is replicas x size, and memory is GiB for each GPU. Decode (one stream), "
+            "Prefill and Link are the ceilings in tokens/s that memory bandwidth, compute and the interconnect set. "
+            "Total is the output tokens/s expected of all replicas."
         ),
         *map(Text, plan.notes),
     ]

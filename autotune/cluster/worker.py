@@ -119,7 +119,7 @@ class Worker:
     def stop(self) -> None:
         """May be called while another call runs, which then fails."""
         if self._server:
-            self._server.process.stop()
+            self._server.stop()
 
     def _check_still_serving(self) -> None:
         """An engine may refuse a load that is too high. If it fails single requests too, the launch is broken."""

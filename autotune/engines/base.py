@@ -19,6 +19,8 @@ from autotune.spec.command import Command, flags_to_knobs, knobs_to_argv, parse_
 from autotune.spec.files import read_settings
 from autotune.spec.space import knob_name, knob_value
 
+LOOPBACK = "127.0.0.1"
+
 Json = dict[str, Any]
 # Sends a body to a path of the running server. None means that the server refused it.
 Post = Callable[[str, Json], Json | None]

@@ -122,4 +122,4 @@ def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, lis
         try:
             yield server, server.wait_until_ready()[0], gpus, own.model
         finally:
-            server.process.stop()
+            server.stop()

@@ -1,12 +1,12 @@
 """`autotune export`: which of a study's deployments is meant."""
 
-from autotune.errors import AutotuneError, InputError
+from autotune.errors import NONE_FEASIBLE, AutotuneError, InputError
 from autotune.explain.report.front import load_curve
 from autotune.store.result import Deployment, Result
 
 
 class NothingToExport(AutotuneError):
-    exit_code = 3
+    exit_code = NONE_FEASIBLE
 
 
 def chosen(result: Result, number: int | None, load: float | None) -> Deployment:

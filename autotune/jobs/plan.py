@@ -44,6 +44,8 @@ class Entry(Struct):
     max_decode_tok_per_s: float
     max_prefill_tok_per_s: float
     max_interconnect_tok_per_s: float | None
+    # Of all replicas, near the limits.
+    expected_tok_per_s: float | None
 
 
 class Plan(Struct):
@@ -88,7 +90,8 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         goal = goal.derived_from(
             Probe(1, ttft_ms=Percentiles(unloaded.ttft_ms[0]), tpot_ms=Percentiles(unloaded.tpot_ms[0]))
         )
-    first = Guide(terrain, goal, spec.seed).wishes(insist=True)[:_FIRST_TRIALS]
+    guide = Guide(terrain, goal, spec.seed)
+    first = guide.wishes(insist=True)[:_FIRST_TRIALS]
     ranked = {each.key: each for each in [*first, *layouts]}
 
     notes = [f"For {name} {version}. --engine-version names another release." for name, version in versions.items()]
@@ -112,8 +115,8 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         context=context,
         workload=str(workload),
         limits=format_limits(list(goal.limits or ())),
-        default=_entry(terrain, default),
-        candidates=[_entry(terrain, each) for each in ranked.values()],
+        default=_entry(guide, default),
+        candidates=[_entry(guide, each) for each in ranked.values()],
         first_trials=len(first),
         notes=notes,
     )
@@ -133,8 +136,9 @@ def _version(engine: Engine, request: Request, given: str | None) -> str:
     return given.removeprefix("v") if given and engine is request.engines[0] else engine.version
 
 
-def _entry(terrain: Terrain, candidate: Candidate) -> Entry:
-    space, fit = terrain.spaces[candidate.config.engine], candidate.fit
+def _entry(guide: Guide, candidate: Candidate) -> Entry:
+    counts_tokens = guide.goal.objective in ("goodput", "throughput") and not candidate.ruled_out
+    space, fit = guide.terrain.spaces[candidate.config.engine], candidate.fit
     model, card, memory = space.setting.model, space.setting.card, fit.memory
     tight = "memory is tight, so it may not start" if fit.spare_gib < 0 else "fits"
     return Entry(
@@ -154,4 +158,5 @@ def _entry(terrain: Terrain, candidate: Candidate) -> Entry:
         max_decode_tok_per_s=roofline.max_decode_tok_per_s(model, card, fit.shape),
         max_prefill_tok_per_s=roofline.max_prefill_tok_per_s(model, card, fit.shape),
         max_interconnect_tok_per_s=roofline.max_link_tok_per_s(model, card, fit.shape),
+        expected_tok_per_s=guide.promise([candidate])[0] if counts_tokens else None,
     )

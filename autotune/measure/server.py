@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
@@ -15,6 +15,7 @@ from typing import IO
 from msgspec.structs import replace
 
 from autotune.engines import ENGINES
+from autotune.engines.base import LOOPBACK
 from autotune.engines.faults import read_faults
 from autotune.errors import AutotuneError
 from autotune.measure.client import allow_many_files
@@ -25,7 +26,6 @@ from autotune.records import Finding, Installed, Knobs, Startup
 from autotune.secrets import redact
 from autotune.sizing.hardware import Gpu, read_gpus
 
-LOOPBACK = "127.0.0.1"
 _MEMORY_WAIT_S = 60
 _MEMORY_SLACK_GIB = 0.5
 _BUSY_CORES = 0.2
@@ -58,15 +58,21 @@ def launch_environment(order: Order) -> dict[str, str]:
     return environment | {"PYTHONUNBUFFERED": "1"}
 
 
-def free_port() -> int:
-    """One from below the range that the kernel hands out, where no outgoing connection can take it meanwhile."""
+def claim_port(claim: socket.socket) -> int:
+    """A free port from below the range that the kernel hands out, so that no outgoing connection can take it.
+
+    An engine may bind it only minutes later. Until `claim` is closed, its name keeps other launches off the port.
+    """
     while True:
-        with socket.socket() as trial:
-            try:
-                trial.bind((LOOPBACK, port := random.SystemRandom().randrange(20000, 32000)))
-            except OSError:
-                continue
+        with socket.socket() as trial, suppress(OSError):
+            trial.bind((LOOPBACK, port := random.SystemRandom().randrange(20000, 32000)))
+            claim.bind(f"\0autotune-port-{port}")
             return port
+
+
+def free_port() -> int:
+    with socket.socket(socket.AF_UNIX) as claim:
+        return claim_port(claim)
 
 
 def wait_for_memory(gpus: tuple[Gpu, ...], timeout_s: float = _MEMORY_WAIT_S) -> None:
@@ -86,7 +92,8 @@ def wait_for_memory(gpus: tuple[Gpu, ...], timeout_s: float = _MEMORY_WAIT_S) ->
 class Server:
     def __init__(self, order: Order, log: IO[bytes]) -> None:
         self._order, self._engine, self._log = order, ENGINES[order.engine], log
-        self._url = f"http://{LOOPBACK}:{(port := free_port())}"
+        self._claim = socket.socket(socket.AF_UNIX)
+        self._url = f"http://{LOOPBACK}:{(port := claim_port(self._claim))}"
         self._began = monotonic()
         self._sent_bytes = 0
         self.command = self._engine.argv(order.installed.executable, order.model, order.flags, LOOPBACK, port)
@@ -124,6 +131,10 @@ class Server:
         startup = replace(startup, seconds=monotonic() - self._began, context=min(contexts, default=None))
         self.process.members()
         return Endpoint(self._url, str(served["id"]), self._engine.name, startup.context, api_key), startup
+
+    def stop(self) -> None:
+        self.process.stop()
+        self._claim.close()
 
     def fault(self) -> Finding | None:
         """The root cause in its log, if that names one."""

@@ -87,9 +87,7 @@ def survey(environment: Mapping[str, str] = os.environ) -> Machine:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves visible, and the host around them."""
     host: dict[str, Any] = {
         "host": platform.node(),
-        "cores": tuple(
-            sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-        ),
+        "cores": tuple(sorted(os.sched_getaffinity(0))),
         "ram_gib": psutil.virtual_memory().total / GIB,
         "shm_free_gib": shutil.disk_usage("/dev/shm").free / GIB if Path("/dev/shm").is_dir() else 0.0,
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],

@@ -9,11 +9,10 @@ from typing import Any
 import msgspec
 
 from autotune.engines import ENGINES
+from autotune.engines.base import LOOPBACK
 from autotune.errors import InputError, suggest
 from autotune.records import Gain, Knobs, Manifest, Outcome, Probe, Trial, Verdict
 from autotune.store.folder import Folder
-
-LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)

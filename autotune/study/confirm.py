@@ -37,6 +37,9 @@ def finalists(study: Study) -> list[Trial]:
     ranked = [
         trial for trial in study.journal.result().ranked if (trial.score or 0) > to_beat and trial is not baseline
     ]
+    with study.lock:  # The search's pick allows for noise, where the top score may be a lucky one.
+        pick = study.guide.pick() if ranked else None
+    ranked.sort(key=lambda trial: pick is None or trial.config != pick[0])
     lossless = [trial for trial in ranked if not trial.lossy][:1]
     close = [trial for trial in ranked[1:2] if (trial.score or 0) > _CLOSE * (ranked[0].score or 0)]
     chosen = list({trial.number: trial for trial in ranked[:1] + lossless + close}.values())

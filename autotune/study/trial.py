@@ -90,7 +90,12 @@ def score(study: Study, trial: Trial) -> None:
     beaten = (trial.score or 0) < 0.95 * leading and trial.number != study.manifest.baseline
     trial.state = "dropped" if beaten else "complete"
     if shown := trial.best or min(trial.probes, key=lambda probe: probe.load, default=None):
-        trial.bottleneck = bottleneck(shown, candidate, study.terrain, held_by_limits=len(trial.probes) > 1)
+        trial.bottleneck = bottleneck(
+            shown,
+            candidate,
+            study.terrain,
+            held_by_limits=any(p.load > shown.load or not goal.meets(p) for p in trial.probes),
+        )
 
 
 def check_label(study: Study, trial: Trial, startup: Startup) -> None:

@@ -35,7 +35,7 @@ def serving(lab, engine="vllm", flags=None, **script):
         try:
             yield Prober(server.wait_until_ready()[0], WORKLOAD, max_processes=1)
         finally:
-            server.process.stop()
+            server.stop()
 
 
 @pytest.mark.parametrize(("engine", "running_usage"), [("vllm", True), ("vllm", False), ("lmdeploy", False)])

@@ -63,7 +63,7 @@ def test_lmdeploys_real_http_layer_serves_our_requests(tmp_path):
             probe = Prober(endpoint, WORKLOAD).probe(Plan(2, requests=6))
             scored = engine.log_likelihood(endpoint.post, endpoint.model, [5, 6, 7, 8, 9], 2)
         finally:
-            server.process.stop()
+            server.stop()
             print(server.new_log(whole=True)[-4000:])
     assert (probe.errors, probe.requests_ok, probe.output_tokens) == ({}, 6, 72)
     assert probe.telemetry.prompt_tokens is not None

@@ -3,9 +3,11 @@
 import json
 import shutil
 from pathlib import Path
+from wsgiref.util import setup_testing_defaults
 
 import msgspec
 import optuna
+import optuna_dashboard
 import pytest
 
 import autotune
@@ -42,6 +44,15 @@ def test_format_1_opens_whole(folder):
     assert len(optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/optuna.db").trials) == len(
         result.trials
     )
+
+
+def test_optuna_dashboard_opens_it(folder):
+    request = {"PATH_INFO": "/api/studies/1"}
+    setup_testing_defaults(request)
+    dashboard = optuna_dashboard.wsgi(f"sqlite:///{folder}/optuna.db")
+    shown = json.loads(b"".join(dashboard(request, lambda *_: None)))
+    assert [trial["state"] for trial in shown["trials"]] == ["Complete"] * 3
+    assert shown["best_trials"][0]["number"] == autotune.load(folder).winner.trial
 
 
 def test_format_1_opens_for_writing_with_its_settings_unchanged(folder):

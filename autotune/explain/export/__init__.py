@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from autotune.engines.base import LOOPBACK
 from autotune.errors import InputError, suggest
 from autotune.explain.export.containers import compose, docker
 from autotune.explain.export.kubernetes import kubernetes
@@ -9,7 +10,7 @@ from autotune.explain.export.recipe import Recipe
 from autotune.explain.export.settings import engine_yaml, plain_json
 from autotune.explain.export.shell import shell
 from autotune.explain.export.systemd import systemd
-from autotune.store.result import LOOPBACK, Deployment, Result
+from autotune.store.result import Deployment, Result
 
 _WRITERS: dict[str, tuple[Callable[[Recipe], str], str]] = {
     "shell": (shell, "serve.sh"),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from autotune.engines.base import LOOPBACK
 from autotune.explain.export import balancer
 from autotune.explain.export.quoting import (
     comments,
@@ -13,7 +14,6 @@ from autotune.explain.export.quoting import (
     to_yaml,
 )
 from autotune.explain.export.recipe import MODEL_MOUNT, SHARED_MEMORY_GIB, Recipe, Replica
-from autotune.store.result import LOOPBACK
 
 _MODEL_DIR = "${MODEL_DIR:?set it to the folder of the model}"
 # Downloaded weights and compiled kernels outlive the container.

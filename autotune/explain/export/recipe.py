@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 from autotune.engines import ENGINES
-from autotune.engines.base import Engine
+from autotune.engines.base import LOOPBACK, Engine
 from autotune.errors import InputError
 from autotune.records import Installed, Knobs
 from autotune.search.goal import Goal
 from autotune.spec.command import parse_command
 from autotune.spec.limits import parse_limits
-from autotune.store.result import LOOPBACK, Deployment, Result
+from autotune.store.result import Deployment, Result
 
 MODEL_MOUNT = "/model"
 SHARED_MEMORY_GIB = 16  # A ceiling, not a reservation. A container's default of 64 MiB is too little for NCCL.

@@ -1,0 +1,76 @@
+"""The commands that look at one server."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Exit, Option
+
+from autotune.cli import options as o
+from autotune.errors import FAILED, NONE_FEASIBLE
+
+
+def bench(
+    context_: typer.Context,
+    url: Annotated[str | None, Option(help="A running server. Its API key is read from AUTOTUNE_API_KEY.")] = None,
+    command: Annotated[str | None, Option(help="An engine's command, to launch and measure.")] = None,
+    model: Annotated[str | None, Option(help="The served name. Default: the first in /v1/models.")] = None,
+    requests: Annotated[int | None, Option(help="Send this many, and measure ramp-up and drain too.")] = None,
+    concurrency: o.Concurrency = None,
+    rate: o.Rate = None,
+    arrivals: o.Arrivals = None,
+    workload: o.Workload = None,
+    input_tokens: o.InputTokens = None,
+    output_tokens: o.OutputTokens = None,
+    tokenizer: o.Tokenizer = None,
+    seed: o.Seed = None,
+    probe_time: o.ProbeTime = None,
+    slo: o.Slo = None,
+    stall_timeout: o.StallTimeout = None,
+    json: o.Json = False,
+) -> None:
+    """Measure one server or one command at one load."""
+    from msgspec.structs import asdict
+
+    from autotune.cli.output import print_json, set_up_logging, show
+    from autotune.explain.summary import probe_summary
+    from autotune.jobs.bench import bench
+    from autotune.spec.files import validate
+    from autotune.spec.study import TrafficSpec
+
+    set_up_logging()
+    spec = validate(TrafficSpec, o.given(context_.params, TrafficSpec.model_fields))
+    probe, meets = bench(spec, url, command, model, requests)
+    print_json(asdict(probe) | {"meets_limits": meets}) if json else show(probe_summary(probe, meets))
+    raise Exit(FAILED if not probe.requests_ok else NONE_FEASIBLE if meets is False else 0)
+
+
+def doctor(
+    context_: typer.Context,
+    command: Annotated[str | None, Option(help="A launch command.")] = None,
+    log: Annotated[Path | None, Option(help="An engine's log.")] = None,
+    url: Annotated[str | None, Option(help="A running server.")] = None,
+    observed_tok_per_s: Annotated[float | None, Option(help="The speed that you see.")] = None,
+    target_tok_per_s: Annotated[float | None, Option(help="The speed that you want.")] = None,
+    gpu_use: Annotated[float | None, Option(help="The GPU use that you see, in percent.")] = None,
+    speed_ups: Annotated[list[float] | None, Option("--speed-up", help="One run's result. May be repeated.")] = None,
+    probe_device: Annotated[bool, Option(help="Measure the bandwidth and matrix speed of idle GPUs.")] = True,
+    model: o.Model = None,
+    revision: o.Revision = None,
+    gpus: o.Gpus = None,
+    gpu_type: o.GpuType = None,
+    engine: o.Engine = None,
+    engine_version: o.EngineVersion = None,
+    pins: Annotated[list[str] | None, Option("--set", help="An engine flag, as KNOB=VALUE. May be repeated.")] = None,
+    input_tokens: o.InputTokens = None,
+    output_tokens: o.OutputTokens = None,
+    concurrency: o.Concurrency = None,
+    json: o.Json = False,
+) -> None:
+    """Explain why an engine is slow or does not start."""
+    from autotune.cli.output import print_json
+    from autotune.explain.diagnosis import describe
+    from autotune.jobs.doctor import doctor
+
+    diagnosis = doctor(**o.given(context_.params | {"log": log}, context_.params.keys() - {"json"}))
+    print_json(diagnosis) if json else print(describe(diagnosis))

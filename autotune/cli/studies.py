@@ -1,0 +1,94 @@
+"""The commands that read stored studies."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from autotune.cli import options as o
+from autotune.errors import REGRESSION, InputError
+
+if TYPE_CHECKING:
+    from autotune.store.result import Result
+
+
+def list_studies(dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
+    """List the studies."""
+    from autotune.cli.output import print_json, show
+    from autotune.explain.summary import list_table
+    from autotune.store.result import load, studies
+
+    results = []
+    for folder in studies(dir):
+        try:
+            results.append(load(folder))
+        except InputError as error:
+            print(f"warning: {error}", file=sys.stderr)
+    if json:
+        keys = "study", "model", "verdict", "gain", "gpu_minutes"
+        print_json({"studies": [{key: each[key] for key in keys} for each in (result.to_dict() for result in results)]})
+    else:
+        show(list_table(results) if results else f"There are no studies under {dir}. `autotune run` makes one.")
+
+
+def show(study: o.Study, dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
+    """Show a study's verdict and trials."""
+    from autotune.store.result import load
+
+    print_result(load(study, dir), json)
+
+
+def report(
+    study: o.Study,
+    format: Annotated[str, Option(help="html, markdown or csv.")] = "html",
+    output: o.Output = None,
+    dir: o.Dir = Path("runs"),
+) -> None:
+    """Write a study's report into its folder."""
+    from autotune.cli.output import write
+    from autotune.explain.report import FORMATS, render
+    from autotune.store.result import load
+
+    result, format = load(study, dir), {"md": "markdown"}.get(format.lower(), format.lower())
+    write(render(result, format), output or result.study / FORMATS[format])
+
+
+def export(
+    study: o.Study,
+    format: Annotated[str, Option(help="shell, json, yaml, docker, compose, k8s or systemd.")] = "shell",
+    trial: Annotated[int | None, Option(help="Export this trial instead of the winner.")] = None,
+    load: Annotated[float | None, Option(help="One of the trial's probed loads, instead of its best.")] = None,
+    host: Annotated[str, Option(help="The address that clients connect to.")] = "127.0.0.1",
+    port: Annotated[int | None, Option(help="Default: the engine's own.", min=1, max=65000)] = None,
+    image: Annotated[str | None, Option(help="Default: the makers' image of the measured version.")] = None,
+    output: o.Output = None,
+    dir: o.Dir = Path("runs"),
+) -> None:
+    """Print the winner, ready to deploy."""
+    from autotune.cli.output import write
+    from autotune.explain.export import export
+    from autotune.jobs.export import chosen
+    from autotune.store import result as results
+
+    result = results.load(study, dir)
+    write(export(result, chosen(result, trial, load), format.lower(), host=host, port=port, image=image), output)
+
+
+def compare(before: o.Study, after: o.Study, dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
+    """Say whether a later study's winner is faster or slower than an earlier one's."""
+    from autotune.cli.output import print_json
+    from autotune.jobs.compare import compare
+    from autotune.store.result import load
+
+    found = compare(load(before, dir), load(after, dir))
+    lines = [f"{found.verdict}: {found.reason}", *(f"Changed: {change}" for change in found.what_changed)]
+    print_json(found) if json else print(*lines, sep="\n")
+    raise Exit(REGRESSION if found.verdict == "regression" else 0)
+
+
+def print_result(result: "Result", json: bool) -> None:
+    from autotune.cli.output import print_json, show
+    from autotune.explain.summary import summarise
+
+    print_json(result.to_dict()) if json else show(*summarise(result))

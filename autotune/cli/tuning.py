@@ -1,0 +1,142 @@
+"""The commands that take a study's settings."""
+
+import sys
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Exit, Option
+
+from autotune.cli import options as o
+from autotune.cli.studies import print_result
+from autotune.errors import FAILED, INTERRUPTED, NONE_FEASIBLE, REGRESSION, InputError
+
+if TYPE_CHECKING:
+    from autotune.spec.study import StudySpec
+
+StudyFile = Annotated[
+    Path | None, Argument(help="A study file. Flags override it.", metavar="[STUDY.yaml]", show_default=False)
+]
+
+
+def run(
+    context_: typer.Context,
+    file: StudyFile = None,
+    model: o.Model = None,
+    revision: o.Revision = None,
+    gpus: o.Gpus = None,
+    gpu_type: o.GpuType = None,
+    engine: o.Engine = None,
+    engine_path: o.EnginePath = None,
+    budget: o.Budget = None,
+    trials: o.Trials = None,
+    baseline: o.Baseline = None,
+    set: o.Set = None,
+    space: o.Space = None,
+    sampler: o.Sampler = None,
+    lossless: o.Lossless = None,
+    objective: o.Objective = None,
+    slo: o.Slo = None,
+    latency: o.Latency = None,
+    context: o.Context = None,
+    quality_tolerance: o.QualityTolerance = None,
+    gpu_price: o.GpuPrice = None,
+    workload: o.Workload = None,
+    input_tokens: o.InputTokens = None,
+    output_tokens: o.OutputTokens = None,
+    arrivals: o.Arrivals = None,
+    concurrency: o.Concurrency = None,
+    rate: o.Rate = None,
+    tokenizer: o.Tokenizer = None,
+    seed: o.Seed = None,
+    probe_time: o.ProbeTime = None,
+    stall_timeout: o.StallTimeout = None,
+    name: o.Name = None,
+    dir: o.StudyDir = None,
+    storage: o.Storage = None,
+    ray_address: o.RayAddress = None,
+    json: o.Json = False,
+) -> None:
+    """Tune an engine, and print the winning command. Run it again to resume."""
+    spec = _spec(file, context_.params)
+    from rich.console import Console
+
+    from autotune.cli.output import set_up_logging
+    from autotune.explain.progress import live_view
+    from autotune.jobs.run import run
+
+    set_up_logging()
+    view = live_view(Console(stderr=True), spec.budget_s) if sys.stderr.isatty() else nullcontext()
+    try:
+        with redirect_stdout(sys.stderr), view as watch:  # Ray prints the news of a lost worker to stdout.
+            result = run(spec, watch)
+    except KeyboardInterrupt:
+        print("Interrupted. Finished trials are kept, and the same command resumes the study.", file=sys.stderr)
+        raise Exit(INTERRUPTED) from None
+    print_result(result, json)
+    raise Exit({"none_feasible": NONE_FEASIBLE, "unfinished": FAILED}.get(result.verdict, 0))
+
+
+def plan(
+    context_: typer.Context,
+    file: StudyFile = None,
+    model: o.Model = None,
+    revision: o.Revision = None,
+    gpus: o.Gpus = None,
+    gpu_type: o.GpuType = None,
+    engine: o.Engine = None,
+    engine_version: o.EngineVersion = None,
+    set: o.Set = None,
+    space: o.Space = None,
+    lossless: o.Lossless = None,
+    objective: o.Objective = None,
+    slo: o.Slo = None,
+    context: o.Context = None,
+    workload: o.Workload = None,
+    input_tokens: o.InputTokens = None,
+    output_tokens: o.OutputTokens = None,
+    tokenizer: o.Tokenizer = None,
+    json: o.Json = False,
+) -> None:
+    """Show what fits, where the memory goes and the speed ceilings. Needs no GPU."""
+    spec = _spec(file, context_.params)
+    from autotune.cli.output import print_json, show
+    from autotune.jobs.plan import plan
+
+    made = plan(spec, engine_version)
+    if json:
+        return print_json(made)
+    from autotune.cli.tables import plan_parts
+
+    return show(*plan_parts(made))
+
+
+def nightly(
+    file: Annotated[Path, Argument(help="The nightly file.", show_default=False)],
+    accept: Annotated[bool, Option("--accept", help="Take tonight's speeds as the champions' new standard.")] = False,
+    json: o.Json = False,
+) -> None:
+    """Tune a list of jobs unattended, each from its history."""
+    from autotune.cli.output import print_json, set_up_logging
+    from autotune.jobs.nightly import nightly
+
+    set_up_logging()
+    with redirect_stdout(sys.stderr):
+        nights = nightly(file, accept)
+    lines = [
+        " ".join([f"{n.job}: {n.status}. {n.detail}", *(f"Changed: {c}." for c in n.what_changed)]) for n in nights
+    ]
+    print_json({"jobs": nights}) if json else print(*lines, sep="\n")
+    codes = {"regression": REGRESSION, "failed": FAILED, "skipped": FAILED, "none_feasible": NONE_FEASIBLE}
+    raise Exit(next((code for status, code in codes.items() if any(night.status == status for night in nights)), 0))
+
+
+def _spec(file: Path | None, flags: dict[str, Any]) -> "StudySpec":
+    from autotune.spec.files import validate
+    from autotune.spec.study import StudySpec
+
+    settings = o.given(flags, StudySpec.model_fields)
+    if file is None and "model" not in settings:
+        raise InputError("Name the model with --model, or give a study file.")
+    return StudySpec.from_file(file, **settings) if file else validate(StudySpec, settings)

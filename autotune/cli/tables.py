@@ -48,9 +48,9 @@ def plan_parts(plan: Plan) -> list[RenderableType]:
         "",
         table(header, (row(*entry) for entry in entries)),
         Text(
-            "\nAll figures are estimates. GPUs is replicas x size, and memory is GiB for each GPU. Decode (one stream), "
-            "Prefill and Link are the ceilings in tokens/s that memory bandwidth, compute and the interconnect set. "
-            "Total is the output tokens/s expected of all replicas."
+            "\nAll figures are estimates. GPUs is replicas x size, and memory is GiB for each GPU. "
+            "Decode (one stream), Prefill and Link are the ceilings in tokens/s that memory bandwidth, compute and "
+            "the interconnect set. Total is the output tokens/s expected of all replicas."
         ),
         *map(Text, plan.notes),
     ]

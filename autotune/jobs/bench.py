@@ -82,7 +82,7 @@ def bench(
             log.info("measuring", url=endpoint.url, model=endpoint.model, workload=str(workload), load=load)
             # A server that fails requests is measured all the same: the failures are the result.
             prober.warm_up(plan.salt, spec.stall_s, tolerant=True)
-            probe = prober.probe(plan)
+            probe = prober.probe(plan, tolerant=True)
             stack.close()
         except LaunchError as error:
             finding = server.why_it_died() if server and not server.process.alive else error.finding

@@ -102,11 +102,13 @@ class _Client:
             now = monotonic()
             if run.advance(now):
                 return
-            waiting = min((sample.intended for sample in run.samples if not sample.done), default=now)
-            heard = max((sample.last for sample in run.samples), default=0)
-            if now - max(waiting, heard) > self._plan.stall_s or not alive():
+            since = now - self._plan.stall_s
+            silent = [sample for sample in run.samples if not sample.done and max(sample.intended, sample.last) < since]
+            if not alive() or (silent and all(sample.last < since + self._plan.stall_s / 2 for sample in run.samples)):
                 run.cut = "stalled"
                 return
+            for sample in silent:
+                sample.error, sample.done = "timed out", True
             # Looking costs more as samples pile up, and must never take time from the streams.
             await asyncio.sleep(max(0.02, 50 * (monotonic() - now)))
 

@@ -65,14 +65,14 @@ class Prober:
             if all(errors) and (not tolerant or "timed out" in errors):
                 raise LaunchError(request_failure(str(errors[0])))
 
-    def probe(self, plan: Plan) -> Probe:
+    def probe(self, plan: Plan, tolerant: bool = False) -> Probe:
         """If the client cannot keep up, the probe is run again from twice as many processes."""
         run, probe = self._once(plan)
         while run.client_busy > CLIENT_BOUND and 2 * self.processes <= min(self.max_processes, plan.users or 2**10):
             self.processes *= 2
             fixed = (run.opened - run.started, run.closed - run.started)
             run, probe = self._once(replace(plan, fixed=fixed, salt=plan.salt + self.processes * _RETRY_SALT))
-        if run.cut == "stalled":
+        if run.cut == "stalled" and not tolerant:
             raise LaunchError(request_failure("timed out"))
         return probe
 

@@ -18,14 +18,16 @@ _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 
 def unusable(engine: Engine, found: Found, machine: Machine, on_cpu: bool) -> str | None:
     """Why this install cannot run on this machine."""
+    if found.build is None:  # A wrapper of some kind, which only a launch can judge.
+        return None
     if on_cpu and not engine.runs_on_cpu:
         return f"{engine.name} needs an NVIDIA GPU, and there is none. Use --engine vllm with a CPU build."
-    if on_cpu and found.build not in (None, "cpu"):
+    if on_cpu and found.build != "cpu":
         return f"This {engine.name} is built for CUDA, and there is no GPU. Install a CPU build."
     if not on_cpu and found.build == "cpu":
         return f"This {engine.name} is built for the CPU. Install the CUDA build, or use the CPU with --gpus 0."
     # A driver runs any build of its own major CUDA release or an older one.
-    if not on_cpu and found.build and machine.cuda and int(found.build.partition(".")[0]) > machine.cuda[0]:
+    if not on_cpu and machine.cuda and int(found.build.partition(".")[0]) > machine.cuda[0]:
         return (
             f"This {engine.name} is built for CUDA {found.build}, and driver {machine.driver} supports "
             f"{machine.cuda[0]}.{machine.cuda[1]}. Update the driver, or install a build for its CUDA."

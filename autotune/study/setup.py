@@ -77,7 +77,7 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
     spaces = [space for space in spaces if space.engine.name not in dropped]
     if not spaces or (request.own and request.engines[0].name in dropped):
         raise AutotuneError(" ".join(dropped.values()))
-    if problem := preflight.missing_weights(source):
+    if spec.set.get("load-format") != "dummy" and (problem := preflight.missing_weights(source)):
         raise AutotuneError(problem)
     preflight.check_disk(spec.dir.expanduser())
     for node in nodes:

@@ -85,6 +85,9 @@ def test_a_study_finishes_when_a_node_is_killed_mid_trial(lab, nodes):
     assert TOKEN not in done.stdout + done.stderr
     assert not [name for name in lab.events()[0]["environment"] if name.startswith("RAY_")]
 
-    # The cluster is still up, and says no to a stranger.
+    # The cluster is still up, and says no to another release and to a stranger.
+    other_release = "import autotune; autotune.__version__ = '9'; from autotune.cli.main import main; main()"
+    lab.command = [sys.executable, "-c", other_release]
+    assert "not 9" in lab.autotune(*arguments, "--name", "other", prefix=on_head, code=1).stderr
     lab.environment["RAY_AUTH_TOKEN"] = "another-token"
     assert "RAY_AUTH_TOKEN" in lab.autotune(*arguments, "--name", "other", prefix=on_head, code=1).stderr

@@ -85,6 +85,12 @@ def test_a_hopeless_probe_ends_part_way_and_a_late_one_times_out(lab):
     assert late.errors["timed out"] > 0
 
 
+def test_one_request_that_hangs_times_out_while_the_others_go_on(lab):
+    with serving(lab, fault="one_hangs") as server:
+        probe = server.probe(Plan(3, fixed=(0, 1), stall_s=1))
+    assert (probe.errors, probe.overloaded) == ({"timed out": 1}, False)
+
+
 def test_open_arrivals_keep_their_rate(lab):
     with serving(lab) as server:
         probe = server.probe(Plan(100, "poisson", fixed=(0.5, 2)))

@@ -143,7 +143,7 @@ class Engine:
         if fault == "die":
             print("RuntimeError: CUDA error: an illegal memory access was encountered", flush=True)
             os._exit(1)
-        if fault == "hang":
+        if fault == "hang" or (fault == "one_hangs" and self.served == 12):
             await asyncio.sleep(3600)
         if fault == "stream_error" or (fault == "some_errors" and self.served % 10 == 0):
             await self.send(writer, {"error": {"message": "the engine core failed"}})

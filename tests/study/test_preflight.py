@@ -24,7 +24,7 @@ MACHINE = Machine("host", (0,), 64, shm_free_gib=32, open_files=65536, driver="5
         ("vllm", "13.0", False, "driver 535.104 supports 12.2"),
         ("vllm", "cpu", False, "built for the CPU"),
         ("vllm", "12.8", True, "there is no GPU"),
-        ("lmdeploy", None, True, "needs an NVIDIA GPU"),
+        ("lmdeploy", "12.8", True, "needs an NVIDIA GPU"),
     ],
 )
 def test_an_engines_build_must_suit_the_machine(engine, build, on_cpu, said):

@@ -23,7 +23,8 @@ from autotune.study.state import Study
 from autotune.study.trial import check_label
 
 _CLOSE = 0.95
-_STEPS_DOWN = 3
+_PROBES = 4
+_LONGEST_STEP = 1.5
 _DRIFT = 1.15
 _SUSPECT_LOSS = 0.95
 Answer = TypeVar("Answer")
@@ -63,7 +64,9 @@ def confirm(study: Study, tick: Callable[[], None]) -> Outcome:
             break
         arms = [*contenders, *([baseline] if baseline else [])]
         owed = [arm for arm in (arms if rounds % 2 else arms[::-1]) if len(_launches(study, arm)) < rounds]
-        if not all(_relaunch(study, arm, tick) for arm in owed):
+        rival_load = max((arm.best.load * arm.replicas for arm in contenders if arm.best), default=0)
+        in_time = study.now + len(owed) * study.relaunch_s <= study.end_s
+        if not (in_time and all(_relaunch(study, arm, rival_load * (arm is baseline), tick) for arm in owed)):
             reason = "The budget ended before any gain was confirmed. Run again with a larger --budget to go on."
             break
         contenders = [arm for arm in contenders if all(launch.score for launch in _launches(study, arm))]
@@ -116,7 +119,7 @@ def _scores(study: Study, arm: Trial) -> list[float]:
     return [launch.score for launch in _launches(study, arm) if launch.score]
 
 
-def _relaunch(study: Study, arm: Trial, tick: Callable[[], None]) -> bool:
+def _relaunch(study: Study, arm: Trial, rival_load: float, tick: Callable[[], None]) -> bool:
     """False if there was no time or no room for it."""
     for _ in range(MAX_ATTEMPTS):
         if study.now + study.relaunch_s > study.end_s or study.placer.room < arm.gpus_per_replica:
@@ -134,7 +137,7 @@ def _relaunch(study: Study, arm: Trial, tick: Callable[[], None]) -> bool:
         log.info("confirming", trial=arm.number, replicas=len(places))
         study.journal.append_log(launch, "", fresh=True)
         try:
-            _measure(study, arm, launch, places, tick)
+            _measure(study, arm, launch, places, rival_load / arm.replicas, tick)
         except Halted:
             launch.failure = OUT_OF_TIME
         except LaunchError as error:
@@ -155,8 +158,9 @@ def _relaunch(study: Study, arm: Trial, tick: Callable[[], None]) -> bool:
     return False
 
 
-def _measure(study: Study, arm: Trial, launch: Trial, places: list[Place], tick: Callable[[], None]) -> None:
-    """At the load that the search found; if the limits break there now, at the next lower load that keeps them."""
+def _measure(
+    study: Study, arm: Trial, launch: Trial, places: list[Place], reach: float, tick: Callable[[], None]
+) -> None:
     goal = study.guide.goal
     with ThreadPoolExecutor(len(places)) as threads, ExitStack() as stack:
         replicas = [stack.enter_context(replica_on(study, launch, place)) for place in places]
@@ -172,15 +176,29 @@ def _measure(study: Study, arm: Trial, launch: Trial, places: list[Place], tick:
 
         launch.startup = max(together(Replica.start), key=lambda startup: startup.seconds)
         check_label(study, launch, launch.startup)
-        load = arm.best.load if arm.best else 0
-        while load and len(launch.probes) <= _STEPS_DOWN:
-            probe = _merged(goal, together(partial(Replica.probe, load=load)))
-            launch.probes = [*launch.probes, probe]
-            if goal.meets(probe):
-                launch.best, launch.score = probe, goal.score(probe, launch.replicas)
-                return
-            lower = load * min(max(1 / goal.excess(probe), 0.6), 0.95)
-            load = 0 if goal.load else lower if goal.open_loop else math.floor(lower)
+        load = arm.best.load if arm.best else None
+        while load and len(launch.probes) < _PROBES:
+            launch.probes = [*launch.probes, _merged(goal, together(partial(Replica.probe, load=load)))]
+            load = next_load(goal, launch.probes, reach)
+        launch.best = goal.best(launch.probes, launch.replicas)
+        launch.score = goal.score(launch.best, launch.replicas) if launch.best else None
+
+
+def next_load(goal: Goal, probes: list[Probe], reach: float) -> float | None:
+    """Down while the limits break. Up, while they leave room, as far as `reach`.
+
+    The baseline reaches for its rival's load. Otherwise, if noise in the search had left it at too low a load, an
+    equal rival would beat it in every relaunch.
+    """
+    load, excess = probes[-1].load, goal.excess(probes[-1])
+    if goal.load or len({goal.meets(probe) for probe in probes}) > 1:
+        return None
+    if excess > 1:
+        lower = load * min(max(1 / excess, 0.6), 0.95)
+        return lower if goal.open_loop else math.floor(lower)
+    higher = min(reach, load * min(1 / max(excess, 0.01), _LONGEST_STEP))
+    higher = higher if goal.open_loop else math.floor(higher + 0.5)
+    return higher if higher > LEAST_GAIN * load else None
 
 
 def _merged(goal: Goal, probes: list[Probe]) -> Probe:

@@ -165,7 +165,7 @@ def test_the_quality_gate_passes_another_dtype_and_rejects_damaged_weights(lab):
 @pytest.mark.verify
 def test_two_nights(lab):
     job = SHORT | {"name": "small", "trials": 2, "lossless": True}
-    (lab.path / "nightly.yaml").write_text(json.dumps({"budget": "12m", "jobs": [job]}))
+    (lab.path / "nightly.yaml").write_text(json.dumps({"budget": "10m", "jobs": [job]}))
     statuses = []
     for _ in range(2):
         process = lab.start("nightly", "nightly.yaml", "--json")

@@ -2,7 +2,7 @@
 name: demo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 gpus: 0
-budget: 16m
+budget: 17m
 trials: 4
 input_tokens: 64
 output_tokens: 24

@@ -62,6 +62,8 @@ def summarise(result: Result) -> list[RenderableType]:
     for deployments in filter(None, (facts.contenders, facts.engines)):
         rows = facts.side_by_side(deployments).items()
         parts += ["", table(["", *deployments], ([name, *cells] for name, cells in rows))]
+    if result.verdict == "no_clear_gain":
+        parts.append(Text("\nThe winner is the baseline."))
     if changes := result.changes:
         moves = (f"{name}: {setting(old)} -> {setting(new)}" for name, (old, new) in changes.items())
         parts.append(Text("\nChanged: " + ", ".join(moves)))

@@ -21,7 +21,7 @@ from autotune.study.setup import nearby
 from autotune.study.state import Study
 
 _LEAST_CANDIDATES = 2
-_PROBES_PER_TRIAL = 3
+_LEAST_PROBES, _PROBES_PER_TRIAL = 2, 3
 log = structlog.get_logger()
 
 
@@ -70,15 +70,22 @@ def run_trial(study: Study, trial: Trial, place: Place) -> None:
         with study.lock:
             if study.guide.goal.limits is None:
                 _derive_limits(study, recorded)
-
-            def has_time() -> bool:
-                found = study.guide.goal.best(trial.probes, trial.replicas) and len(trial.probes) > calibrating
-                return study.now + study.probe_s < (study.search_end_s if found else study.end_s) or not trial.probes
-
-            search_load(study.guide, trial.config, recorded, trial.number == study.manifest.baseline, has_time)
+            thorough = trial.number == study.manifest.baseline
+            search_load(study.guide, trial.config, recorded, thorough, lambda: _has_time(study, trial))
     broken = [probe for probe in trial.probes if probe.requests_failed and "timed out" not in probe.errors]
     if broken and len(broken) == len(trial.probes) and not study.guide.goal.best(broken, trial.replicas):
         raise LaunchError(request_failure(next(iter(broken[-1].errors))))
+
+
+def _has_time(study: Study, trial: Trial) -> bool:
+    """Whether another probe fits. A trial that has found a good load leaves time for those still asked for."""
+    after_s = study.now + study.probe_s
+    if len(trial.probes) < _LEAST_PROBES or not study.guide.goal.best(trial.probes, trial.replicas):
+        return not trial.probes or after_s < study.end_s
+    to_come = max((study.spec.trials or 0) - len(study.journal.trials), 0)
+    owed_s = to_come * (study.start_s + _PROBES_PER_TRIAL * study.probe_s) / study.terrain.gpus
+    can_all_run = trial.started_s + study.start_s + owed_s < study.search_end_s
+    return after_s + owed_s * can_all_run < study.search_end_s
 
 
 def score(study: Study, trial: Trial) -> None:

@@ -96,7 +96,7 @@ def test_the_demo_and_its_report(lab):
     result = autotune.load(lab.path / "runs/demo")
     assert len(result.trials) >= 4
     assert result.verdict in ("better", "no_clear_gain")
-    assert result.manifest.spent_s <= 16 * 60
+    assert result.manifest.spent_s <= 17 * 60
     check_report(result.study / "report.html")
 
 

@@ -67,6 +67,9 @@ class Facts:
         named = {"Baseline": result.baseline, title: result.winner, "Best lossless": result.best_lossless}
         if result.winner and result.winner.trial == result.manifest.baseline:
             del named[title]
+            rivals = [trial for trial in result.ranked if trial.number != result.winner.trial]
+            rivals.sort(key=lambda trial: not result.relaunches(trial))
+            named["Best challenger"] = result.deployment(rivals[0]) if rivals else None
         return {name: deployment for name, deployment in named.items() if deployment}
 
     @cached_property

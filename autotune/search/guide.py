@@ -27,6 +27,7 @@ _COMPILED_FACTOR = 1.1  # and the one that hits the compile cache.
 _CPU_STEP = 4  # The most that a load may exceed those probed so far. On a CPU, too high a load takes minutes.
 _RETREAT = 3  # With nothing better to go on, the load falls at least this many times.
 _FRESH = 0.1  # Up to this staleness, an earlier study's trial need not be repeated to explore.
+_DECISIVE = 0.5  # A knob of this spread changes what all the others are worth, so it is tried first.
 _LIKELY_TO_START = 0.2
 _SCAN = 4096
 
@@ -88,7 +89,8 @@ class Guide:
         pool = Pool(self.terrain, lambda candidates: evidence.hopes(candidates, sigmas=1), leaders, self._rng)
         self._rivals = pool.short_list(wanted)
         worthwhile, others = self._rank(self._rivals)
-        wishes = list({each.key: each for each in [*worthwhile, *filter(wanted, self._unexplored())]}.values())
+        in_order = filter(wanted, [*self._unexplored(_DECISIVE), *worthwhile, *self._unexplored()])
+        wishes = list({each.key: each for each in in_order}.values())
         # The roofline alone is no reason to give up.
         if insist or not any(launch.probes or launch.running for launch in self._launches.values()):
             wishes += [each for each in others if each not in wishes]
@@ -193,12 +195,12 @@ class Guide:
             return float(loads.min()) if loads.min() < lowest else None
         return float(loads[likely[(estimate.mean[0] + np.log(evidence.handicap(points)))[likely].argmax()]])
 
-    def _unexplored(self) -> Iterator[Candidate]:
+    def _unexplored(self, least_spread: float = 0) -> Iterator[Candidate]:
         """The best so far with each value that is owed a launch and has had none."""
         fair = [*self._launches.values(), *(each for each in self._recalled if each.staleness <= _FRESH)]
         fair = [each for each in fair if each.running or any(probe.requests_ok for probe in each.probes)]
         leaders = [each for each in self._evidence().leaders if each.staleness <= _FRESH]
-        for dimension in self.terrain.dimensions[1:]:
+        for dimension in (each for each in self.terrain.dimensions[1:] if each.spread >= least_spread):
             mine = [each.config for each in [*leaders, *fair] if each.config.engine == dimension.engine]
             had = [config.knobs.get(dimension.knob) for config in mine]
             needs = self.terrain.spaces[dimension.engine].knobs[dimension.knob].only_with

@@ -209,7 +209,7 @@ def _role(space: Space, knob: str) -> str:
 def _owed(space: Space, knob: str) -> list[Value]:
     """One value of a user's own knob may double the speed, and narrower numbers may fall back to a slow kernel."""
     role, values = _role(space, knob), space.knobs[knob].values
-    if knob in space.added and not role:
+    if (knob in space.added and not role) or (knob == "dtype" and space.setting.card.is_cpu):
         between = sorted(value for value in values if isinstance(value, int | float))[1:-1]
         return [value for value in values if value not in between]
     return [value for value in values if value == space.start[knob] and role in ("kv_dtype", "quantization")]

@@ -95,7 +95,7 @@ class Engine(ABC):
     compiled_knobs: ClassVar[tuple[str, ...]] = ()
     # Its Prometheus names for the fields of `Telemetry`.
     metrics: ClassVar[dict[str, tuple[str, ...]]]
-    # Log lines of its own for the causes in faults.py, as patterns.
+    # Log lines of its own for the causes in fault_kinds.py, as patterns.
     faults: ClassVar[dict[str, str]] = {}
 
     @abstractmethod

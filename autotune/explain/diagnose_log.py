@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from autotune.engines.base import Engine, Setting
-from autotune.engines.faults import evidence
+from autotune.engines.log_lines import evidence
 from autotune.records import Finding, Knobs, Telemetry
 from autotune.sizing.cards import guessed_card
 from autotune.sizing.model import read_model

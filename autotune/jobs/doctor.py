@@ -2,60 +2,40 @@
 
 import math
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
 
-from autotune.engines import DEFAULT_ENGINE, ENGINES, engine_named, engine_of
-from autotune.engines.base import Engine, Setting
-from autotune.engines.faults import guess_engine, read_faults
+from autotune.engines import ENGINES, engine_named
+from autotune.engines.base import Setting
+from autotune.engines.faults import read_faults
 from autotune.engines.help import complaint
 from autotune.engines.locate import Found, find, find_executable, python_of
 from autotune.errors import AutotuneError, InputError
 from autotune.explain import diagnose_host as host
 from autotune.explain.diagnose_case import Case
 from autotune.explain.diagnose_launch import flag_findings, memory_table, start_findings
-from autotune.explain.diagnose_log import load_findings, log_findings, read_launch
+from autotune.explain.diagnose_log import load_findings, log_findings
 from autotune.explain.diagnose_speed import observed_findings, repeat_findings, target_findings
+from autotune.explain.diagnose_subject import SOME_GPU, Subject, study_for, title, understand
 from autotune.explain.diagnosis import Diagnosis, worst_first
 from autotune.measure.device import measure_device
 from autotune.measure.endpoint import discover, one_stream_tok_per_s
 from autotune.measure.telemetry import scrape
-from autotune.records import Finding, Knobs, Telemetry
+from autotune.records import Finding, Telemetry
 from autotune.secrets import redact
 from autotune.sizing import hub
-from autotune.sizing.cards import Card, card_of_type, cpu_card, guessed_card
+from autotune.sizing.cards import Card, card_of_type, cpu_card
 from autotune.sizing.hardware import Machine, read_gpus, survey
 from autotune.sizing.model import Model, read_model
-from autotune.spec.command import knobs_to_argv, parse_command
 from autotune.spec.files import open_text
 from autotune.spec.space import parse_pins
 
-# With no GPU at hand and none named, a command is taken to be meant for some recent one. Nothing is sized on it.
-_SOME_GPU = guessed_card("an unnamed GPU", 80, 9.0)
 _SOME_CPU = cpu_card(64, 1)
-
-
-@dataclass
-class _Subject:
-    """The deployment in question. What the user says wins over the command, and that over the server and the log."""
-
-    engine: Engine
-    model: str | None = None
-    revision: str | None = None
-    version: str | None = None
-    knobs: Knobs = field(default_factory=dict)
-    # The model as the command names it, which --model may replace by a folder with its config.
-    served: str | None = None
-    executable: str | None = None
-    environment: dict[str, str] = field(default_factory=dict)
-    driver: str | None = None
-    on_cpu: bool = False
 
 
 def doctor(
@@ -86,7 +66,7 @@ def doctor(
     text = _read_log(log) if log else ""
     asked = engine_named(engine.strip().lower()) if engine else None
     pinned = parse_pins(list(pins))
-    subject = _understand(command, text, asked, pinned)
+    subject = understand(command, text, asked, pinned)
     subject.model, subject.revision = model or subject.model, revision or subject.revision
 
     told = [*read_faults(text, [subject.engine] if asked or command else ENGINES.values())]
@@ -148,13 +128,13 @@ def doctor(
     settle = name and not beyond_tuning and (target_tok_per_s or any(map(_needs_study, findings)))
     return Diagnosis(
         findings,
-        redact(_title(subject, case, machine)),
+        redact(title(subject, case, machine)),
         observed_tok_per_s,
         case.expected_tok_per_s if sized and not case.fit.ruled_out else None,
         ceiling,
         observed_tok_per_s / ceiling if observed_tok_per_s and ceiling else None,
         memory_table(case) if sized else {},
-        _study(subject, case, load, bool(target_tok_per_s), bool(speed_ups)) if settle else None,
+        study_for(subject, case, load, bool(target_tok_per_s), bool(speed_ups)) if settle else None,
     )
 
 
@@ -176,37 +156,13 @@ def _read_log(path: Path) -> str:
     return text
 
 
-def _understand(command: str | None, log: str, asked: Engine | None, pinned: Knobs) -> _Subject:
-    typed = parse_command(command) if command is not None else None
-    engine = engine_of(typed) if typed else asked or guess_engine(log, ENGINES.values()) or ENGINES[DEFAULT_ENGINE]
-    if asked and asked is not engine:
-        raise InputError(f"The command starts {engine.name}, but --engine is {asked.name}. Leave --engine out.")
-    launch = read_launch(log, engine)
-    subject = _Subject(engine, launch.model, None, launch.version, driver=launch.driver, on_cpu=launch.on_cpu)
-    with suppress(InputError):  # The values in a log may be the very ones that the engine refused.
-        setting = Setting(read_model({}), _SOME_GPU, engine.version)
-        engine.memory(launch.knobs, setting)
-        subject.knobs = launch.knobs
-    if typed:
-        invocation = engine.understand(typed)
-        subject.model, subject.revision = invocation.model or launch.model, invocation.revision
-        subject.knobs, subject.executable = invocation.knobs, invocation.executable
-        subject.environment = typed.environment
-    subject.served = subject.model
-    for name, value in pinned.items():
-        owner, _, knob = name.rpartition(":")
-        if not owner or engine_named(owner) is engine:
-            subject.knobs[engine.aliases.get(knob, knob)] = value
-    return subject
-
-
 def _is_local(url: str) -> bool:
     with suppress(ValueError):
         return urlsplit(url if "//" in url else f"//{url}").hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
     return False
 
 
-def _survey(subject: _Subject, findings: list[Finding]) -> Machine | None:
+def _survey(subject: Subject, findings: list[Finding]) -> Machine | None:
     try:
         return survey({**os.environ, **subject.environment})
     except AutotuneError as error:
@@ -216,7 +172,7 @@ def _survey(subject: _Subject, findings: list[Finding]) -> Machine | None:
 
 
 def _visit(
-    url: str, subject: _Subject, findings: list[Finding], observed: float | None, concurrency: int | None
+    url: str, subject: Subject, findings: list[Finding], observed: float | None, concurrency: int | None
 ) -> tuple[float | None, int | None]:
     """Reads a server's metrics and times one stream. Gives that speed, and the load at which it was seen."""
     try:
@@ -241,10 +197,10 @@ def _visit(
 def _card(machine: Machine | None, on_cpu: bool) -> Card:
     if on_cpu:
         return machine.card(None) if machine else _SOME_CPU
-    return machine.card(machine.gpus[0]) if machine and machine.gpus else _SOME_GPU
+    return machine.card(machine.gpus[0]) if machine and machine.gpus else SOME_GPU
 
 
-def _describe(subject: _Subject, findings: list[Finding], forgiving: bool) -> Model | None:
+def _describe(subject: Subject, findings: list[Finding], forgiving: bool) -> Model | None:
     try:
         return hub.describe(hub.locate(subject.model, subject.revision)) if subject.model else None
     except AutotuneError as error:
@@ -263,7 +219,7 @@ def _assume_split(case: Case, all_gpus: bool) -> Case:
     return replace(case, assumed={case.engine.roles["tp"]: sizes[-1] if all_gpus else sizes[0]})
 
 
-def _refused_flags(subject: _Subject, installed: Found | None) -> Iterator[Finding]:
+def _refused_flags(subject: Subject, installed: Found | None) -> Iterator[Finding]:
     for name, value in subject.knobs.items():
         if installed and (problem := complaint(installed.flags, name, value)):
             seen, _, remedy = problem.partition(". ")
@@ -271,7 +227,7 @@ def _refused_flags(subject: _Subject, installed: Found | None) -> Iterator[Findi
 
 
 def _examine(
-    machine: Machine, subject: _Subject, installed: Found | None, probe_device: bool, serving: bool
+    machine: Machine, subject: Subject, installed: Found | None, probe_device: bool, serving: bool
 ) -> Iterator[Finding]:
     readings = read_gpus([gpu.index for gpu in machine.gpus])
     yield from host.machine_findings(machine, readings, installed.build if installed else None, serving)
@@ -299,31 +255,3 @@ def _needs_study(finding: Finding) -> bool:
     return finding.cause in ("noise", "eager_mode", "far_below_ceiling") or (
         finding.basis == "suspected" and finding.severity == "warning"
     )
-
-
-def _title(subject: _Subject, case: Case, machine: Machine | None) -> str:
-    card = case.setting.card
-    if not subject.model:
-        if machine is None:
-            return ""
-        gpus = f"{len(machine.gpus)} x {machine.gpus[0].name}, driver {machine.driver}" if machine.gpus else "no GPU"
-        return f"This machine: {gpus}, {len(machine.cores)} cores, {machine.ram_gib:.0f} GiB of RAM"
-    device = "the CPU" if card.is_cpu else card.name if card is _SOME_GPU else f"{case.shape.gpus} x {card.name}"
-    engine = " ".join(filter(None, (subject.engine.name, subject.version)))
-    return f"{subject.served or subject.model} with {engine} on {device}"
-
-
-def _study(subject: _Subject, case: Case, load: dict[str, int | None], for_target: bool, for_repeats: bool) -> str:
-    engine, model = subject.engine, subject.served or subject.model or ""
-    flags: Knobs = {"model": model, "revision": subject.revision, "gpus": case.gpus}
-    flags |= {"engine": None if engine.name == DEFAULT_ENGINE else engine.name} | load
-    if for_repeats and case.names("prefix_cache") and not load["input-tokens"]:
-        flags["workload"] = "rag"  # A prefix cache can help only prompts that share a beginning.
-    if for_target or load["concurrency"]:
-        flags |= {"concurrency": load["concurrency"] or 1, "objective": "latency"}
-    if subject.knobs and not case.fit.ruled_out:
-        named = [f"--{engine.model_flag}", model] if engine.model_flag else [model]
-        words = [subject.executable or engine.name, *engine.subcommand, *named, *knobs_to_argv(subject.knobs)]
-        assignments = [f"{name}={shlex.quote(value)}" for name, value in subject.environment.items()]
-        flags["baseline"] = " ".join([*assignments, shlex.join(words)])
-    return redact(shlex.join(["autotune", "run", *knobs_to_argv(flags)]))

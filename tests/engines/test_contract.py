@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from autotune.engines import ENGINES, engine_of
-from autotune.engines.faults import _KINDS
+from autotune.engines.fault_kinds import KINDS
 from autotune.engines.fit import assess
 from autotune.engines.locate import find
 from autotune.engines.space import Wishes, build_space, built_in
@@ -32,7 +32,7 @@ def test_its_names_agree_with_each_other(engine):
     ).keys()
     assert engine.context_flag not in built_in(engine)
     assert engine.metrics.keys() <= set(Telemetry.__struct_fields__)
-    assert engine.faults.keys() <= {kind.cause for kind in _KINDS}
+    assert engine.faults.keys() <= {kind.cause for kind in KINDS}
 
 
 def test_its_commands_read_back_as_their_knobs(engine):

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import shlex
 import socket
 import threading
@@ -9,7 +10,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import msgspec
 import pytest
+from typer.testing import CliRunner
 
+from autotune.cli.main import app
 from autotune.engines.help import Flag
 from autotune.engines.locate import Found
 from autotune.errors import AutotuneError, InputError
@@ -20,6 +23,7 @@ from autotune.measure.device import DeviceSpeed
 from autotune.records import Installed
 from autotune.sizing.hardware import Gpu, Machine, Reading
 from autotune.spec.study import StudySpec
+from tests.standin.lab import ROOT
 
 
 def dense(family, hidden, layers, heads, kv_heads, width, vocabulary, context, **more):
@@ -359,3 +363,10 @@ def test_a_server_that_does_not_answer_is_a_finding():
 def test_a_crash_is_not_buried_in_advice_on_speed(logged):
     log = logged("INFO non-default args: {'enforce_eager': True}\nCUDA out of memory")
     assert list(found(doctor(log=log))) == ["out_of_memory"]
+
+
+def test_the_worked_examples_in_the_manual_are_what_it_prints():
+    examples = re.findall(r"```console\n\$ (.*?[^\\])\n(.*?)```", (ROOT / "docs/doctor.md").read_text(), re.DOTALL)
+    assert len(examples) == 5
+    for command, shown in examples:
+        assert CliRunner().invoke(app, shlex.split(command.replace("\\\n", ""))[1:]).stdout == shown

@@ -100,10 +100,9 @@ class Cluster:
         if like is None and (wanted or not added):
             have = sum(len(node.gpus) for node in added)
             problem = AutotuneError if every and len(every) >= (gpus or 0) else InputError
-            raise problem(
-                f"The study needs {gpus or 'some'} GPUs of one model, and {have} are free. {' '.join(self.notes)} "
-                "Lower --gpus, free them, or use `autotune plan --gpu-type` to plan without them.".replace("  ", " ")
-            )
+            seen = f"The study needs {gpus} GPUs of one model, and {have} are free." if have else "No GPU is free."
+            remedy = "Lower --gpus, free more" if have else "Free one"
+            raise problem(" ".join([seen, *self.notes, f"{remedy}, or try `autotune plan --gpu-type`."]))
         self.nodes |= {node.name: node for node in added}
         return added
 

@@ -10,19 +10,23 @@ TOOLS := chromium docker-compose ip nginx pg_createcluster strace systemd-analyz
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: demo test check lint verify engines tools requirements
+.PHONY: demo test check lint verify gpu engines tools requirements
 
 demo: .engines/vllm/README
 	$(BIN)/autotune run studies/demo.yaml
 
 test: lint engines tools
-	$(BIN)/pytest -m "not verify"
+	$(BIN)/pytest -m "not verify and not gpu"
 
 check: lint
-	$(BIN)/pytest -m "not slow and not real and not verify"
+	$(BIN)/pytest -m "not slow and not real and not verify and not gpu"
 
 verify: engines tools
 	$(BIN)/pytest -m verify --timeout 2400
+
+# TORCH_PYTHON names a Python whose torch is built for CUDA, such as an engine's.
+gpu: .venv/installed
+	$(BIN)/pytest -m gpu -s
 
 lint: .venv/installed
 	$(BIN)/ruff check .

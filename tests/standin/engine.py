@@ -31,6 +31,8 @@ DEFAULTS = {
     "fault": None,
     "log": "",
     "record_prompts": False,
+    # A command to run as its worker. The start waits for that to print a line.
+    "worker": None,
     "rules": [],
 }
 DIALECTS = {
@@ -225,7 +227,11 @@ def main(name, script_path):
         script |= rule if all(flags.get(flag) == value for flag, value in rule["when"].items()) else {}
     # Like some real workers, the child leaves the process group and ignores SIGTERM.
     stubborn = ["sh", "-c", "trap '' TERM; exec sleep 3600"] if script["fault"] == "stubborn" else ["sleep", "3600"]
-    child = subprocess.Popen(stubborn, start_new_session=True)
+    if script["worker"]:
+        child = subprocess.Popen(script["worker"], stdout=subprocess.PIPE, start_new_session=True)
+        child.stdout.readline()
+    else:
+        child = subprocess.Popen(stubborn, start_new_session=True)
     note("start", engine=name, flags=flags, child=child.pid, nice=os.nice(0), environment=dict(os.environ))
     signal.signal(signal.SIGTERM, lambda *_: (note("stop"), os._exit(0)))
     print(f"INFO starting {name}", script["log"], flush=True)

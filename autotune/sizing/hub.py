@@ -53,14 +53,14 @@ def locate(name: str, revision: str | None = None) -> Source:
         return Source(str(path.absolute()), None, size or None)
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"The model {name} is neither a folder nor a hub id such as Qwen/Qwen3-8B. Check the path.")
-    from huggingface_hub import HfApi, try_to_load_from_cache
+    from huggingface_hub import HfApi
 
     try:
         with _hub_errors(name):
             info = HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_S)
     except AutotuneError:
-        if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
-            return Source(name, Path(cached).parent.name, locate(cached).checkpoint_bytes)
+        if cached := _cached(name, revision):
+            return Source(name, cached.name, locate(str(cached)).checkpoint_bytes)
         raise
     counts = info.safetensors.parameters if info.safetensors else {}
     # The hub counts packed weights as if unpacked, so only floating-point tensors give a size.
@@ -108,9 +108,8 @@ def download(source: Source) -> str:
         with _hub_errors(source.name):
             info = HfApi().model_info(source.name, revision=source.revision, files_metadata=True, timeout=_TIMEOUT_S)
     except AutotuneError:
-        cached = try_to_load_from_cache(source.name, "config.json", revision=source.revision)
-        if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
-            return str(Path(cached).parent)
+        if (cached := _cached(source.name, source.revision)) and _has_weights(cached):
+            return str(cached)
         raise
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     has_shards = any(fnmatch(name, "model*.safetensors") for name in sizes)
@@ -126,6 +125,22 @@ def download(source: Source) -> str:
         )
     with _hub_errors(source.name):
         return str(snapshot_download(source.name, revision=source.revision, ignore_patterns=skipped))
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    """The model's folder in the hub's cache."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+        return Path(config).parent
+    # A download by commit, as ours are, leaves no record of where the main branch stood.
+    configs = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*/config.json")
+    folders = [] if revision else [each.parent for each in configs]
+    return max(folders, key=lambda folder: (_has_weights(folder), folder.stat().st_mtime), default=None)
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
 
 
 @contextmanager
@@ -144,6 +159,6 @@ def _hub_errors(name: str) -> Iterator[None]:
         ) from None
     except Exception as error:  # noqa: BLE001  The hub's HTTP library, and so its errors, change between releases.
         raise AutotuneError(
-            f"Cannot get {name} from the hub: {str(error).strip().partition(chr(10))[0]}. "
+            f"Cannot get {name} from the hub: {str(error).strip().partition(chr(10))[0].rstrip('.')}. "
             "Check the name, the network and HF_TOKEN, or give the model as a folder."
         ) from None

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from huggingface_hub import constants
+
+from autotune.errors import AutotuneError
+from autotune.sizing.hub import download, locate
+
+OLD, NEW, PLANNED = "a" * 40, "b" * 40, "c" * 40
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """The hub is out of reach. Two commits were downloaded, and a later one was only planned for."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "models--org--model"
+    for age, commit in enumerate([OLD, NEW, PLANNED]):
+        (folder := repository / "snapshots" / commit).mkdir(parents=True)
+        for name in ["config.json", "model.safetensors"][: 1 if commit == PLANNED else 2]:
+            (folder / name).write_text("{}")
+        os.utime(folder, (age, age))
+    return repository
+
+
+def test_offline_it_takes_the_newest_download(cache):
+    assert download(locate("org/model")) == str(cache / "snapshots" / NEW)
+
+
+def test_offline_a_named_commit_or_a_recorded_branch_wins(cache):
+    assert locate("org/model", OLD).revision == OLD
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(OLD)
+    assert locate("org/model").revision == OLD
+
+
+@pytest.mark.parametrize(("name", "revision"), [("org/other", None), ("org/model", "v2"), ("org/model", PLANNED)])
+def test_offline_what_is_not_in_the_cache_is_an_error(cache, name, revision):
+    with pytest.raises(AutotuneError, match="Check the name, the network"):
+        download(locate(name, revision))

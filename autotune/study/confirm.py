@@ -65,21 +65,24 @@ def confirm(study: Study, tick: Callable[[], None]) -> Outcome:
         arms = [*contenders, *([baseline] if baseline else [])]
         owed = [arm for arm in (arms if rounds % 2 else arms[::-1]) if len(_launches(study, arm)) < rounds]
         rival_load = max((arm.best.load * arm.replicas for arm in contenders if arm.best), default=0)
-        in_time = study.now + len(owed) * study.relaunch_s <= study.end_s
-        if not (in_time and all(_relaunch(study, arm, rival_load * (arm is baseline), tick) for arm in owed)):
-            reason = "The budget ended before any gain was confirmed. Run again with a larger --budget to go on."
-            break
+        # Once a verdict is possible, even part of a round may settle it. That look takes the place of the round's.
+        worth_it = rounds > MIN_ROUNDS or study.now + len(owed) * study.relaunch_s <= study.end_s
+        whole = worth_it and all(_relaunch(study, arm, rival_load * (arm is baseline), tick) for arm in owed)
         contenders = [arm for arm in contenders if all(launch.score for launch in _launches(study, arm))]
         scores = {arm.number: _scores(study, arm) for arm in contenders}
-        if rounds >= MIN_ROUNDS and scores and not (baseline and _scores(study, baseline)):
+        to_beat = _scores(study, baseline) if baseline else []
+        if whole and rounds >= MIN_ROUNDS and scores and not to_beat:
             winner = max(scores, key=lambda number: statistics.geometric_mean(scores[number]))
             return Outcome("better", f"It met the limits in {rounds} fresh launches, and the baseline did not.", winner)
-        standing = judge(_scores(study, baseline) if baseline else [], scores, len(entered))
+        standing = judge(to_beat, scores, len(entered))
         if standing.winner is not None:
-            reason = f"It beat the baseline over {rounds} fresh launches of each."
+            reason = f"Its {len(scores[standing.winner])} fresh launches beat the baseline's {len(to_beat)}."
             return Outcome("better", reason, standing.winner, standing.gains[standing.winner])
         contenders = [arm for arm in contenders if arm.number in standing.contenders]
         gain = max(standing.gains.values(), key=lambda each: each.ratio, default=gain)
+        if not whole:
+            reason = "The budget ended before any gain was confirmed. Run again with a larger --budget to go on."
+            break
         reason = "In fresh launches no finalist was clearly ahead of the baseline." if entered else reason
     if baseline:
         return Outcome("no_clear_gain", reason, baseline.number, gain)

@@ -29,6 +29,10 @@ from tests.real.engines import HOME, MODEL, SMALL_VLLM, real_lab
 from tests.standin.lab import ROOT, until
 
 SHORT = {"model": MODEL, "input_tokens": 32, "output_tokens": 8, "probe_time": "3s", "set": SMALL_VLLM}
+PEER_FLAGS = (
+    "--dataset-name random --random-input-len 300 --random-output-len 32 --ignore-eos --temperature 0 "
+    "--num-prompts 12 --max-concurrency 4 --save-result --result-filename peer.json"
+)
 
 
 @pytest.fixture
@@ -104,38 +108,26 @@ def test_the_demo_and_its_report(lab):
 def test_our_client_agrees_with_vllm_bench_serve_and_no_probe_hits_anothers_prefix(lab):
     spec = TrafficSpec(input_tokens=300, output_tokens=32)
     with worker_on(lab, MODEL, spec, dtype="float32") as (worker, url, _, _):
-        peer = [HOME / "vllm/bin/vllm", "bench", "serve", "--base-url", url, "--model", MODEL, "--ignore-eos"]
-        peer += [
-            "--dataset-name",
-            "random",
-            "--random-input-len",
-            "300",
-            "--random-output-len",
-            "32",
-            "--temperature",
-            "0",
-        ]
-        peer += [
-            "--num-prompts",
-            "16",
-            "--max-concurrency",
-            "4",
-            "--save-result",
-            "--result-filename",
-            lab.path / "peer.json",
-        ]
-        ours, theirs = [], []
-        for round_ in range(3):
-            probe = worker.probe(Plan(4, salt=round_, requests=16))
+        peer = [HOME / "vllm/bin/vllm", "bench", "serve", "--base-url", url, "--model", MODEL, *PEER_FLAGS.split()]
+
+        def ours(seed):
+            probe = worker.probe(Plan(4, salt=seed, requests=12))
             assert probe.telemetry.prefix_hit_tokens == 0
-            assert probe.telemetry.prompt_tokens == 16 * 300
-            ours.append([probe.output_tok_per_s, probe.ttft_ms.mean, probe.tpot_ms.mean])
-            subprocess.run([*peer, "--seed", str(round_)], env=lab.environment, check=True, capture_output=True)
+            assert probe.telemetry.prompt_tokens == 12 * 300
+            return [probe.output_tok_per_s, probe.ttft_ms.mean, probe.tpot_ms.mean]
+
+        def theirs(seed):
+            command = [*peer, "--seed", str(seed)]
+            subprocess.run(command, cwd=lab.path, env=lab.environment, check=True, capture_output=True)
             saved = json.loads((lab.path / "peer.json").read_text())
-            theirs.append([saved["output_throughput"], saved["mean_ttft_ms"], saved["mean_tpot_ms"]])
-        repeated = worker.probe(Plan(4, salt=0, requests=4))
-    print("tokens/s, TTFT, TPOT; ours", np.median(ours, axis=0), "theirs", np.median(theirs, axis=0))
-    assert np.median(ours, axis=0) == pytest.approx(np.median(theirs, axis=0), rel=0.1)
+            return [saved["output_throughput"], saved["mean_ttft_ms"], saved["mean_tpot_ms"]]
+
+        # A shared machine's speed drifts by more than the tolerance, so only neighbouring runs are compared.
+        pairs = np.array([(theirs(seed), ours(seed)) for seed in range(5)])
+        repeated = worker.probe(Plan(4, salt=4, requests=4))
+    ratios = np.median(pairs[:, 1] / pairs[:, 0], axis=0)
+    print("tokens/s, TTFT and TPOT, theirs and ours:", pairs, np.median(pairs, axis=0), ratios, sep="\n")
+    assert ratios == pytest.approx([1, 1, 1], abs=0.1)
     assert repeated.telemetry.prefix_hit_tokens > 0, "the counter does show a repeated salt"
 
 

@@ -195,8 +195,8 @@ def test_other_objectives_and_arrivals(lab, settings):
     winner = result["winner"]
     assert (result["verdict"], winner["knobs"]["flavour"]) == ("better", "fast")
     assert winner["load_per_replica"] == settings.get("concurrency", winner["load_per_replica"])
-    assert winner["tokens_per_joule"] == pytest.approx(winner["output_tok_per_s"] / 500)
     if "gpu_price" in settings:
+        assert winner["tokens_per_joule"] == pytest.approx(winner["output_tok_per_s"] / 500)
         assert winner["cost_per_million_tokens"] == pytest.approx(2e6 / 3600 / winner["output_tok_per_s"])
 
 

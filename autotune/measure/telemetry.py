@@ -17,6 +17,9 @@ from autotune.records import Telemetry
 from autotune.sizing.hardware import Reading, read_gpus
 
 _EVERY_S = 1.0
+# NVML gives power and use as their means over the last second, so an earlier reading holds the idle time before.
+_LAG_S = 1.0
+POWER_WINDOW_S = _LAG_S + 2 * _EVERY_S
 _COUNTERS = ("preemptions", "prefix_hit_tokens", "prompt_tokens")
 
 
@@ -63,12 +66,14 @@ class Sampler:
         self._look()
 
     def over(self, opened: float, closed: float) -> Telemetry:
-        """Gauges are averaged inside the window. Counters cover the whole probe."""
+        """Gauges are averaged inside the window, and a very short one has no power. Counters cover the whole probe."""
         inside = [moment for moment in self._moments if opened <= moment.at <= closed] or self._moments[1:-1]
+        settled = [moment for moment in inside if opened + _LAG_S <= moment.at <= closed]
+        inside = settled or inside
         readings = [reading for moment in inside for reading in moment.gpus]
         first, last = self._moments[0].metrics, self._moments[-1].metrics
         counted = {name: last[name] - first.get(name, 0) for name in _COUNTERS if name in last}
-        power_w = _mean(reading.power_w for reading in readings)
+        power_w = _mean(reading.power_w for reading in readings) if settled else None
         # In a container NVML reports the host's ids, and then ours cannot be told from a stranger's.
         pids, ours = {pid for reading in readings for pid in reading.pids}, self._own_pids()
         return Telemetry(

@@ -24,6 +24,8 @@ class Plan:
     salt: int = 0
     # The window closes when the estimate is tight, and at the latest after this long.
     window_s: float = 45.0
+    # It stays open this long whatever else holds.
+    least_s: float = 0.0
     # Whatever is unanswered by then has timed out.
     deadline_s: float = math.inf
     stall_s: float = 300.0
@@ -88,6 +90,8 @@ class Run:
 
     def _has_enough(self, now: float) -> bool:
         plan, measured, elapsed = self.plan, self.measured, now - self.opened
+        if elapsed < plan.least_s:
+            return False
         if elapsed >= plan.window_s:
             return len(measured) >= max(plan.users, 2)
         needed = [2 * plan.users or _LEAST_ARRIVALS, *(each.requests_needed for each in plan.statistics)]

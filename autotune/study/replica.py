@@ -9,6 +9,7 @@ from autotune.cluster.placement import Place
 from autotune.engines import ENGINES
 from autotune.measure.prober import LaunchError
 from autotune.measure.server import Order
+from autotune.measure.telemetry import POWER_WINDOW_S
 from autotune.measure.window import Plan
 from autotune.records import Knobs, Probe, Startup, Trial
 from autotune.study.state import Study
@@ -62,12 +63,14 @@ class Replica:
         fastest_s = min((probe.e2e_ms.p95 / 1000 for probe in earlier if probe.e2e_ms.p95), default=study.end_s)
         slowest_s = max((probe.e2e_ms.p95 or 0 for probe in earlier if goal.meets(probe)), default=0) / 1000
         self._salt += 1
+        least_s = POWER_WINDOW_S if goal.objective == "energy" else 0
         plan = Plan(
             load=load,
             arrivals=arrivals or study.spec.pattern,
             salt=self._salt,
             window_s=study.window_s,
-            deadline_s=_DEADLINE_WINDOWS * (study.window_s + slowest_s) + _DEADLINE_REQUESTS * fastest_s,
+            least_s=least_s,
+            deadline_s=least_s + _DEADLINE_WINDOWS * (study.window_s + slowest_s) + _DEADLINE_REQUESTS * fastest_s,
             statistics=goal.statistics,
             limits=goal.limits or (),
         )

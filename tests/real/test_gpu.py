@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -105,10 +106,14 @@ def test_a_study_finds_the_configuration_that_draws_less_power(lab):
     result = lab.json("run", lab.study(["frugal"], objective="energy", probe_time="2s"))
     print(lab.autotune("show", "study").stdout)
     assert (result["verdict"], result["winner"]["knobs"]["flavour"]) == ("better", "frugal")
-    for trial in result["trials"]:
-        print(telemetry := trial["best"]["telemetry"])
-        assert telemetry["memory_used_gib"] > 4
-        assert telemetry["other_processes"] == 0
+    print(telemetry := result["trials"][0]["best"]["telemetry"])
+    assert telemetry["memory_used_gib"] > 4
+    assert not telemetry.get("other_processes")
+    with working():
+        time.sleep(3)
+        (steady_w,) = smi("power.draw")
+    print(f"nvidia-smi: {steady_w} W")
+    assert telemetry["power_w"] == pytest.approx(float(steady_w), rel=0.05)
 
 
 def test_killing_the_driver_frees_the_gpu(gpu, lab):

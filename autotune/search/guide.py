@@ -25,6 +25,7 @@ _REPEATS = 2  # Of one launch's probes, how many may serve only to average out n
 _CHANGE_FACTOR = 0.98  # Between equals, prefer the one that moves fewer knobs,
 _COMPILED_FACTOR = 1.1  # and the one that hits the compile cache.
 _CPU_STEP = 4  # The most that a load may exceed those probed so far. On a CPU, too high a load takes minutes.
+_LONG_STEP = 1.25  # Among the first few users, one more adds too much to be given up on the model's word.
 _RETREAT = 3  # With nothing better to go on, the load falls at least this many times.
 _FRESH = 0.1  # Up to this staleness, an earlier study's trial need not be repeated to explore.
 _DECISIVE = 0.5  # A knob of this spread changes what all the others are worth, so it is tried first.
@@ -108,6 +109,8 @@ class Guide:
         rivals = [] if thorough else [each for each in self._rivals if each.key not in self._launches]
         outlook = self._outlook(rivals, [launch] if thorough else None)
         load = self._promising_load(outlook, launch)
+        if load is None or any(probe.load == load for probe in launch.probes):
+            load = self._plain_step(launch) or load
         if load is None and (thorough or not launch.probes or outlook.pick is None):
             load = self._bracketing_load(launch)
         if load and self.terrain.spaces[config.engine].setting.card.is_cpu and not self.goal.open_loop:
@@ -177,6 +180,16 @@ class Guide:
             doubted = outlook.doubted_load(candidate)
             return doubted if len(probed) - len(set(probed)) < _REPEATS else None
         return max(gains, key=gains.__getitem__)
+
+    def _plain_step(self, launch: Launch) -> float | None:
+        """One more user for the best measured launch, if its limits would hold with latencies in proportion."""
+        evidence = self._evidence()
+        if self.goal.open_loop or launch is not next(iter(evidence.leaders), None):
+            return None
+        top = max(launch.probes, key=lambda probe: probe.load)
+        load, offered = top.load + 1, self.terrain.candidate(launch.config).users
+        is_plain = load >= _LONG_STEP * top.load and 0 < evidence.goal.excess(top) * load / top.load <= 1
+        return load if is_plain and load in offered else None
 
     def _bracketing_load(self, launch: Launch) -> float | None:
         """The step above this launch's best load, or with no best, a lower load that may meet the limits."""

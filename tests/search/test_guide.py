@@ -207,6 +207,25 @@ def test_on_a_cpu_a_few_noisy_probes_find_the_fast_dtype(seed):
     assert study.loads[0] <= 4
 
 
+def test_a_leader_at_half_its_limit_gets_another_user_whatever_its_rival_did():
+    """These probes are from real vLLM on a processor that emulates bfloat16."""
+    terrain = terrain_of(0, {}, card=cpu_card(24, 2), model=SMALL, lengths=Lengths(32, 8))
+    guide, default = Guide(terrain, limited("ttft_p95=7780ms,tpot_p95=156ms")), next(terrain.layouts())
+    leader = terrain.changed(default, {"dtype": "float32"})
+
+    def observe(config, load, rate, ttft_ms, tpot_ms):
+        judged = {"ttft_p95": ttft_ms, "tpot_p95": tpot_ms}
+        guide.observe(config, Probe(load, rate, Percentiles(ttft_ms), Percentiles(tpot_ms), Percentiles(), judged, 4))
+
+    guide.begin(default)
+    observe(default, 1, 6.2, 778, 53)
+    observe(default, 4, 7, 2000, 543)
+    guide.end(default)
+    guide.begin(leader)
+    observe(leader, 1, 12, 220, 76)
+    assert guide.next_load(leader) >= 2
+
+
 @pytest.mark.parametrize(("true_card", "limit"), [("B200", "tpot_p95=10ms"), ("L4", "tpot_p95=150ms")])
 def test_an_unknown_card_is_learned_from_the_probes(true_card, limit):
     terrain = terrain_of(card=guessed_card("new", 80, 9.0))

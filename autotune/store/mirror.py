@@ -85,17 +85,15 @@ class Mirror:
 
     def _send_trial(self, trial: Trial, plain: Any, manifest: Manifest) -> None:
         study_id = self._storage.get_study_id_from_name(self._name)
-        if self._storage.get_n_trials(study_id) <= trial.number:
-            values = params(manifest.space, trial.config)
-            kinds = {
-                name: kind
-                for name, kind in distributions(manifest.space, trial.config.engine).items()
-                if name in values
-            }
-            self._study.add_trial(
-                create_trial(state=TrialState.RUNNING, params=values, distributions=kinds, user_attrs={"record": plain})
+        try:  # Counting the trials instead would read them all.
+            trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
+        except KeyError:
+            values, kinds = params(manifest.space, trial.config), distributions(manifest.space, trial.config.engine)
+            kinds = {name: kind for name, kind in kinds.items() if name in values}
+            running = create_trial(
+                state=TrialState.RUNNING, params=values, distributions=kinds, user_attrs={"record": plain}
             )
-        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
+            trial_id = self._storage.create_new_trial(study_id, running)
         if trial.state != "running" and not self._storage.get_trial(trial_id).state.is_finished():
             asked = optuna.Trial(self._study, trial_id)
             asked.set_user_attr("record", plain)

@@ -47,7 +47,7 @@ class _Recorded:
         log.info(
             "probed",
             trial=self.trial.number,
-            load=load,
+            load=f"{load:g}",
             output_tok_per_s=round(probe.output_tok_per_s, 1),
             meets_limits=self.study.guide.goal.meets(probe),
         )

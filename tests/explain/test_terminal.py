@@ -20,6 +20,7 @@ def test_the_live_view_shows_the_clock_the_leaders_and_what_is_running(tmp_path)
     result.trials[-2].state = "running"
     screen = io.StringIO()
     with live_view(Console(file=screen, force_terminal=True, width=150), 3600) as show:
+        assert not screen.getvalue(), "a download may be drawing its own progress"
         show(result, 600)
     assert "Searching: 10m of 1h" in screen.getvalue()
     assert "probe 6" in screen.getvalue()

@@ -41,11 +41,14 @@ def lab(tmp_path):
 
 
 @contextmanager
-def exported(lab, study):
-    """The exported command, pasted into a shell."""
+def exported(lab, study, kind="shell"):
+    """The exported command, or the one at the head of the exported config file, pasted into a shell."""
     url = f"http://127.0.0.1:{(port := free_port())}"
-    script = lab.autotune("export", study, "--port", port).stdout
-    shell = subprocess.Popen(["bash", "-c", script], env=lab.environment, start_new_session=True)
+    script = lab.autotune("export", study, "--format", kind, "--port", port).stdout
+    if kind == "yaml":
+        (lab.path / "config.yaml").write_text(script)
+        script = script.partition("# Start it with: ")[2].partition("\n")[0]
+    shell = subprocess.Popen(["bash", "-c", script], cwd=lab.path, env=lab.environment, start_new_session=True)
     try:
         until(lambda: shell.poll() is not None or call(f"{url}/health")[0] == 200, 400)
         yield url
@@ -95,13 +98,15 @@ def test_a_short_study_and_its_exported_command(lab):
 
 
 @pytest.mark.verify
-def test_the_demo_and_its_report(lab):
+def test_the_demo_with_its_report_and_its_config_file(lab):
     lab.finish(lab.start("run", ROOT / "studies/demo.yaml"), timeout_s=1500)
     result = autotune.load(lab.path / "runs/demo")
     assert len(result.trials) >= 4
     assert result.verdict in ("better", "no_clear_gain")
     assert result.manifest.spent_s <= 17 * 60
     check_report(result.study / "report.html")
+    with exported(lab, "demo", "yaml") as url:
+        assert discover(url).context == 512
 
 
 @pytest.mark.verify

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from autotune.engines.base import Engine
+from autotune.engines.faults import read_faults
 from autotune.engines.help import Flags, read_help
 from autotune.errors import AutotuneError
 from autotune.records import Installed
@@ -112,7 +113,12 @@ def _interview(engine: Engine, executable: Path, environment: dict[str, str]) ->
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 cache.write_bytes(msgspec.json.encode(flags))
             return version, flags
-    last_words = redact(answer.stderr.strip().rpartition("\n")[2], environment) or "it lists no flags"
+    if any(fault.cause == "no_gpu" for fault in read_faults(answer.stderr, [engine])):
+        raise AutotuneError(
+            f"{executable} is built for a GPU, and sees none. Check nvidia-smi, and give a container --gpus all. "
+            "To tune on the CPU, install a CPU build: see `autotune engine install --help`."
+        )
+    last_words = redact(answer.stderr.strip().rpartition("\n")[2].rstrip("."), environment) or "it lists no flags"
     raise AutotuneError(f"{executable} cannot show its help: {last_words}. Mend or reinstall {engine.name}.")
 
 

@@ -22,6 +22,11 @@ _CPU_RUNTIME_GIB = 0.8  # On the CPU the worker's whole process counts.
 _LOAD_TIME_BITS = {"fp8": 8, "mxfp8": 8.25, "int8": 8, "nvfp4": 4.5, "bitsandbytes": 4.5}
 
 
+def _grows_cache(setting: Setting) -> bool:
+    """The extensible KV cache takes what is really free after the warm-up."""
+    return setting.since("0.34") and not setting.card.is_cpu
+
+
 class Vllm(Engine):
     name = "vllm"
     version = "0.33.0"
@@ -92,7 +97,7 @@ class Vllm(Engine):
             "enable-expert-parallel": False,
             "max-num-seqs": sequences,
             "max-num-batched-tokens": tokens if setting.since("0.8") else None,
-            "gpu-memory-utilization": 0.92 if setting.since("0.20") else 0.9,
+            "gpu-memory-utilization": 1.0 if _grows_cache(setting) else 0.92 if setting.since("0.20") else 0.9,
             "enforce-eager": False,
             "max-cudagraph-capture-size": None,
             "dtype": "auto",
@@ -141,6 +146,8 @@ class Vllm(Engine):
         if card.is_cpu:
             activations, graphs, runtime = 0, 0, _CPU_RUNTIME_GIB
         budget = card.memory_gib * fraction(self.defaults(setting) | knobs, "gpu-memory-utilization", 0.9)
+        if _grows_cache(setting):  # It keeps a margin free, whatever the fraction.
+            budget = min(budget, card.memory_gib - max(1, 0.75 * activations))
         kv_cache = budget - weights - activations - runtime - (graphs if setting.since("0.21") else 0)
         if isinstance(fixed := knobs.get("kv-cache-memory-bytes"), int):
             kv_cache = fixed / GIB

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from autotune.engines.base import number
 from autotune.explain.diagnose_case import Case
 from autotune.records import Finding, Knobs, Memory
 from autotune.sizing.memory import indivisible, sequence_gib
@@ -176,7 +177,8 @@ def _prefill(case: Case) -> Iterator[Finding]:
 
 def _cache(case: Case) -> Iterator[Finding]:
     flag, share = case.flag("memory"), case.knobs.get(case.engine.roles["memory"])
-    if isinstance(share, int | float) and share >= _FULL_FRACTION:
+    usual = number(case.engine.defaults(case.setting), case.engine.roles["memory"], 0.0)
+    if isinstance(share, int | float) and share >= _FULL_FRACTION > usual:
         evidence = f"{flag} {share} leaves almost nothing for a peak in memory."
         yield Finding(
             "no_headroom", evidence, "Lower it, or a burst of long prompts may crash it.", "warning", "suspected"

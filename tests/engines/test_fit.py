@@ -32,6 +32,13 @@ def test_graphs_count_against_the_fraction_only_in_newer_versions():
     assert old.kv_cache_gib - new.kv_cache_gib == pytest.approx(new.graphs_gib)
 
 
+def test_since_0_34_the_cache_takes_all_but_a_margin_unless_a_fraction_is_given():
+    assert fit({}, version="0.33.0").memory.unused_gib == pytest.approx(0.08 * H100.memory_gib)
+    assert fit({}, version="0.34.0").memory.unused_gib == pytest.approx(1)
+    given = {"gpu-memory-utilization": 0.92}
+    assert fit(given, version="0.35.0").memory == fit({}, version="0.33.0").memory
+
+
 @pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 def test_one_or_two_h100s_cannot_hold_command_r_plus(engine):
     reasons = [fit({engine.roles["tp"]: tp}, COMMAND_R_PLUS, engine=engine).ruled_out for tp in (1, 2, 4, 8)]

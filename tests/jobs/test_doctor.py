@@ -365,6 +365,12 @@ def test_a_crash_is_not_buried_in_advice_on_speed(logged):
     assert list(found(doctor(log=log))) == ["out_of_memory"]
 
 
+@pytest.mark.parametrize(("version", "alarmed"), [("0.33.0", True), ("0.35.0", False)])
+def test_a_full_fraction_is_no_alarm_where_the_engine_keeps_its_own_margin(version, alarmed):
+    command = "vllm serve qwen3-8b --gpu-memory-utilization 0.99"
+    assert ("no_headroom" in found(doctor(command=command, gpu_type="H100", engine_version=version))) == alarmed
+
+
 def test_the_worked_examples_in_the_manual_are_what_it_prints():
     examples = re.findall(r"```console\n\$ (.*?[^\\])\n(.*?)```", (ROOT / "docs/doctor.md").read_text(), re.DOTALL)
     assert len(examples) == 5

@@ -23,7 +23,8 @@ from autotune.sizing.hub import Source, download
 
 _LOCAL = "local"
 _ANSWER_S = 120
-_NODE_VERDICT_S = 2
+_NODE_VERDICT_S = 90  # Ray gives a node up only after several failed health checks.
+_PING_S = 2
 
 
 class Halted(Exception):
@@ -131,8 +132,7 @@ class Cluster:
                 ) from None
             raise error.cause if isinstance(error.cause, LaunchError) else error from None
         except exceptions.RayError:
-            time.sleep(_NODE_VERDICT_S if self._address else 0)
-            cause = "worker_lost" if self.is_alive(node) else "node_lost"
+            cause = "node_lost" if self._is_lost(node, halt) else "worker_lost"
             raise LaunchError(
                 Finding(cause, f"Ray lost the {cause.split('_')[0]}.", "Check the node's logs.")
             ) from None
@@ -154,6 +154,16 @@ class Cluster:
 
     def is_alive(self, node: str) -> bool:
         return any(each["Alive"] and node in (_LOCAL, each["NodeID"]) for each in self._ray.nodes())
+
+    def _is_lost(self, node: str, halt: threading.Event) -> bool:
+        """After a worker's death. For as long as the node's agent is silent too, this waits for Ray's verdict."""
+        agent = known.agent if (known := self.nodes.get(node)) else None
+        until = time.monotonic() + _NODE_VERDICT_S
+        while agent is not None and not halt.wait(_PING_S) and self.is_alive(node) and time.monotonic() < until:
+            with suppress(self._ray.exceptions.RayError):
+                self._ray.get(agent.__ray_ready__.remote(), timeout=_PING_S)
+                break
+        return not self.is_alive(node)
 
     def _offered_by_cluster(self, paths: dict[str, str | None], wanted: int | None, on_cpu: bool) -> list[Node]:
         self.connect()

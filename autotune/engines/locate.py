@@ -113,9 +113,9 @@ def _interview(engine: Engine, executable: Path, environment: dict[str, str]) ->
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 cache.write_bytes(msgspec.json.encode(flags))
             return version, flags
-    if any(fault.cause == "no_gpu" for fault in read_faults(answer.stderr, [engine])):
+    if no_gpu := next((fault for fault in read_faults(answer.stderr, [engine]) if fault.cause == "no_gpu"), None):
         raise AutotuneError(
-            f"{executable} is built for a GPU, and sees none. Check nvidia-smi, and give a container --gpus all. "
+            f"{executable} is built for a GPU. {no_gpu.remedy} "
             "To tune on the CPU, install a CPU build: see `autotune engine install --help`."
         )
     last_words = redact(answer.stderr.strip().rpartition("\n")[2].rstrip("."), environment) or "it lists no flags"

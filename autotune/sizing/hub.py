@@ -158,7 +158,8 @@ def _hub_errors(name: str) -> Iterator[None]:
             f"The model {name} is neither a folder nor on the hub. Check it, or set HF_TOKEN if it is private."
         ) from None
     except Exception as error:  # noqa: BLE001  The hub's HTTP library, and so its errors, change between releases.
+        problem = str(error).strip().partition("\n")[0].rstrip(".")
         raise AutotuneError(
-            f"Cannot get {name} from the hub: {str(error).strip().partition(chr(10))[0].rstrip('.')}. "
+            f"Cannot get {name} from the hub: {problem}. "
             "Check the name, the network and HF_TOKEN, or give the model as a folder."
         ) from None

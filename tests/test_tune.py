@@ -195,8 +195,10 @@ def test_other_objectives_and_arrivals(lab, settings):
     winner = result["winner"]
     assert (result["verdict"], winner["knobs"]["flavour"]) == ("better", "fast")
     assert winner["load_per_replica"] == settings.get("concurrency", winner["load_per_replica"])
-    if "gpu_price" in settings:
+    # Only the energy objective holds a window open until it has a power reading.
+    if settings.get("objective") == "energy" or winner["tokens_per_joule"] is not None:
         assert winner["tokens_per_joule"] == pytest.approx(winner["output_tok_per_s"] / 500)
+    if "gpu_price" in settings:
         assert winner["cost_per_million_tokens"] == pytest.approx(2e6 / 3600 / winner["output_tok_per_s"])
 
 

@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from autotune.explain.report import FORMATS, render
+from autotune.report import FORMATS, render
 from autotune.store.folder import write_atomically
 from autotune.store.result import load
 

@@ -5,7 +5,7 @@ import itertools
 import random
 import statistics
 
-from autotune.cluster.placement import Place, Placer
+from autotune.bench.placement import Place, Placer
 from autotune.sizing.hardware import Gpu, Machine
 
 GPUS, LAUNCHES, SEEDS = 8, 60, 50

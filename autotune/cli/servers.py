@@ -33,8 +33,8 @@ def bench(
     from msgspec.structs import asdict
 
     from autotune.cli.output import print_json, set_up_logging, show
-    from autotune.explain.summary import probe_summary
     from autotune.jobs.bench import bench
+    from autotune.report.summary import probe_summary
     from autotune.spec.files import validate
     from autotune.spec.study import TrafficSpec
 
@@ -69,7 +69,7 @@ def doctor(
 ) -> None:
     """Explain why an engine is slow or does not start."""
     from autotune.cli.output import print_json
-    from autotune.explain.diagnosis import describe
+    from autotune.doctor.diagnosis import describe
     from autotune.jobs.doctor import doctor
 
     diagnosis = doctor(**o.given(context_.params | {"log": log}, context_.params.keys() - {"json"}))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def list_studies(dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
     """List the studies."""
     from autotune.cli.output import print_json, show
-    from autotune.explain.summary import list_table
+    from autotune.report.summary import list_table
     from autotune.store.result import load, studies
 
     results = []
@@ -47,7 +47,7 @@ def report(
 ) -> None:
     """Write a study's report into its folder."""
     from autotune.cli.output import write
-    from autotune.explain.report import FORMATS, render
+    from autotune.report import FORMATS, render
     from autotune.store.result import load
 
     result, format = load(study, dir), {"md": "markdown"}.get(format.lower(), format.lower())
@@ -67,7 +67,7 @@ def export(
 ) -> None:
     """Print the winner, ready to deploy."""
     from autotune.cli.output import write
-    from autotune.explain.export import export
+    from autotune.export import export
     from autotune.jobs.export import chosen
     from autotune.store import result as results
 
@@ -89,6 +89,6 @@ def compare(before: o.Study, after: o.Study, dir: o.Dir = Path("runs"), json: o.
 
 def print_result(result: "Result", json: bool) -> None:
     from autotune.cli.output import print_json, show
-    from autotune.explain.summary import summarise
+    from autotune.report.summary import summarise
 
     print_json(result.to_dict()) if json else show(*summarise(result))

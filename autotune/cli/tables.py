@@ -3,9 +3,9 @@
 from rich.console import RenderableType
 from rich.text import Text
 
-from autotune.explain.report.words import figure
-from autotune.explain.summary import pairs, table
 from autotune.jobs.plan import Entry, Plan
+from autotune.report.summary import pairs, table
+from autotune.report.words import figure
 
 
 def plan_parts(plan: Plan) -> list[RenderableType]:

@@ -63,8 +63,8 @@ def run(
     from rich.console import Console
 
     from autotune.cli.output import set_up_logging
-    from autotune.explain.progress import live_view
     from autotune.jobs.run import run
+    from autotune.report.progress import live_view
 
     set_up_logging()
     view = live_view(Console(stderr=True), spec.budget_s) if sys.stderr.isatty() else nullcontext()

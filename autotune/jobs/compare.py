@@ -5,9 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from autotune.records import Gain, Manifest, Trial
-from autotune.search.verdict import LEAST_GAIN, change, is_regression
 from autotune.store.journal import upgrades
 from autotune.store.result import Result
+from autotune.study.verdict import LEAST_GAIN, change, is_regression
 
 _QUESTION = ("model", "objective", "slo", "latency", "arrivals", "concurrency", "rate")
 

@@ -10,19 +10,19 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from autotune.doctor import host
+from autotune.doctor.case import Case
+from autotune.doctor.diagnosis import Diagnosis, worst_first
+from autotune.doctor.launch import flag_findings, memory_table, start_findings
+from autotune.doctor.log import load_findings, log_findings
+from autotune.doctor.speed import observed_findings, repeat_findings, target_findings
+from autotune.doctor.subject import SOME_GPU, Subject, study_for, title, understand
 from autotune.engines import ENGINES, engine_named
 from autotune.engines.base import Setting
 from autotune.engines.faults import read_faults
 from autotune.engines.help import complaint
 from autotune.engines.locate import Found, find, find_executable, python_of
 from autotune.errors import AutotuneError, InputError
-from autotune.explain import diagnose_host as host
-from autotune.explain.diagnose_case import Case
-from autotune.explain.diagnose_launch import flag_findings, memory_table, start_findings
-from autotune.explain.diagnose_log import load_findings, log_findings
-from autotune.explain.diagnose_speed import observed_findings, repeat_findings, target_findings
-from autotune.explain.diagnose_subject import SOME_GPU, Subject, study_for, title, understand
-from autotune.explain.diagnosis import Diagnosis, worst_first
 from autotune.measure.device import measure_device
 from autotune.measure.endpoint import discover, one_stream_tok_per_s
 from autotune.measure.telemetry import scrape

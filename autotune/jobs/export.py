@@ -1,7 +1,7 @@
 """`autotune export`: which of a study's deployments is meant."""
 
 from autotune.errors import NONE_FEASIBLE, AutotuneError, InputError
-from autotune.explain.report.front import load_curve
+from autotune.report.front import load_curve
 from autotune.store.result import Deployment, Result
 
 

@@ -8,10 +8,10 @@ from time import monotonic
 import structlog
 
 from autotune.errors import AutotuneError
-from autotune.explain.export import FILE_NAMES, export
-from autotune.explain.nights import night_files
+from autotune.export import FILE_NAMES, export
 from autotune.jobs.compare import compare, other_question, scores, winning_trial
 from autotune.jobs.run import Tonight, run_study
+from autotune.report.nights import night_files
 from autotune.secrets import redact
 from autotune.spec.nightly import read_nightly
 from autotune.spec.study import StudySpec
@@ -19,8 +19,8 @@ from autotune.store.folder import Folder, locked, write_atomically
 from autotune.store.history import History, Night, Status, prune_logs
 from autotune.store.journal import upgrades
 from autotune.store.result import Result, load
+from autotune.study.prepare import Setup
 from autotune.study.request import Request
-from autotune.study.setup import Setup
 from autotune.study.state import Prior
 
 _LEAST_JOB_S = 10

@@ -8,10 +8,10 @@ from time import monotonic
 
 import structlog
 
-from autotune.cluster.nodes import Cluster
+from autotune.bench.ray.cluster import Cluster
 from autotune.errors import AutotuneError
-from autotune.explain.report import render
 from autotune.records import Manifest
+from autotune.report import render
 from autotune.search.goal import DERIVED_LIMITS, Goal
 from autotune.spec.limits import format_seconds
 from autotune.spec.study import StudySpec
@@ -19,8 +19,8 @@ from autotune.store.folder import Folder, locked, write_atomically
 from autotune.store.journal import Journal
 from autotune.store.result import Result, load
 from autotune.study.launcher import enlist
+from autotune.study.prepare import Setup, set_up
 from autotune.study.request import Request
-from autotune.study.setup import Setup, set_up
 from autotune.study.state import Prior, Study
 from autotune.tune import tune
 

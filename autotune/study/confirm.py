@@ -11,16 +11,16 @@ from typing import TypeVar
 import structlog
 from msgspec.structs import replace
 
-from autotune.cluster.nodes import Halted
-from autotune.cluster.placement import Place
+from autotune.bench.placement import Place
+from autotune.bench.ray.cluster import Halted
 from autotune.measure.prober import LaunchError
 from autotune.records import ENVIRONMENT_CAUSES, Outcome, Probe, Trial
 from autotune.search.goal import Goal
-from autotune.search.verdict import LEAST_GAIN, MAX_ROUNDS, MIN_ROUNDS, judge
 from autotune.study.launcher import MAX_ATTEMPTS, OUT_OF_TIME, free
 from autotune.study.replica import Replica, replica_on
 from autotune.study.state import Study
 from autotune.study.trial import check_label
+from autotune.study.verdict import LEAST_GAIN, MAX_ROUNDS, MIN_ROUNDS, judge
 
 _CLOSE = 0.95
 _PROBES = 4

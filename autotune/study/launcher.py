@@ -5,13 +5,13 @@ from typing import Literal, Self
 
 import structlog
 
-from autotune.cluster.nodes import Halted, Node
-from autotune.cluster.placement import Place
+from autotune.bench.placement import Place
+from autotune.bench.ray.cluster import Halted, Node
 from autotune.errors import AutotuneError
 from autotune.measure.prober import LaunchError
 from autotune.records import ENVIRONMENT_CAUSES, FATAL_CAUSES, Config, Finding, Trial
 from autotune.search.strategy import Strategy
-from autotune.study.setup import unusable
+from autotune.study.prepare import unusable
 from autotune.study.state import Study
 from autotune.study.trial import run_trial, score, true_config, warn_if_slow
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
-from autotune.cluster.placement import Place
+from autotune.bench.placement import Place
 from autotune.engines import ENGINES
 from autotune.measure.prober import LaunchError
 from autotune.measure.server import Order

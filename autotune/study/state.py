@@ -7,17 +7,17 @@ from time import monotonic
 
 import structlog
 
-from autotune.cluster.nodes import Cluster
-from autotune.cluster.placement import Placer
+from autotune.bench.placement import Placer
+from autotune.bench.ray.cluster import Cluster
 from autotune.records import Config, Trial
 from autotune.search.goal import Goal
 from autotune.search.guide import Guide
 from autotune.search.terrain import Candidate, is_lossy
-from autotune.search.verdict import MIN_ROUNDS
 from autotune.spec.limits import parse_seconds
 from autotune.store.journal import Journal
 from autotune.store.result import Result
-from autotune.study.setup import Setup
+from autotune.study.prepare import Setup
+from autotune.study.verdict import MIN_ROUNDS
 
 _PROBES_IN_A_BUDGET = 80
 _PROBE_RANGE_S = (1.0, 60.0)

@@ -4,21 +4,21 @@ from dataclasses import dataclass
 
 import structlog
 
-from autotune.cluster.placement import Place
+from autotune.bench.placement import Place
+from autotune.doctor.diagnosis import speed_findings
 from autotune.engines import ENGINES
-from autotune.explain.bottleneck import bottleneck
-from autotune.explain.diagnosis import speed_findings
 from autotune.measure import quality
 from autotune.measure.prober import LaunchError, request_failure
 from autotune.records import Config, Finding, Probe, Startup, Trial
 from autotune.search.bench import search_load
 from autotune.search.terrain import arithmetic
-from autotune.search.verdict import MIN_ROUNDS
 from autotune.sizing.memory import cache_tokens
 from autotune.spec.limits import format_limits, format_seconds
+from autotune.study.bottleneck import bottleneck
+from autotune.study.prepare import nearby
 from autotune.study.replica import Replica, replica_on
-from autotune.study.setup import nearby
 from autotune.study.state import Study
+from autotune.study.verdict import MIN_ROUNDS
 
 _LEAST_CANDIDATES = 2
 _LEAST_PROBES, _PROBES_PER_TRIAL = 2, 3

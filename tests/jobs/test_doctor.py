@@ -13,10 +13,10 @@ import pytest
 from typer.testing import CliRunner
 
 from autotune.cli.main import app
+from autotune.doctor.diagnosis import describe
 from autotune.engines.help import Flag
 from autotune.engines.locate import Found
 from autotune.errors import AutotuneError, InputError
-from autotune.explain.diagnosis import describe
 from autotune.jobs import doctor as job
 from autotune.jobs.doctor import doctor
 from autotune.measure.device import DeviceSpeed

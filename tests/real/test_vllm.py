@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import autotune
-from autotune.cluster.worker import Worker
+from autotune.bench.ray.worker import Worker
 from autotune.engines import ENGINES
 from autotune.engines.locate import find
 from autotune.measure import quality

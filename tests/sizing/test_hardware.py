@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from autotune.cluster.nodes import Cluster
+from autotune.bench.ray.cluster import Cluster
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.prober import LaunchError
 from autotune.measure.server import wait_for_memory

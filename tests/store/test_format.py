@@ -11,8 +11,8 @@ import optuna_dashboard
 import pytest
 
 import autotune
+from autotune import export, report
 from autotune.errors import AutotuneError, InputError
-from autotune.explain import export, report
 from autotune.store.folder import Folder
 from autotune.store.journal import Journal
 

@@ -1,0 +1,1 @@
+"""Where launches run: on Ray, or in a simulation."""

@@ -1,0 +1,1 @@
+"""Real engines on Ray workers. The only user of Ray."""

@@ -1,0 +1,239 @@
+"""The nodes of a study and their Ray workers."""
+
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from autotune import __version__
+from autotune.bench.placement import best_group
+from autotune.bench.ray.start import connected
+from autotune.bench.ray.worker import Agent, Inspection, Worker, inspect
+from autotune.errors import AutotuneError, InputError
+from autotune.measure.prober import LaunchError
+from autotune.measure.workload import Workload
+from autotune.records import Finding
+from autotune.sizing.cards import Card
+from autotune.sizing.hardware import Gpu
+from autotune.sizing.hub import Source, download
+
+_LOCAL = "local"
+_ANSWER_S = 120
+_NODE_VERDICT_S = 90  # Ray gives a node up only after several failed health checks.
+_PING_S = 2
+
+
+class Halted(Exception):
+    """The study is ending, so a call was given up."""
+
+
+@dataclass
+class Node:
+    name: str
+    found: Inspection
+    gpus: list[Gpu]
+    agent: Any = None
+    weights: str = ""
+
+    @property
+    def card(self) -> Card:
+        return self.found.machine.card(self.gpus[0] if self.gpus else None)
+
+
+class Cluster:
+    """Without an address, this machine alone, and Ray starts only when the first worker is needed."""
+
+    def __init__(self, address: str | None) -> None:
+        self._address, self._stack = address, ExitStack()
+        self._environment = dict(os.environ)
+        self._lock = threading.Lock()
+        self._idle: dict[str, list[Any]] = {}
+        self._ray: Any = None
+        self.nodes: dict[str, Node] = {}
+        self.notes: list[str] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def connect(self) -> None:
+        if self._ray is None:
+            _check_reachable(self._address)
+            self._stack.enter_context(connected(self._address))
+            import ray
+
+            self._ray = ray
+
+    def recruit(self, paths: dict[str, str | None], gpus: int | None, like: Node | None = None) -> list[Node]:
+        """Add nodes until the study has this many free GPUs of one model, or all that there are.
+
+        `like` is a lost node to make up for, as far as that is possible.
+        """
+        wanted = gpus and gpus - sum(len(node.gpus) for node in self.nodes.values())
+        if self._address:
+            offered = self._offered_by_cluster(paths, wanted, on_cpu=gpus == 0)
+        else:
+            hidden = {"CUDA_VISIBLE_DEVICES": ""} if gpus == 0 else {}
+            found = inspect(paths, self._environment | hidden)
+            offered = [Node(_LOCAL, found, found.machine.gpus)]
+        every = [gpu for node in offered for gpu in node.gpus]
+        free = Counter(_kind(gpu) for gpu in every if not gpu.busy)
+        kinds = map(_kind, like.gpus if like else [])
+        kind = next(iter(kinds), None) or max(
+            free, key=lambda each: (free[each] >= (gpus or 0), free[each], each[1]), default=None
+        )
+        if left_alone := [gpu for gpu in every if gpu.busy or _kind(gpu) != kind]:
+            reasons = (f"GPU {gpu.index} ({'in use' if gpu.busy else gpu.name})" for gpu in left_alone)
+            self.notes.append(f"Left alone: {', '.join(reasons)}.")
+        added = []
+        for node in offered:
+            usable = [gpu for gpu in node.gpus if gpu not in left_alone]
+            count = min(len(usable), len(usable) if wanted is None else wanted)
+            if count or not every:
+                added.append(replace(node, gpus=list(best_group(node.found.machine, usable, count))))
+                wanted = wanted and wanted - count
+        if like is None and (wanted or not added):
+            have = sum(len(node.gpus) for node in added)
+            problem = AutotuneError if every and len(every) >= (gpus or 0) else InputError
+            seen = f"The study needs {gpus} GPUs of one model, and {have} are free." if have else "No GPU is free."
+            remedy = "Lower --gpus, free more" if have else "Free one"
+            raise problem(" ".join([seen, *self.notes, f"{remedy}, or try `autotune plan --gpu-type`."]))
+        self.nodes |= {node.name: node for node in added}
+        return added
+
+    def download(self, node: Node, source: Source) -> None:
+        node.weights = self._get(node.agent.download.remote(source), None) if node.agent else download(source)
+
+    def worker(self, node: str, workload: Workload) -> Any:
+        with self._lock:
+            idle = self._idle.setdefault(node, [])
+            if idle:
+                return idle.pop()
+        return self._actor(Worker, node, max_concurrency=2).remote(workload)
+
+    def call(self, node: str, reference: Any, halt: threading.Event) -> Any:
+        """The answer to a worker's call. A lost worker or node is a `LaunchError` like any other."""
+        exceptions = self._ray.exceptions
+        try:
+            while not self._ray.wait([reference], timeout=0.2)[0]:
+                if halt.is_set():
+                    raise Halted
+            return self._ray.get(reference)
+        except exceptions.RayTaskError as error:
+            if isinstance(error.cause, OSError):
+                raise LaunchError(
+                    Finding("worker_lost", f"The worker failed: {error.cause}", "Check the node.")
+                ) from None
+            raise error.cause if isinstance(error.cause, LaunchError) else error from None
+        except exceptions.RayError:
+            cause = "node_lost" if self._is_lost(node, halt) else "worker_lost"
+            raise LaunchError(
+                Finding(cause, f"Ray lost the {cause.split('_')[0]}.", "Check the node's logs.")
+            ) from None
+
+    def release(self, node: str, worker: Any, reusable: bool) -> str:
+        """Stop a worker's engine, and return the rest of its log. If the worker is dead, its guard does it."""
+        log = ""
+        try:
+            self._ray.get(worker.stop.remote(), timeout=_ANSWER_S)
+            log = self._ray.get(worker.new_log.remote(), timeout=_ANSWER_S)
+        except self._ray.exceptions.RayError:
+            reusable = False
+        if reusable:
+            with self._lock:
+                self._idle[node].append(worker)
+        else:
+            self._ray.kill(worker)
+        return log
+
+    def is_alive(self, node: str) -> bool:
+        return any(each["Alive"] and node in (_LOCAL, each["NodeID"]) for each in self._ray.nodes())
+
+    def _is_lost(self, node: str, halt: threading.Event) -> bool:
+        """After a worker's death. For as long as the node's agent is silent too, this waits for Ray's verdict."""
+        agent = known.agent if (known := self.nodes.get(node)) else None
+        until = time.monotonic() + _NODE_VERDICT_S
+        while agent is not None and not halt.wait(_PING_S) and self.is_alive(node) and time.monotonic() < until:
+            with suppress(self._ray.exceptions.RayError):
+                self._ray.get(agent.__ray_ready__.remote(), timeout=_PING_S)
+                break
+        return not self.is_alive(node)
+
+    def _offered_by_cluster(self, paths: dict[str, str | None], wanted: int | None, on_cpu: bool) -> list[Node]:
+        self.connect()
+        alive = {each["NodeID"]: each for each in self._ray.nodes() if each["Alive"]}
+        on_cpu = on_cpu or not any(each["Resources"].get("GPU") for each in alive.values())
+        unused = self._ray._private.state.available_resources_per_node()
+        room = {
+            name: int(unused.get(name, {}).get("CPU" if on_cpu else "GPU", 0))
+            for name in alive.keys() - self.nodes.keys()
+        }
+        offered: list[Node] = []
+        for name in sorted(filter(room.__getitem__, room), key=lambda name: (-room[name], name)):
+            usable = Counter(_kind(gpu) for node in offered for gpu in node.gpus if not gpu.busy)
+            count = (
+                0
+                if on_cpu
+                else room[name]
+                if wanted is None
+                else min(room[name], wanted - max(usable.values(), default=0))
+            )
+            if count > 0 or on_cpu:
+                address = alive[name]["NodeManagerAddress"]
+                self._check_version(name, address)
+                agent = self._actor(Agent, name, num_gpus=count).remote()
+                self._get(agent.__ray_ready__.remote(), _ANSWER_S)
+                found = self._get(agent.inspect.remote(paths, on_cpu), None)
+                found = replace(found, machine=replace(found.machine, host=address))
+                offered.append(Node(name, found, found.machine.gpus, agent))
+        return offered
+
+    def _check_version(self, node: str, address: str) -> None:
+        def version() -> str:  # Nested, so that Ray sends its code to a node that may lack the package.
+            try:
+                return str(__import__("autotune").__version__)
+            except ImportError:
+                return "none"
+
+        if (theirs := self._get(self._actor(version, node).remote(), _ANSWER_S)) != __version__:
+            raise AutotuneError(
+                f"Node {address} has autotune version {theirs}, not {__version__}. Install the same everywhere."
+            )
+
+    def _actor(self, code: Any, node: str, **options: Any) -> Any:
+        if node != _LOCAL:
+            strategies = self._ray.util.scheduling_strategies
+            options["scheduling_strategy"] = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        return self._ray.remote(num_cpus=0, **options)(code)
+
+    def _get(self, reference: Any, timeout_s: float | None) -> Any:
+        try:
+            return self._ray.get(reference, timeout=timeout_s)
+        except self._ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), AutotuneError):
+                raise cause from None
+            last_words = str(error).strip().rpartition("\n")[2]
+            raise AutotuneError(f"A node of the cluster does not answer: {last_words} Check `ray status`.") from None
+
+
+def _kind(gpu: Gpu) -> tuple[str, int]:
+    return gpu.name, round(gpu.memory_gib)
+
+
+def _check_reachable(address: str | None) -> None:
+    """Ray retries a dead address for many minutes."""
+    host, _, port = (address or "").removeprefix("ray://").rpartition(":")
+    if address in (None, "auto"):
+        return
+    if not host or not port.isdecimal() or int(port) > 65535 or address != f"{host}:{port}":
+        raise InputError(f"ray_address: {address!r} is not HOST:PORT or auto. Run autotune on a node of the cluster.")
+    for _ in range(2):
+        with suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), timeout=5):
+            return
+    raise AutotuneError(f"Nothing answers at {address}. Check that the Ray head is up, and its port (6379 by default).")

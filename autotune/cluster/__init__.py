@@ -1,1 +1,0 @@
-"""Where trials run. The only user of Ray."""

@@ -1,0 +1,1 @@
+"""Why an engine is slow, or does not start."""

@@ -1,1 +1,0 @@
-"""For people: diagnosis, report, exports and live progress."""

@@ -1,0 +1,41 @@
+"""A measured deployment, written for the tool that will run it."""
+
+from collections.abc import Callable
+
+from autotune.engines.base import LOOPBACK
+from autotune.errors import InputError, suggest
+from autotune.export.containers import compose, docker
+from autotune.export.kubernetes import kubernetes
+from autotune.export.recipe import Recipe
+from autotune.export.settings import engine_yaml, plain_json
+from autotune.export.shell import shell
+from autotune.export.systemd import systemd
+from autotune.store.result import Deployment, Result
+
+_WRITERS: dict[str, tuple[Callable[[Recipe], str], str]] = {
+    "shell": (shell, "serve.sh"),
+    "json": (plain_json, "deployment.json"),
+    "yaml": (engine_yaml, "config.yaml"),
+    "docker": (docker, "docker.sh"),
+    "compose": (compose, "compose.yaml"),
+    "k8s": (kubernetes, "k8s.yaml"),
+    "systemd": (systemd, "serve.service"),
+}
+FORMATS = tuple(_WRITERS)
+FILE_NAMES = {format: name for format, (_, name) in _WRITERS.items()}
+
+
+def export(
+    result: Result,
+    deployment: Deployment,
+    format: str,
+    *,
+    host: str = LOOPBACK,
+    port: int | None = None,
+    image: str | None = None,
+) -> str:
+    """`host` and `port` are where clients connect. `image` replaces the engine's own container image."""
+    if format not in _WRITERS:
+        raise InputError(f"Unknown export format {format!r}. {suggest(format, FORMATS)}")
+    write, _ = _WRITERS[format]
+    return write(Recipe(result, deployment, host, port, image))

@@ -1,0 +1,159 @@
+"""Everything that is settled before the budget's clock starts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from autotune import __version__
+from autotune.bench.ray.cluster import Cluster, Node
+from autotune.engines.space import Space
+from autotune.errors import AutotuneError, InputError
+from autotune.measure.tokens import Tokens
+from autotune.measure.workload import Workload, prepare, read_rows
+from autotune.records import Config, Installed, Manifest
+from autotune.search.strategy import axes_of
+from autotune.search.terrain import Terrain
+from autotune.sizing.cards import card_of_type
+from autotune.sizing.hub import Source, describe, locate
+from autotune.spec.workload import PRESETS
+from autotune.store.folder import FORMAT
+from autotune.study import preflight
+from autotune.study.request import Request
+
+
+@dataclass(frozen=True)
+class Setup:
+    request: Request
+    source: Source
+    tokens: Tokens | None
+    workload: Workload
+    terrain: Terrain
+    # As a new study would have it.
+    manifest: Manifest
+
+    def installed(self, node: Node, engine: str) -> Installed:
+        return _installed(self.request, node, engine)
+
+    def first_configs(self, engine: str) -> list[Config]:
+        """An engine's baseline, and the larger ones to fall back on if it has too little memory."""
+        space = self.terrain.spaces[engine]
+        candidates = [self.terrain.candidate(config) for config in space.first_configs()]
+        possible = [each for each in candidates if space.own is not None or not each.ruled_out]
+        return [each.config for each in sorted(possible, key=lambda each: (each.fit.spare_gib < 0, each.gpus))]
+
+
+def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = None) -> Setup:
+    """Mistakes in the user's input are reported first, then the machine's faults, then a missing engine or weights."""
+    spec, notes = request.spec, list(request.notes)
+    rows = read_rows(spec)
+    stated_context = request.stated_context()
+    stated_card = card_of_type(spec.gpu_type) if spec.gpu_type else None
+    source = locate(spec.model, pinned_revision or request.revision)
+    model = describe(source)
+    tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source)
+    workload = prepare(spec, rows, tokens, model.vocabulary)
+    if spec.workload not in PRESETS and not stated_context and model.max_context:
+        fitting = workload.within(model.max_context)
+        if 0 < (left_out := len(workload.items) - len(fitting.items)) < len(fitting.items):
+            workload = fitting
+            notes.append(f"{left_out} requests are longer than the model's context, and were left out.")
+    context = request.context(model, workload.longest_tokens)
+
+    nodes = cluster.recruit(request.paths, spec.gpus)
+    gpus, largest = sum(len(node.gpus) for node in nodes), max(len(node.gpus) for node in nodes)
+    card = stated_card if stated_card and gpus else nodes[0].card
+    if spec.objective == "energy":
+        preflight.check_power(all(node.gpus and node.gpus[0].reports_power for node in nodes))
+    dropped = {engine.name: reason for engine in request.engines if (reason := unusable(request, nodes, engine.name))}
+    found = {name: each for name, each in nodes[0].found.engines.items() if name not in dropped}
+    versions = {name: each.installed.version for name, each in found.items()}
+    flags = {name: each.flags for name, each in found.items()}
+    spaces = request.spaces(model, card, largest, context, versions, flags, workload.real_text)
+    for space in spaces:
+        if reason := _hopeless(space, Terrain([space], workload.lengths, gpus, largest)):
+            dropped[space.engine.name] = reason
+    spaces = [space for space in spaces if space.engine.name not in dropped]
+    if not spaces or (request.own and request.engines[0].name in dropped):
+        raise AutotuneError(" ".join(dropped.values()))
+    if spec.set.get("load-format") != "dummy" and (problem := preflight.missing_weights(source)):
+        raise AutotuneError(problem)
+    preflight.check_disk(spec.dir.expanduser())
+    for node in nodes:
+        notes += preflight.check_host(node.found.machine, len(node.gpus))
+    if not model.known:
+        notes.append(f"The architecture {model.family} is not known, so nothing is ruled out before a launch.")
+    if not card.known and not card.is_cpu:
+        notes.append(
+            f"The GPU {card.name} is not known, so nothing is ruled out for memory. --gpu-type can describe it."
+        )
+    if tokens is None:
+        notes.append("The model has no tokenizer.json, so quality cannot be checked and only lossless knobs are tried.")
+    if not workload.real_text and any(space.engine.shape(space.fixed, space.setting).speculative for space in spaces):
+        raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
+
+    terrain = Terrain(spaces, workload.lengths, gpus, largest)
+    manifest = Manifest(
+        format=FORMAT,
+        autotune_version=__version__,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        spec=spec.stored(),
+        model_revision=source.revision,
+        workload=str(workload),
+        workload_digest=workload.digest,
+        device=nodes[0].gpus[0].name if gpus else f"CPU with {len(nodes[0].found.machine.cores)} cores",
+        gpus=gpus,
+        driver=nodes[0].found.machine.driver,
+        engines={name: _installed(request, nodes[0], name) for name in terrain.spaces},
+        context=context,
+        space=axes_of(terrain),
+        limits=spec.slo,
+        dropped_engines=dropped,
+        notes=list(dict.fromkeys(notes + cluster.notes)),
+    )
+    return Setup(request, source, tokens, workload, terrain, manifest)
+
+
+def unusable(request: Request, nodes: list[Node], name: str) -> str | None:
+    engine = next(engine for engine in request.engines if engine.name == name)
+    for node in nodes:
+        where = f"On {node.found.machine.host}: " if node.agent else ""
+        if name in node.found.missing:
+            return where + node.found.missing[name]
+        if reason := preflight.unusable(engine, node.found.engines[name], node.found.machine, on_cpu=not node.gpus):
+            return where + reason
+    versions = {node.found.machine.host: node.found.engines[name].installed.version for node in nodes}
+    if len(set(versions.values())) > 1:
+        listed = ", ".join(f"{version} on {host}" for host, version in versions.items())
+        return f"The nodes have different versions of {name} ({listed}). Install the same on all."
+    return None
+
+
+def nearby(terrain: Terrain) -> Iterator[Config]:
+    """Each layout as it is, and with any one knob moved."""
+    for layout in terrain.layouts():
+        yield layout
+        for name, knob in terrain.spaces[layout.engine].knobs.items():
+            yield from (terrain.changed(layout, {name: value}) for value in knob.values)
+
+
+def _installed(request: Request, node: Node, engine: str) -> Installed:
+    installed = node.found.engines[engine].installed
+    own = request.own_environment if engine == request.engines[0].name else {}
+    return replace(installed, environment=installed.environment | own)
+
+
+def _hopeless(space: Space, terrain: Terrain) -> str | None:
+    """Why no launch of this engine can work."""
+    if space.own is not None:
+        if (needed := terrain.candidate(next(space.first_configs())).gpus) > terrain.gpus:
+            raise InputError(f"The baseline needs {needed} GPUs, and the study has {terrain.gpus}. Raise --gpus.")
+        return None
+    if any(not terrain.candidate(config).ruled_out for config in nearby(terrain)):
+        return None
+    reason = terrain.candidate(list(terrain.layouts())[-1]).ruled_out
+    return (
+        f"{space.engine.name} cannot serve this model here: {reason}. "
+        "Use more GPUs, a quantized checkpoint or a shorter --context; `autotune plan` shows what fits."
+    )

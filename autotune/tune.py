@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from autotune.errors import AutotuneError
 from autotune.records import ENVIRONMENT_CAUSES, Config, Outcome
-from autotune.search.terrain import Candidate
+from autotune.search.domain import Candidate
 from autotune.study.confirm import confirm, finalists, flag_disturbances
 from autotune.study.launcher import OUT_OF_TIME, Launcher
 from autotune.study.state import Study
@@ -52,7 +52,7 @@ def _start_one(study: Study, launcher: Launcher) -> bool:
     """Start the next launch if there is one, with room and time for it."""
     trials, placer = study.journal.trials, study.placer
     # Until one launch has set the limits and the quality reference, no other can be judged.
-    calibrated = any(trial.probes for trial in trials) and study.guide.goal.limits is not None
+    calibrated = any(trial.probes for trial in trials) and study.optimizer.goal.limits is not None
     if not placer.room or (launcher.running and not calibrated):
         return False
     if study.now + study.start_s + 2 * study.probe_s > (study.search_end_s if calibrated else study.end_s) and trials:
@@ -66,7 +66,7 @@ def _start_one(study: Study, launcher: Launcher) -> bool:
         return False
 
     if default := _next_default(study):
-        if study.terrain.candidate(default).gpus > placer.room:
+        if study.domain.candidate(default).gpus > placer.room:
             return False
         trial = launcher.new_trial(default, "default")
         if _sets_the_baseline(study, default):
@@ -76,25 +76,25 @@ def _start_one(study: Study, launcher: Launcher) -> bool:
 
     # A number of trials that the user asked for is run in full, unless earlier nights have answered the question.
     insist = (study.spec.trials is not None and study.prior is None) or not calibrated
-    wishes = launcher.strategy.wishes(lambda candidate: _allowed(study, candidate), insist)
-    wishes = wishes if calibrated else sorted(wishes, key=study.is_lossy)[:1]
-    chosen = placer.choose([wish.gpus for wish in wishes])
+    proposals = launcher.strategy.proposals(lambda candidate: _allowed(study, candidate), insist)
+    proposals = proposals if calibrated else sorted(proposals, key=study.is_lossy)[:1]
+    chosen = placer.choose([proposal.gpus for proposal in proposals])
     if chosen is not None:
-        launcher.start(launcher.new_trial(wishes[chosen].config, "candidate"))
+        launcher.start(launcher.new_trial(proposals[chosen].config, "candidate"))
     return chosen is not None
 
 
 def _next_default(study: Study) -> Config | None:
     """Each engine starts from its own defaults, on more GPUs if they ran out of memory. A champion comes first."""
     champion = study.prior.champion if study.prior else None
-    engines = sorted(study.terrain.spaces, key=lambda name: champion is not None and name != champion.engine)
+    engines = sorted(study.domain.spaces, key=lambda name: champion is not None and name != champion.engine)
     for engine in (name for name in engines if name not in study.manifest.dropped_engines):
         tried = [trial for trial in study.journal.trials if trial.role == "default" and trial.config.engine == engine]
         causes = [trial.failure.cause if trial.failure else None for trial in tried]
         if all(cause in _MEMORY_CAUSES + ENVIRONMENT_CAUSES for cause in causes):
             firsts = [champion] if champion and engine == champion.engine else study.setup.first_configs(engine)
-            untried = [config for config in firsts if not study.guide.tried(config)]
-            possible = [config for config in untried if study.terrain.candidate(config).gpus <= study.placer.largest]
+            untried = [config for config in firsts if not study.optimizer.tried(config)]
+            possible = [config for config in untried if study.domain.candidate(config).gpus <= study.placer.largest]
             if possible and (champion is None or engine == champion.engine):
                 return possible[0]
     return None

@@ -7,7 +7,7 @@ from problems import Bench, Figures, Problem
 from autotune.records import Finding, Knobs, Percentiles, Probe, Trial
 from autotune.search.bench import search_load
 from autotune.search.goal import Goal
-from autotune.search.guide import Guide
+from autotune.search.optimizer import Optimizer
 from autotune.search.strategy import Strategy
 from autotune.spec.limits import Limit, Statistic
 
@@ -34,19 +34,19 @@ class _Launch:
 def guided(problem: Problem, bench: Bench, seed: int) -> tuple[Knobs, int] | None:
     """Searches until it stops by itself, and gives its pick."""
     goal = Goal(limits=(Limit(TPOT, problem.limit_ms),))
-    guide = Guide(problem.terrain(), goal, seed)
-    strategy = Strategy(guide, "guided", seed)
-    while wishes := strategy.wishes(lambda _: True):
-        candidate, config = wishes[0], wishes[0].config
+    optimizer = Optimizer(problem.domain(), goal, seed)
+    strategy = Strategy(optimizer, "guided", seed)
+    while proposals := strategy.proposals(lambda _: True):
+        candidate, config = proposals[0], proposals[0].config
         trial = Trial(len(strategy.study.trials), config, "candidate", config.knobs, candidate.gpus, candidate.replicas)
         strategy.begin(config)
         if bench.launch(problem.offer(config.knobs)):
-            search_load(guide, config, _Launch(bench, trial.probes))
+            search_load(optimizer, config, _Launch(bench, trial.probes))
             best = goal.best(trial.probes, candidate.replicas)
             trial.score = goal.score(best, candidate.replicas) if best else None
         else:
             trial.failure = Finding("unknown", "It did not start.", "")
-        guide.end(config, trial.failure.cause if trial.failure else None)
+        optimizer.end(config, trial.failure.cause if trial.failure else None)
         strategy.end(trial)
-    pick = guide.pick()
+    pick = optimizer.pick()
     return pick and (problem.offer(pick[0].knobs), int(pick[1]))

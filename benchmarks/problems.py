@@ -13,7 +13,7 @@ from autotune.engines.base import Setting
 from autotune.engines.space import Space
 from autotune.engines.vllm import Vllm
 from autotune.records import Config, Knobs, Value
-from autotune.search.terrain import Terrain
+from autotune.search.domain import Domain
 from autotune.sizing.cards import find_card, guessed_card
 from autotune.sizing.memory import Shape
 from autotune.sizing.model import Model, read_model
@@ -104,7 +104,7 @@ class Problem:
             return model
         return read_model(settings | {"quantization_config": {"quant_method": weights, "bits": bits}})
 
-    def terrain(self) -> Terrain:
+    def domain(self) -> Domain:
         facts, engine = self.facts, _Tabled()
         # A table tells neither an unlisted card's memory nor its link, and only a hopeful guess gets put to the test.
         guess = guessed_card(facts["gpu"], memory_gib=140, capability=9.0).model_copy(update={"link_gb_s": 100})
@@ -119,7 +119,7 @@ class Problem:
         lengths = Lengths(facts["input_tokens"], facts["output_tokens"])
         space = Space(engine, setting, knobs, fixed, added=frozenset(knobs))
         offered = [space.config(dict.fromkeys(self.axes) | each) for each, _ in self.offered.values()]
-        return Terrain([space], lengths, facts["gpus"], users_of=users_of, offered=offered)
+        return Domain([space], lengths, facts["gpus"], users_of=users_of, offered=offered)
 
 
 def _order(value: Value) -> tuple[bool, float, str]:
@@ -160,11 +160,11 @@ class Truth:
 
     def roofline_errors(self) -> Floats:
         """At each point, how far the uncorrected roofline's TPOT is off, as a share of the table's."""
-        terrain, errors = self.problem.terrain(), []
-        for config in terrain.everything():
+        domain, errors = self.problem.domain(), []
+        for config in domain.everything():
             table = self.tables[key(self.problem.offer(config.knobs))]
             tpot_ms = {load: figures[1] for load, figures in table.items() if figures}
-            curve = terrain.curve(terrain.candidate(config), np.array(list(tpot_ms), dtype=float))
+            curve = domain.curve(domain.candidate(config), np.array(list(tpot_ms), dtype=float))
             errors.append(np.abs(curve.tpot_ms / list(tpot_ms.values()) - 1))
         return np.concatenate(errors)
 

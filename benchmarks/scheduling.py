@@ -15,7 +15,7 @@ MIXES = {"mostly small": (8, 4, 2, 1), "even": (1, 1, 1, 1), "mostly large": (1,
 
 
 def simulate(weights: tuple[int, ...], seed: int, in_order: bool) -> tuple[float, float]:
-    """The busy share while launches wait, and the longest wait of a first wish, in mean launches."""
+    """The busy share while launches wait, and the longest wait of a first proposal, in mean launches."""
     rng, placer = random.Random(seed), Placer()
     gpus = [Gpu(index, "H100", 80, 9.0) for index in range(GPUS)]
     placer.add("node", Machine("host", (0,), 512, 64, 65536, gpus), gpus)

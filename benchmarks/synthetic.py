@@ -12,12 +12,12 @@ from problems import TP, with_moved_limit
 
 from autotune.engines import ENGINES
 from autotune.engines.base import Setting
-from autotune.engines.space import Wishes, build_space
+from autotune.engines.space import Overrides, build_space
 from autotune.records import Config, Knobs, Trial, Value
+from autotune.search.domain import Domain
 from autotune.search.goal import Goal
-from autotune.search.guide import Guide
+from autotune.search.optimizer import Optimizer
 from autotune.search.strategy import Strategy
-from autotune.search.terrain import Terrain
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.model import read_model
 from autotune.sizing.roofline import Lengths
@@ -87,25 +87,25 @@ def choosing_seconds(trials: int = 1000) -> dict[str, float]:
     """The slowest of five choices in the built-in vLLM space on 8 L40S, cold and after this many trials."""
     engine = ENGINES["vllm"]
     setting = Setting(read_model(_LLAMA_8B), card_of_type("L40S"), engine.version)
-    terrain = Terrain([build_space(engine, setting, 8, Wishes(context=8192))], Lengths(_INPUT, _OUTPUT), 8)
-    guide, rng = Guide(terrain, Goal(limits=(Limit(TPOT, 50),))), np.random.default_rng(0)
-    strategy = Strategy(guide, "guided", 0)
+    domain = Domain([build_space(engine, setting, 8, Overrides(context=8192))], Lengths(_INPUT, _OUTPUT), 8)
+    optimizer, rng = Optimizer(domain, Goal(limits=(Limit(TPOT, 50),))), np.random.default_rng(0)
+    strategy = Strategy(optimizer, "guided", 0)
 
     def observe(config: Config, load: float) -> None:
-        curve, slower = terrain.curve(terrain.candidate(config), np.array([load])), rng.lognormal(0, 0.05)
+        curve, slower = domain.curve(domain.candidate(config), np.array([load])), rng.lognormal(0, 0.05)
         figures = curve.output_tok_per_s[0] / slower, curve.tpot_ms[0] * slower, curve.ttft_ms[0] * slower
-        guide.observe(config, probe_of(load, figures))
+        optimizer.observe(config, probe_of(load, figures))
 
     def end(config: Config) -> None:
-        guide.end(config)
+        optimizer.end(config)
         strategy.end(Trial(0, config, "candidate", {}, 1, 1, score=1))
 
     started = time.perf_counter()
-    guide.promise(guide.wishes(insist=True))
+    optimizer.predict(optimizer.proposals(insist=True))
     cold = time.perf_counter() - started
     while len(strategy.study.get_trials(deepcopy=False)) < trials:
-        config = terrain.at_random(rng)
-        if not guide.tried(config) and not terrain.candidate(config).ruled_out:
+        config = domain.at_random(rng)
+        if not optimizer.tried(config) and not domain.candidate(config).ruled_out:
             strategy.begin(config)
             for load in (16, 64, 128):
                 observe(config, load)
@@ -113,12 +113,12 @@ def choosing_seconds(trials: int = 1000) -> dict[str, float]:
     for_trial, for_load = [], []
     for _ in range(5):
         started = time.perf_counter()
-        config = strategy.wishes(lambda _: True, insist=True)[0].config
+        config = strategy.proposals(lambda _: True, insist=True)[0].config
         strategy.begin(config)
         for_trial.append(time.perf_counter() - started)
         observe(config, 32)
         started = time.perf_counter()
-        guide.next_load(config)
+        optimizer.next_load(config)
         for_load.append(time.perf_counter() - started)
         end(config)
     stored = f"with {trials:,} trials stored"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from autotune.sizing.hardware import FAR, Gpu, Machine
 
-# How many launches of other sizes may end while the first wish waits, for each GPU, before GPUs are held for it.
+# How many launches of other sizes may end while the first proposal waits, for each GPU, before GPUs are held for it.
 _PATIENCE = 2
 _BEST_FEW = 3
 _LEAST_CORES = 2
@@ -86,10 +86,10 @@ class Placer:
         return max((node.room for node in self._nodes.values()), default=0)
 
     def choose(self, sizes: Sequence[int]) -> int | None:
-        """Which of these wishes, best first, to start now.
+        """Which of these proposals, best first, to start now.
 
         Of the best few, the largest that fits goes first, since small ones fill gaps later and large ones do not.
-        If none of them fits, a lesser wish fills the gap. A first wish that is long passed over is waited for.
+        If none of them fits, a lesser proposal fills the gap. A first proposal that is long passed over is waited for.
         """
         fitting = [place for place, size in enumerate(sizes) if size <= self.room]
         overdue = self._passed_over >= _PATIENCE * sum(node.size for node in self._nodes.values())

@@ -15,7 +15,7 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Overrides:
     """What the user asked of one engine's knobs."""
 
     pinned: Knobs = field(default_factory=dict)
@@ -105,7 +105,7 @@ def built_in(engine: Engine) -> dict[str, Knob]:
     return parse_space(folder / f"{engine.name}.yaml")
 
 
-def build_space(engine: Engine, setting: Setting, gpus: int, wishes: Wishes, flags: Flags | None = None) -> Space:
+def build_space(engine: Engine, setting: Setting, gpus: int, overrides: Overrides, flags: Flags | None = None) -> Space:
     """The built-in space, cut to this hardware, model and install, under the user's pins and additions."""
     model, card = setting.model, setting.card
     facts = {
@@ -115,41 +115,41 @@ def build_space(engine: Engine, setting: Setting, gpus: int, wishes: Wishes, fla
         "no_nvlink": not card.has_nvlink,
         "experts": model.expert_count > 0,
         "unquantized": model.quantization is None,
-        "real_text": wishes.real_text,
-        "lossy_allowed": not wishes.lossless,
+        "real_text": overrides.real_text,
+        "lossy_allowed": not overrides.lossless,
     }
     if flags is not None:
-        for name, value in [*wishes.pinned.items(), *(wishes.own or {}).items()]:
+        for name, value in [*overrides.pinned.items(), *(overrides.own or {}).items()]:
             check(flags, engine.name, name, value)
-        for name, knob in wishes.added.items():
+        for name, knob in overrides.added.items():
             for value in knob.values:
                 check(flags, engine.name, name, value)
-    if engine.context_flag in wishes.added:
+    if engine.context_flag in overrides.added:
         raise InputError(f"The context length is a requirement, not a knob. Set {engine.context_flag} with --context.")
     for name in (engine.host_flag, engine.port_flag, engine.model_flag or "model", "revision", "config"):
-        if name in wishes.pinned or name in wishes.added:
+        if name in overrides.pinned or name in overrides.added:
             raise InputError(f"autotune sets --{name} itself, so it cannot be a knob. Remove it.")
 
     defaults = engine.defaults(setting)
     knobs: dict[str, Knob] = {}
-    for name, knob in (built_in(engine) | wishes.added).items():
+    for name, knob in (built_in(engine) | overrides.added).items():
         if unknown := [need for need in knob.needs if need not in facts]:
             raise InputError(f"{name} needs {unknown[0]!r}, which is not a known fact. {suggest(unknown[0], facts)}")
-        if name in wishes.pinned or not all(facts[need] for need in knob.needs):
+        if name in overrides.pinned or not all(facts[need] for need in knob.needs):
             continue
         values = knob.values
-        if name not in wishes.added:
-            today = (wishes.own or {}).get(name, defaults[name])
+        if name not in overrides.added:
+            today = (overrides.own or {}).get(name, defaults[name])
             values = _in_order([*values, *([] if today in values else [today])])
             values = [value for value in values if flags is None or not complaint(flags, name, value)]
             values = _distinct(engine, setting, gpus, name, values, today)
         if values:
             knobs[name] = knob.model_copy(update={"values": values})
 
-    context: Knobs = {engine.context_flag: wishes.context} if wishes.context else {}
-    inherited = {name: value for name, value in (wishes.own or {}).items() if name not in knobs}
-    fixed = context | inherited | wishes.pinned
-    return Space(engine, setting, knobs, fixed, wishes.own, flags, frozenset(wishes.added.keys() & knobs.keys()))
+    context: Knobs = {engine.context_flag: overrides.context} if overrides.context else {}
+    inherited = {name: value for name, value in (overrides.own or {}).items() if name not in knobs}
+    fixed = context | inherited | overrides.pinned
+    return Space(engine, setting, knobs, fixed, overrides.own, flags, frozenset(overrides.added.keys() & knobs.keys()))
 
 
 def _in_order(values: list[Value]) -> list[Value]:

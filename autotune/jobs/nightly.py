@@ -79,7 +79,7 @@ def _recall(history: History, crowned: Result | None, setup: Setup) -> Prior | N
     manifest, champion = setup.manifest, crowned and winning_trial(crowned)
     if not crowned or not champion or other_question(crowned.manifest, manifest):
         return None
-    if champion.config.engine not in setup.terrain.spaces:
+    if champion.config.engine not in setup.domain.spaces:
         if reason := manifest.dropped_engines.get(champion.config.engine):
             raise AutotuneError(f"The champion cannot be measured. {reason}")
         return None
@@ -93,7 +93,7 @@ def _recall(history: History, crowned: Result | None, setup: Setup) -> Prior | N
         for result in (load(folder) for folder in folders if Folder(folder).exists)
         if not other_question(result.manifest, manifest) and result.manifest.device == manifest.device
     ]
-    return Prior(setup.terrain.changed(champion.config, {}), scores(crowned, champion), studies)
+    return Prior(setup.domain.changed(champion.config, {}), scores(crowned, champion), studies)
 
 
 def _judge(night: Night, history: History, crowned: Result | None, result: Result, accept: bool) -> None:

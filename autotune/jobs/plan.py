@@ -10,9 +10,9 @@ from autotune.errors import InputError
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import prepare, read_rows
 from autotune.records import Knobs, Percentiles, Probe
+from autotune.search.domain import Candidate, Domain, is_lossy
 from autotune.search.goal import Goal
-from autotune.search.guide import Guide
-from autotune.search.terrain import Candidate, Terrain, is_lossy
+from autotune.search.optimizer import Optimizer
 from autotune.sizing import roofline
 from autotune.sizing.cards import Card, card_of_type
 from autotune.sizing.hardware import survey
@@ -80,18 +80,18 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     )
     versions = {engine.name: _version(engine, request, engine_version) for engine in request.engines}
     spaces = request.spaces(model, card, gpus, context, versions, {}, workload.real_text)
-    terrain = Terrain(spaces, workload.lengths, gpus)
+    domain = Domain(spaces, workload.lengths, gpus)
 
-    default = terrain.candidate(next(spaces[0].first_configs()))
-    layouts = sorted(map(terrain.candidate, terrain.layouts()), key=lambda each: (bool(each.ruled_out), each.gpus))
+    default = domain.candidate(next(spaces[0].first_configs()))
+    layouts = sorted(map(domain.candidate, domain.layouts()), key=lambda each: (bool(each.ruled_out), each.gpus))
     goal = Goal.of(spec, spec.slo)
     if goal.limits is None:
-        unloaded = terrain.curve(layouts[0], np.ones(1))
+        unloaded = domain.curve(layouts[0], np.ones(1))
         goal = goal.derived_from(
             Probe(1, ttft_ms=Percentiles(unloaded.ttft_ms[0]), tpot_ms=Percentiles(unloaded.tpot_ms[0]))
         )
-    guide = Guide(terrain, goal, spec.seed)
-    first = guide.wishes(insist=True)[:_FIRST_TRIALS]
+    optimizer = Optimizer(domain, goal, spec.seed)
+    first = optimizer.proposals(insist=True)[:_FIRST_TRIALS]
     ranked = {each.key: each for each in [*first, *layouts]}
 
     notes = [f"For {name} {version}. --engine-version names another release." for name, version in versions.items()]
@@ -115,8 +115,8 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         context=context,
         workload=str(workload),
         limits=format_limits(list(goal.limits or ())),
-        default=_entry(guide, default),
-        candidates=[_entry(guide, each) for each in ranked.values()],
+        default=_entry(optimizer, default),
+        candidates=[_entry(optimizer, each) for each in ranked.values()],
         first_trials=len(first),
         notes=notes,
     )
@@ -136,9 +136,9 @@ def _version(engine: Engine, request: Request, given: str | None) -> str:
     return given.removeprefix("v") if given and engine is request.engines[0] else engine.version
 
 
-def _entry(guide: Guide, candidate: Candidate) -> Entry:
-    counts_tokens = guide.goal.objective in ("goodput", "throughput") and not candidate.ruled_out
-    space, fit = guide.terrain.spaces[candidate.config.engine], candidate.fit
+def _entry(optimizer: Optimizer, candidate: Candidate) -> Entry:
+    counts_tokens = optimizer.goal.objective in ("goodput", "throughput") and not candidate.ruled_out
+    space, fit = optimizer.domain.spaces[candidate.config.engine], candidate.fit
     model, card, memory = space.setting.model, space.setting.card, fit.memory
     tight = "memory is tight, so it may not start" if fit.spare_gib < 0 else "fits"
     return Entry(
@@ -158,5 +158,5 @@ def _entry(guide: Guide, candidate: Candidate) -> Entry:
         max_decode_tok_per_s=roofline.max_decode_tok_per_s(model, card, fit.shape),
         max_prefill_tok_per_s=roofline.max_prefill_tok_per_s(model, card, fit.shape),
         max_interconnect_tok_per_s=roofline.max_link_tok_per_s(model, card, fit.shape),
-        expected_tok_per_s=guide.promise([candidate])[0] if counts_tokens else None,
+        expected_tok_per_s=optimizer.predict([candidate])[0] if counts_tokens else None,
     )

@@ -98,8 +98,8 @@ def _run(study: Study, watch: Watcher | None) -> None:
     enlist(study, list(study.cluster.nodes.values()))
     for earlier, staleness in prior.studies if prior else []:
         for trial in earlier.trials:
-            if trial.config.engine in study.terrain.spaces and not trial.failure:
-                study.guide.recall(trial.config, trial.probes, staleness)
+            if trial.config.engine in study.domain.spaces and not trial.failure:
+                study.optimizer.recall(trial.config, trial.probes, staleness)
     try:
         journal.manifest.outcome = tune(study, lambda: watch(journal.result(), study.now) if watch else None)
     except BaseException:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from autotune.records import Config, Probe
-from autotune.search.guide import Guide
+from autotune.search.optimizer import Optimizer
 
 
 class Launch(Protocol):
@@ -14,8 +14,12 @@ class Launch(Protocol):
 
 
 def search_load(
-    guide: Guide, config: Config, launch: Launch, thorough: bool = False, has_time: Callable[[], bool] = lambda: True
+    optimizer: Optimizer,
+    config: Config,
+    launch: Launch,
+    thorough: bool = False,
+    has_time: Callable[[], bool] = lambda: True,
 ) -> None:
-    """Probe one launch until the guide has no more use for it."""
-    while has_time() and (load := guide.next_load(config, thorough)) is not None:
-        guide.observe(config, launch.probe(load))
+    """Probe one launch until the optimizer has no more use for it."""
+    while has_time() and (load := optimizer.next_load(config, thorough)) is not None:
+        optimizer.observe(config, launch.probe(load))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from autotune.records import Config, Value
-from autotune.search.terrain import Candidate, Terrain
+from autotune.search.domain import Candidate, Domain
 
 _SMALL_SPACE = 256
 _CLIMBERS = 2
@@ -18,23 +18,23 @@ _TIDYINGS = 3
 _OF_EACH_LAYOUT = 4
 _WORTH_A_CHANGE = 0.015  # In the log score.
 
-Hope = Callable[[Sequence[Candidate]], list[float]]
+Ucb = Callable[[Sequence[Candidate]], list[float]]
 
 
 class Pool:
     """All of a small space. In a large one, all that a climb from the leaders and the best layouts passes."""
 
-    def __init__(self, terrain: Terrain, hope: Hope, leaders: list[Config], rng: np.random.Generator) -> None:
-        self._terrain, self._hope, self._rng = terrain, hope, rng
+    def __init__(self, domain: Domain, ucb: Ucb, leaders: list[Config], rng: np.random.Generator) -> None:
+        self._domain, self._ucb, self._rng = domain, ucb, rng
         self._found: dict[str, tuple[float, Candidate]] = {}
-        self._quiet = [each for each in terrain.dimensions if each.is_quiet]
-        if terrain.size <= _SMALL_SPACE:
-            self._weigh(terrain.everything())
+        self._modelled = [each for each in domain.dimensions if each.is_modelled]
+        if domain.size <= _SMALL_SPACE:
+            self._weigh(domain.everything())
             return
-        scattered = [terrain.at_random(rng) for _ in range(_AT_RANDOM)]
-        self._weigh([*leaders, *terrain.layouts(), *map(self._at_home, scattered)])
+        scattered = [domain.at_random(rng) for _ in range(_AT_RANDOM)]
+        self._weigh([*leaders, *domain.layouts(), *map(self._at_home, scattered)])
         # A layout that does not fit as it is may fit with smaller weights or a smaller cache.
-        climbers, climbed = [*leaders[:1], *terrain.layouts()], set()
+        climbers, climbed = [*leaders[:1], *domain.layouts()], set()
         for _ in range(_CLIMBS):
             climbed |= {config.key for config in climbers}
             self._weigh([self._climb(config) for config in climbers])
@@ -69,26 +69,26 @@ class Pool:
         return chosen
 
     def _weigh(self, configs: Iterable[Config]) -> list[float]:
-        candidates = list(map(self._terrain.candidate, configs))
+        candidates = list(map(self._domain.candidate, configs))
         new = {each.key: each for each in candidates if each.key not in self._found and not each.ruled_out}
         if new:
-            hopes = self._hope(list(new.values()))
-            self._found |= {key: (hope, each) for (key, each), hope in zip(new.items(), hopes, strict=True)}
+            ucbs = self._ucb(list(new.values()))
+            self._found |= {key: (ucb, each) for (key, each), ucb in zip(new.items(), ucbs, strict=True)}
         return [self._found.get(each.key, (-np.inf,))[0] for each in candidates]
 
     def _climb(self, config: Config) -> Config:
         """Weighs each change of one knob, and gives the configuration with all those that helped."""
         moves = []
-        for name, knob in self._terrain.spaces[config.engine].knobs.items():
+        for name, knob in self._domain.spaces[config.engine].knobs.items():
             moves += [(name, knob.values[place]) for place in self._rng.permutation(len(knob.values))[:_MOVES]]
-        here, *there = self._weigh([config, *(self._terrain.changed(config, {name: value}) for name, value in moves)])
+        here, *there = self._weigh([config, *(self._domain.changed(config, {name: value}) for name, value in moves)])
         ranked = sorted(zip(there, moves, strict=True), key=lambda entry: entry[0])
-        return self._terrain.changed(config, dict(move for hope, move in ranked if hope > here + _WORTH_A_CHANGE))
+        return self._domain.changed(config, dict(move for ucb, move in ranked if ucb > here + _WORTH_A_CHANGE))
 
     def _steps_home(self, config: Config) -> Iterator[tuple[str, list[Value]]]:
         """For each quiet knob that has moved, the values on the way back to where the user has it."""
-        start = self._terrain.spaces[config.engine].start
-        for each in self._quiet:
+        start = self._domain.spaces[config.engine].start
+        for each in self._modelled:
             if each.engine == config.engine and (value := config.knobs.get(each.knob)) in each.values:
                 here = each.values.index(value)
                 home = each.values.index(start[each.knob]) if start[each.knob] in each.values else len(each.values) - 1
@@ -96,8 +96,8 @@ class Pool:
                     yield each.knob, each.values[here + 1 : home + 1] if here < home else each.values[home:here][::-1]
 
     def _at_home(self, config: Config) -> Config:
-        return self._terrain.changed(config, {name: values[-1] for name, values in self._steps_home(config)})
+        return self._domain.changed(config, {name: values[-1] for name, values in self._steps_home(config)})
 
     def _undone(self, candidate: Candidate) -> list[Config]:
         steps = self._steps_home(candidate.config)
-        return [self._terrain.changed(candidate.config, {name: value}) for name, values in steps for value in values]
+        return [self._domain.changed(candidate.config, {name: value}) for name, values in steps for value in values]

@@ -9,32 +9,32 @@ from optuna.samplers import BaseSampler, BruteForceSampler, RandomSampler, TPESa
 from optuna.trial import FrozenTrial
 
 from autotune.records import Config, Trial
-from autotune.search.guide import Guide
+from autotune.search.domain import Candidate, Domain
+from autotune.search.optimizer import Optimizer
 from autotune.search.params import Axes, choice, conclude, distributions, params
-from autotune.search.terrain import Candidate, Terrain
 
 _MAX_REJECTS = 200  # A sampler that offers nothing new this many times in a row has run dry.
 
 
-def axes_of(terrain: Terrain) -> Axes:
-    return {f"{each.engine}/{each.knob}".lstrip("/"): each.values for each in terrain.dimensions}
+def axes_of(domain: Domain) -> Axes:
+    return {f"{each.engine}/{each.knob}".lstrip("/"): each.values for each in domain.dimensions}
 
 
 class GuidedSampler(BaseSampler):
-    """Samples the guide's best wish, or `granted` if the scheduler has chosen among its wishes."""
+    """Samples the optimizer's best proposal, or `granted` if the scheduler has chosen among its proposals."""
 
-    def __init__(self, guide: Guide) -> None:
-        self._guide, self._axes = guide, axes_of(guide.terrain)
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._axes = optimizer, axes_of(optimizer.domain)
         self.granted: Config | None = None
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        engines = self._guide.terrain.spaces
+        engines = self._optimizer.domain.spaces
         return {name: kind for engine in engines for name, kind in distributions(self._axes, engine).items()}
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        config, self.granted = self.granted or self._guide.wishes(insist=True)[0].config, None
+        config, self.granted = self.granted or self._optimizer.proposals(insist=True)[0].config, None
         return params(self._axes, config)
 
     def sample_independent(
@@ -45,11 +45,11 @@ class GuidedSampler(BaseSampler):
 
 
 class Strategy:
-    def __init__(self, guide: Guide, sampler: str, seed: int) -> None:
+    def __init__(self, optimizer: Optimizer, sampler: str, seed: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._guide, self._axes = guide, axes_of(guide.terrain)
+        self._optimizer, self._axes = optimizer, axes_of(optimizer.domain)
         samplers: dict[str, Callable[[], BaseSampler]] = {
-            "guided": lambda: GuidedSampler(guide),
+            "guided": lambda: GuidedSampler(optimizer),
             "tpe": lambda: TPESampler(seed=seed),
             "random": lambda: RandomSampler(seed=seed),
             # Unlike GridSampler, it needs no list of every combination, and handles knobs that belong to one engine.
@@ -59,16 +59,16 @@ class Strategy:
         self._asked: dict[str, optuna.Trial] = {}
         self._offered: Candidate | None = None
 
-    def wishes(self, allowed: Callable[[Candidate], bool], insist: bool = False) -> list[Candidate]:
+    def proposals(self, allowed: Callable[[Candidate], bool], insist: bool = False) -> list[Candidate]:
         """What the sampler would launch now, best first."""
         if isinstance(self.study.sampler, GuidedSampler):
-            return self._guide.wishes(allowed, insist)
+            return self._optimizer.proposals(allowed, insist)
         for _ in range(_MAX_REJECTS):
-            if self._offered and allowed(self._offered) and not self._guide.tried(self._offered.config):
+            if self._offered and allowed(self._offered) and not self._optimizer.tried(self._offered.config):
                 return [self._offered]
             asked, config = self._ask()
-            self._offered = self._guide.terrain.candidate(config)
-            if self._guide.tried(config):
+            self._offered = self._optimizer.domain.candidate(config)
+            if self._optimizer.tried(config):
                 self.study.tell(asked, state=optuna.trial.TrialState.PRUNED)
             elif self._offered.ruled_out or not allowed(self._offered):
                 self._offered = None
@@ -84,15 +84,15 @@ class Strategy:
             else:
                 self.study.enqueue_trial(params(self._axes, config))
             self._asked[config.key] = self._ask()[0]
-        self._guide.begin(config)
+        self._optimizer.begin(config)
 
     def end(self, trial: Trial) -> None:
         conclude(self._asked.pop(trial.config.key), trial)
 
     def _ask(self) -> tuple[optuna.Trial, Config]:
         asked = self.study.ask()
-        engine = str(asked.suggest_categorical("engine", list(self._guide.terrain.spaces)))
-        space = self._guide.terrain.spaces[engine]
+        engine = str(asked.suggest_categorical("engine", list(self._optimizer.domain.spaces)))
+        space = self._optimizer.domain.spaces[engine]
         knobs = {}
         for name, knob in space.knobs.items():
             choices = list(map(choice, knob.values))

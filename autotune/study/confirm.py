@@ -39,7 +39,7 @@ def finalists(study: Study) -> list[Trial]:
         trial for trial in study.journal.result().ranked if (trial.score or 0) > to_beat and trial is not baseline
     ]
     with study.lock:  # The search's pick allows for noise, where the top score may be a lucky one.
-        pick = study.guide.pick() if ranked else None
+        pick = study.optimizer.pick() if ranked else None
     ranked.sort(key=lambda trial: pick is None or trial.config != pick[0])
     lossless = [trial for trial in ranked if not trial.lossy][:1]
     close = [trial for trial in ranked[1:2] if (trial.score or 0) > _CLOSE * (ranked[0].score or 0)]
@@ -164,7 +164,7 @@ def _relaunch(study: Study, arm: Trial, rival_load: float, tick: Callable[[], No
 def _measure(
     study: Study, arm: Trial, launch: Trial, places: list[Place], reach: float, tick: Callable[[], None]
 ) -> None:
-    goal = study.guide.goal
+    goal = study.optimizer.goal
     with ThreadPoolExecutor(len(places)) as threads, ExitStack() as stack:
         replicas = [stack.enter_context(replica_on(study, launch, place)) for place in places]
 

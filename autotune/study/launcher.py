@@ -40,7 +40,7 @@ def free(study: Study, place: Place, failure: Finding | None, started: bool) -> 
         spare = [
             node
             for node in spare
-            if not any(unusable(setup.request, [lost, node], name) for name in study.terrain.spaces)
+            if not any(unusable(setup.request, [lost, node], name) for name in study.domain.spaces)
         ]
         for node in spare:
             cluster.download(node, setup.source)
@@ -50,7 +50,7 @@ def free(study: Study, place: Place, failure: Finding | None, started: bool) -> 
 class Launcher:
     def __init__(self, study: Study) -> None:
         self._study = study
-        self.strategy = Strategy(study.guide, study.spec.sampler, study.spec.seed)
+        self.strategy = Strategy(study.optimizer, study.spec.sampler, study.spec.seed)
         # Trials that an interruption or the environment cut off, to be run again under their numbers.
         self.waiting: list[Trial] = []
         self._running: dict[Future[None], tuple[Trial, Place]] = {}
@@ -68,10 +68,10 @@ class Launcher:
                 self.waiting.append(trial)
                 continue
             if trial.startup:
-                study.terrain.correct(trial.config, trial.startup)
+                study.domain.correct(trial.config, trial.startup)
             for probe in trial.probes:
-                study.guide.observe(trial.config, probe)
-            study.guide.end(trial.config, trial.failure.cause if trial.failure else None)
+                study.optimizer.observe(trial.config, probe)
+            study.optimizer.end(trial.config, trial.failure.cause if trial.failure else None)
             self.strategy.end(trial)
         return self
 
@@ -86,7 +86,7 @@ class Launcher:
 
     def new_trial(self, config: Config, role: Literal["default", "candidate"]) -> Trial:
         study = self._study
-        candidate, space = study.terrain.candidate(config), study.terrain.spaces[config.engine]
+        candidate, space = study.domain.candidate(config), study.domain.spaces[config.engine]
         number = len(study.journal.trials)
         trial = Trial(number, config, role, space.flags_of(config), candidate.gpus, candidate.replicas)
         trial.lossy, trial.memory = study.is_lossy(candidate), candidate.fit.memory
@@ -128,7 +128,7 @@ class Launcher:
         study = self._study
         if failure and failure.cause in FATAL_CAUSES and not self._has_served(trial.config.engine):
             reason = f"{trial.config.engine} cannot serve this model: {failure.evidence} {failure.remedy}"
-            if study.terrain.spaces.keys() - study.manifest.dropped_engines.keys() == {trial.config.engine}:
+            if study.domain.spaces.keys() - study.manifest.dropped_engines.keys() == {trial.config.engine}:
                 # The trial stays open, so that it runs again once the cause is mended.
                 raise AutotuneError(f"{reason} The log is {study.journal.folder.log_path(trial)}.")
             study.manifest.dropped_engines = study.manifest.dropped_engines | {trial.config.engine: reason}
@@ -146,11 +146,11 @@ class Launcher:
             if trial is study.baseline:
                 warn_if_slow(study, trial)
         if failure and failure.cause in ENVIRONMENT_CAUSES:
-            study.guide.forget(trial.config)
-            study.guide.begin(trial.config)
-            study.guide.end(trial.config)
+            study.optimizer.forget(trial.config)
+            study.optimizer.begin(trial.config)
+            study.optimizer.end(trial.config)
         else:
-            study.guide.end(trial.config, failure.cause if failure else None)
+            study.optimizer.end(trial.config, failure.cause if failure else None)
         self.strategy.end(trial)
         trial.config = true_config(trial)
         study.save(trial)
@@ -158,8 +158,8 @@ class Launcher:
     def _retry(self, trial: Trial, failure: Finding) -> None:
         if failure is not OUT_OF_TIME:
             log.warning("to be launched again", trial=trial.number, cause=failure.cause, evidence=failure.evidence)
-        self._study.guide.forget(trial.config)
-        self._study.guide.begin(trial.config)
+        self._study.optimizer.forget(trial.config)
+        self._study.optimizer.begin(trial.config)
         trial.probes, trial.startup = [], None
         self.waiting.append(trial)
 

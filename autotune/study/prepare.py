@@ -13,8 +13,8 @@ from autotune.errors import AutotuneError, InputError
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import Workload, prepare, read_rows
 from autotune.records import Config, Installed, Manifest
+from autotune.search.domain import Domain
 from autotune.search.strategy import axes_of
-from autotune.search.terrain import Terrain
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.hub import Source, describe, locate
 from autotune.spec.workload import PRESETS
@@ -29,7 +29,7 @@ class Setup:
     source: Source
     tokens: Tokens | None
     workload: Workload
-    terrain: Terrain
+    domain: Domain
     # As a new study would have it.
     manifest: Manifest
 
@@ -38,8 +38,8 @@ class Setup:
 
     def first_configs(self, engine: str) -> list[Config]:
         """An engine's baseline, and the larger ones to fall back on if it has too little memory."""
-        space = self.terrain.spaces[engine]
-        candidates = [self.terrain.candidate(config) for config in space.first_configs()]
+        space = self.domain.spaces[engine]
+        candidates = [self.domain.candidate(config) for config in space.first_configs()]
         possible = [each for each in candidates if space.own is not None or not each.ruled_out]
         return [each.config for each in sorted(possible, key=lambda each: (each.fit.spare_gib < 0, each.gpus))]
 
@@ -72,7 +72,7 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
     flags = {name: each.flags for name, each in found.items()}
     spaces = request.spaces(model, card, largest, context, versions, flags, workload.real_text)
     for space in spaces:
-        if reason := _hopeless(space, Terrain([space], workload.lengths, gpus, largest)):
+        if reason := _hopeless(space, Domain([space], workload.lengths, gpus, largest)):
             dropped[space.engine.name] = reason
     spaces = [space for space in spaces if space.engine.name not in dropped]
     if not spaces or (request.own and request.engines[0].name in dropped):
@@ -93,7 +93,7 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
     if not workload.real_text and any(space.engine.shape(space.fixed, space.setting).speculative for space in spaces):
         raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
 
-    terrain = Terrain(spaces, workload.lengths, gpus, largest)
+    domain = Domain(spaces, workload.lengths, gpus, largest)
     manifest = Manifest(
         format=FORMAT,
         autotune_version=__version__,
@@ -105,14 +105,14 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
         device=nodes[0].gpus[0].name if gpus else f"CPU with {len(nodes[0].found.machine.cores)} cores",
         gpus=gpus,
         driver=nodes[0].found.machine.driver,
-        engines={name: _installed(request, nodes[0], name) for name in terrain.spaces},
+        engines={name: _installed(request, nodes[0], name) for name in domain.spaces},
         context=context,
-        space=axes_of(terrain),
+        space=axes_of(domain),
         limits=spec.slo,
         dropped_engines=dropped,
         notes=list(dict.fromkeys(notes + cluster.notes)),
     )
-    return Setup(request, source, tokens, workload, terrain, manifest)
+    return Setup(request, source, tokens, workload, domain, manifest)
 
 
 def unusable(request: Request, nodes: list[Node], name: str) -> str | None:
@@ -130,12 +130,12 @@ def unusable(request: Request, nodes: list[Node], name: str) -> str | None:
     return None
 
 
-def nearby(terrain: Terrain) -> Iterator[Config]:
+def nearby(domain: Domain) -> Iterator[Config]:
     """Each layout as it is, and with any one knob moved."""
-    for layout in terrain.layouts():
+    for layout in domain.layouts():
         yield layout
-        for name, knob in terrain.spaces[layout.engine].knobs.items():
-            yield from (terrain.changed(layout, {name: value}) for value in knob.values)
+        for name, knob in domain.spaces[layout.engine].knobs.items():
+            yield from (domain.changed(layout, {name: value}) for value in knob.values)
 
 
 def _installed(request: Request, node: Node, engine: str) -> Installed:
@@ -144,15 +144,15 @@ def _installed(request: Request, node: Node, engine: str) -> Installed:
     return replace(installed, environment=installed.environment | own)
 
 
-def _hopeless(space: Space, terrain: Terrain) -> str | None:
+def _hopeless(space: Space, domain: Domain) -> str | None:
     """Why no launch of this engine can work."""
     if space.own is not None:
-        if (needed := terrain.candidate(next(space.first_configs())).gpus) > terrain.gpus:
-            raise InputError(f"The baseline needs {needed} GPUs, and the study has {terrain.gpus}. Raise --gpus.")
+        if (needed := domain.candidate(next(space.first_configs())).gpus) > domain.gpus:
+            raise InputError(f"The baseline needs {needed} GPUs, and the study has {domain.gpus}. Raise --gpus.")
         return None
-    if any(not terrain.candidate(config).ruled_out for config in nearby(terrain)):
+    if any(not domain.candidate(config).ruled_out for config in nearby(domain)):
         return None
-    reason = terrain.candidate(list(terrain.layouts())[-1]).ruled_out
+    reason = domain.candidate(list(domain.layouts())[-1]).ruled_out
     return (
         f"{space.engine.name} cannot serve this model here: {reason}. "
         "Use more GPUs, a quantized checkpoint or a shorter --context; `autotune plan` shows what fits."

@@ -31,7 +31,7 @@ class Replica:
         study, engine = self._study, ENGINES[self._trial.config.engine]
         node, space, source = (
             study.cluster.nodes[self._place.node],
-            study.terrain.spaces[engine.name],
+            study.domain.spaces[engine.name],
             study.setup.source,
         )
         flags: Knobs = {"revision": source.revision} if source.revision else {}
@@ -58,7 +58,7 @@ class Replica:
         return startup
 
     def probe(self, load: float, arrivals: str | None = None) -> Probe:
-        study, goal = self._study, self._study.guide.goal
+        study, goal = self._study, self._study.optimizer.goal
         earlier = [probe for trial in (study.baseline, self._trial) if trial for probe in trial.probes]
         fastest_s = min((probe.e2e_ms.p95 / 1000 for probe in earlier if probe.e2e_ms.p95), default=study.end_s)
         slowest_s = max((probe.e2e_ms.p95 or 0 for probe in earlier if goal.meets(probe)), default=0) / 1000

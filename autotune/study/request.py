@@ -8,7 +8,7 @@ from typing import TypeVar
 from autotune.engines import DEFAULT_ENGINE, ENGINES, engine_named, engine_of
 from autotune.engines.base import Engine, Invocation, Setting, number
 from autotune.engines.help import Flags
-from autotune.engines.space import Space, Wishes, build_space
+from autotune.engines.space import Overrides, Space, build_space
 from autotune.errors import InputError
 from autotune.records import Knobs
 from autotune.sizing.cards import Card
@@ -113,8 +113,8 @@ class Request:
                 host = {engine.roles["memory"]: _CPU_MEMORY_FRACTION}
             known = flags.get(engine.name)
             host = {name: value for name, value in host.items() if known is None or name in known}
-            wishes = Wishes(host | pinned, added, own, context, self.spec.lossless, real_text)
-            spaces.append(build_space(engine, Setting(model, card, versions[engine.name]), gpus, wishes, known))
+            overrides = Overrides(host | pinned, added, own, context, self.spec.lossless, real_text)
+            spaces.append(build_space(engine, Setting(model, card, versions[engine.name]), gpus, overrides, known))
         return spaces
 
     def _for(self, engine: Engine, entries: Mapping[str, Entry], flags: Mapping[str, Flags]) -> dict[str, Entry]:

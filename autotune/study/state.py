@@ -10,9 +10,9 @@ import structlog
 from autotune.bench.placement import Placer
 from autotune.bench.ray.cluster import Cluster
 from autotune.records import Config, Trial
+from autotune.search.domain import Candidate, is_lossy
 from autotune.search.goal import Goal
-from autotune.search.guide import Guide
-from autotune.search.terrain import Candidate, is_lossy
+from autotune.search.optimizer import Optimizer
 from autotune.spec.limits import parse_seconds
 from autotune.store.journal import Journal
 from autotune.store.result import Result
@@ -40,10 +40,10 @@ class Prior:
 class Study:
     def __init__(self, setup: Setup, journal: Journal, cluster: Cluster, prior: Prior | None = None) -> None:
         self.setup, self.journal, self.cluster, self.prior = setup, journal, cluster, prior
-        self.spec, self.manifest, self.terrain = setup.request.spec, journal.manifest, setup.terrain
-        self.guide = Guide(setup.terrain, Goal.of(self.spec, self.manifest.limits), self.spec.seed)
+        self.spec, self.manifest, self.domain = setup.request.spec, journal.manifest, setup.domain
+        self.optimizer = Optimizer(setup.domain, Goal.of(self.spec, self.manifest.limits), self.spec.seed)
         self.placer = Placer()
-        # Guards the guide, the terrain and the placer.
+        # Guards the optimizer, the domain and the placer.
         self.lock = threading.RLock()
         self.halt = threading.Event()
         self._zero = monotonic() - self.manifest.spent_s
@@ -92,8 +92,8 @@ class Study:
 
     def is_lossy(self, candidate: Candidate) -> bool:
         """Against the first engine's start, so that a lossy champion does not become the standard."""
-        first = next(iter(self.terrain.spaces.values()))
-        return is_lossy(candidate.fit.shape, self.terrain.candidate(next(first.first_configs())).fit.shape)
+        first = next(iter(self.domain.spaces.values()))
+        return is_lossy(candidate.fit.shape, self.domain.candidate(next(first.first_configs())).fit.shape)
 
     def save(self, trial: Trial | None = None, send: bool = True) -> None:
         if trial:

@@ -11,7 +11,7 @@ from autotune.measure import quality
 from autotune.measure.prober import LaunchError, request_failure
 from autotune.records import Config, Finding, Probe, Startup, Trial
 from autotune.search.bench import search_load
-from autotune.search.terrain import arithmetic
+from autotune.search.domain import arithmetic
 from autotune.sizing.memory import cache_tokens
 from autotune.spec.limits import format_limits, format_seconds
 from autotune.study.bottleneck import bottleneck
@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 @dataclass
 class _Recorded:
-    """Stores each probe as it arrives. The guide is used under the study's lock, which is let go for the probe."""
+    """Stores each probe as it arrives. The optimizer is used under the study's lock, which is let go for the probe."""
 
     study: Study
     trial: Trial
@@ -49,7 +49,7 @@ class _Recorded:
             trial=self.trial.number,
             load=f"{load:g}",
             output_tok_per_s=round(probe.output_tok_per_s, 1),
-            meets_limits=self.study.guide.goal.meets(probe),
+            meets_limits=self.study.optimizer.goal.meets(probe),
         )
         return probe
 
@@ -68,29 +68,29 @@ def run_trial(study: Study, trial: Trial, place: Place) -> None:
             _check_quality(study, trial, replica)
         recorded = _Recorded(study, trial, replica)
         with study.lock:
-            if study.guide.goal.limits is None:
+            if study.optimizer.goal.limits is None:
                 _derive_limits(study, recorded)
             thorough = trial.number == study.manifest.baseline
-            search_load(study.guide, trial.config, recorded, thorough, lambda: _has_time(study, trial))
+            search_load(study.optimizer, trial.config, recorded, thorough, lambda: _has_time(study, trial))
     broken = [probe for probe in trial.probes if probe.requests_failed and "timed out" not in probe.errors]
-    if broken and len(broken) == len(trial.probes) and not study.guide.goal.best(broken, trial.replicas):
+    if broken and len(broken) == len(trial.probes) and not study.optimizer.goal.best(broken, trial.replicas):
         raise LaunchError(request_failure(next(iter(broken[-1].errors))))
 
 
 def _has_time(study: Study, trial: Trial) -> bool:
     """Whether another probe fits. A trial that has found a good load leaves time for those still asked for."""
     after_s = study.now + study.probe_s
-    if len(trial.probes) < _LEAST_PROBES or not study.guide.goal.best(trial.probes, trial.replicas):
+    if len(trial.probes) < _LEAST_PROBES or not study.optimizer.goal.best(trial.probes, trial.replicas):
         return not trial.probes or after_s < study.end_s
     to_come = max((study.spec.trials or 0) - len(study.journal.trials), 0)
-    owed_s = to_come * (study.start_s + _PROBES_PER_TRIAL * study.probe_s) / study.terrain.gpus
+    owed_s = to_come * (study.start_s + _PROBES_PER_TRIAL * study.probe_s) / study.domain.gpus
     can_all_run = trial.started_s + study.start_s + owed_s < study.search_end_s
     return after_s + owed_s * can_all_run < study.search_end_s
 
 
 def score(study: Study, trial: Trial) -> None:
     """Conclude a trial from its probes."""
-    goal, candidate = study.guide.goal, study.terrain.candidate(trial.config)
+    goal, candidate = study.optimizer.goal, study.domain.candidate(trial.config)
     trial.best = goal.best(trial.probes, trial.replicas)
     trial.score = goal.score(trial.best, trial.replicas) if trial.best else None
     leading = max((each.score or 0 for each in study.journal.trials), default=0)
@@ -100,7 +100,7 @@ def score(study: Study, trial: Trial) -> None:
         trial.bottleneck = bottleneck(
             shown,
             candidate,
-            study.terrain,
+            study.domain,
             held_by_limits=any(p.load > shown.load or not goal.meets(p) for p in trial.probes),
         )
 
@@ -120,10 +120,10 @@ def check_label(study: Study, trial: Trial, startup: Startup) -> None:
         )
 
     shape, model = (
-        study.terrain.candidate(trial.config).fit.shape,
-        study.terrain.spaces[trial.config.engine].setting.model,
+        study.domain.candidate(trial.config).fit.shape,
+        study.domain.spaces[trial.config.engine].setting.model,
     )
-    logged_gib = study.terrain.logged_kv_cache_gib(trial.config, startup)
+    logged_gib = study.domain.logged_kv_cache_gib(trial.config, startup)
     held = startup.kv_cache_tokens or (cache_tokens(model, shape, logged_gib) if logged_gib and model.known else None)
     # A cache for sliding windows holds a full context in fewer tokens than it has.
     plain = all(group.window is None for group in model.attention) and not model.state
@@ -131,7 +131,7 @@ def check_label(study: Study, trial: Trial, startup: Startup) -> None:
     if served and study.manifest.context and served < study.manifest.context:
         evidence = f"It serves {served:,} tokens of context, and {study.manifest.context:,} are required."
         raise LaunchError(Finding("context_truncated", evidence, "Give it more KV cache, or lower --context."))
-    study.terrain.correct(trial.config, startup)
+    study.domain.correct(trial.config, startup)
 
 
 def true_config(trial: Trial) -> Config:
@@ -152,39 +152,39 @@ def _warn_of_budget(study: Study) -> None:
 
 
 def _derive_limits(study: Study, recorded: _Recorded) -> None:
-    guide, trial = study.guide, recorded.trial
-    unloaded = recorded.measure(1, "closed") if guide.goal.open_loop else recorded.probe(1)
+    optimizer, trial = study.optimizer, recorded.trial
+    unloaded = recorded.measure(1, "closed") if optimizer.goal.open_loop else recorded.probe(1)
     if not unloaded.requests_ok:
         raise LaunchError(request_failure(next(iter(unloaded.errors), "timed out")))
-    guide.goal = guide.goal.derived_from(unloaded)
-    study.manifest.limits = format_limits(list(guide.goal.limits or ()))
+    optimizer.goal = optimizer.goal.derived_from(unloaded)
+    study.manifest.limits = format_limits(list(optimizer.goal.limits or ()))
     study.save()
     log.info("limits derived from the baseline", slo=study.manifest.limits)
-    if not guide.goal.open_loop:
-        guide.observe(trial.config, unloaded)
+    if not optimizer.goal.open_loop:
+        optimizer.observe(trial.config, unloaded)
 
 
 def warn_if_slow(study: Study, trial: Trial) -> None:
     alone = min(trial.probes, key=lambda probe: probe.load, default=None)
-    if alone and alone.load == 1 and alone.tpot_ms.p50 and not study.guide.goal.open_loop:
-        space = study.terrain.spaces[trial.config.engine]
+    if alone and alone.load == 1 and alone.tpot_ms.p50 and not study.optimizer.goal.open_loop:
+        space = study.domain.spaces[trial.config.engine]
         for finding in speed_findings(space.engine, trial.config.knobs, space.setting, 1000 / alone.tpot_ms.p50):
             if finding.severity != "note":
                 study.note(f"The baseline is suspiciously slow. {finding.evidence} {finding.remedy}")
 
 
 def _make_reference(study: Study, trial: Trial, replica: Replica) -> None:
-    tokens, terrain = study.setup.tokens, study.terrain
+    tokens, domain = study.setup.tokens, study.domain
     if tokens is None or study.manifest.reference:
         return
     with study.lock:
-        kinds = {_arithmetic(study, config) for config in (trial.config, *nearby(terrain))}
+        kinds = {_arithmetic(study, config) for config in (trial.config, *nearby(domain))}
     if len(kinds) == 1:
         return
     if trial.lossy:
         study.note(f"No lossless launch started, so quality is held against trial {trial.number}, which is lossy.")
     prompts = quality.quality_prompts(study.setup.workload, tokens, study.manifest.context or 2**20)
-    calibrate = not all(ENGINES[name].always_scores for name in terrain.spaces)
+    calibrate = not all(ENGINES[name].always_scores for name in domain.spaces)
     study.manifest.reference = quality.make_reference(replica, tokens, prompts, calibrate)
     study.save()
 
@@ -206,4 +206,4 @@ def _check_quality(study: Study, trial: Trial, replica: Replica) -> None:
 
 
 def _arithmetic(study: Study, config: Config) -> tuple[object, ...]:
-    return arithmetic(config, study.terrain.candidate(config).fit.shape)
+    return arithmetic(config, study.domain.candidate(config).fit.shape)

@@ -9,7 +9,7 @@ from autotune.engines import ENGINES, engine_of
 from autotune.engines.fault_kinds import KINDS
 from autotune.engines.fit import assess
 from autotune.engines.locate import find
-from autotune.engines.space import Wishes, build_space, built_in
+from autotune.engines.space import Overrides, build_space, built_in
 from autotune.errors import InputError
 from autotune.measure.telemetry import scrape
 from autotune.records import Telemetry
@@ -44,7 +44,7 @@ def test_its_commands_read_back_as_their_knobs(engine):
 
 
 def test_its_start_is_its_defaults_and_the_context_alone(engine):
-    space = build_space(engine, setting(engine), 8, Wishes(context=4096))
+    space = build_space(engine, setting(engine), 8, Overrides(context=4096))
     start = next(space.first_configs())
     assert space.flags_of(start) == {engine.context_flag: 4096}
     assert start.knobs.keys() >= space.knobs.keys()
@@ -52,8 +52,8 @@ def test_its_start_is_its_defaults_and_the_context_alone(engine):
 
 def test_its_space_follows_the_hardware_and_the_users_wishes(engine):
     tp, kv_dtype = engine.roles["tp"], engine.roles["kv_dtype"]
-    assert build_space(engine, setting(engine), 2, Wishes()).knobs[tp].values == [1, 2]
-    narrowed = build_space(engine, setting(engine), 8, Wishes(pinned={tp: 4}, lossless=True))
+    assert build_space(engine, setting(engine), 2, Overrides()).knobs[tp].values == [1, 2]
+    narrowed = build_space(engine, setting(engine), 8, Overrides(pinned={tp: 4}, lossless=True))
     assert not {tp, kv_dtype} & narrowed.knobs.keys()
     assert not any(
         engine.shape(narrowed.config({n: v}).knobs, narrowed.setting).speculative
@@ -83,7 +83,7 @@ def test_flags_are_checked_against_its_installed_help(engine, lab):
     assert (found.installed.version, found.installed.on_path) == (engine.version, True)
     misspelt = engine.roles["batch"][:-1]
     with pytest.raises(InputError, match=f"Did you mean {engine.roles['batch']}"):
-        build_space(engine, setting(engine), 1, Wishes(pinned={misspelt: 8}), found.flags)
+        build_space(engine, setting(engine), 1, Overrides(pinned={misspelt: 8}), found.flags)
 
 
 def test_it_starts_serves_scores_and_reports_in_its_own_dialect(engine, lab):

@@ -3,9 +3,9 @@ import pytest
 from autotune.engines import ENGINES
 from autotune.engines.base import Setting
 from autotune.engines.fit import assess
-from autotune.engines.space import Wishes, build_space
+from autotune.engines.space import Overrides, build_space
 from autotune.records import Startup
-from autotune.search.terrain import Terrain
+from autotune.search.domain import Domain
 from autotune.sizing.cards import card_of_type, guessed_card
 from autotune.sizing.model import read_model
 from autotune.sizing.roofline import Lengths
@@ -74,10 +74,10 @@ def test_an_unknown_architecture_or_card_rules_nothing_out():
 
 @pytest.mark.parametrize("logged", [Startup(kv_cache_gib=40), Startup(kv_cache_tokens=40 * 8192)])
 def test_a_logged_capacity_corrects_every_other_estimate(logged):
-    space = build_space(VLLM, Setting(read_model(LLAMA_8B), H100, VLLM.version), 2, Wishes(context=8192))
-    terrain = Terrain([space], Lengths(1024, 256), 2)
-    configs = list(terrain.layouts())
-    before = [terrain.candidate(config).fit.memory.kv_cache_gib for config in configs]
-    terrain.correct(configs[0], logged)
-    after = [terrain.candidate(config).fit.memory.kv_cache_gib for config in configs]
+    space = build_space(VLLM, Setting(read_model(LLAMA_8B), H100, VLLM.version), 2, Overrides(context=8192))
+    domain = Domain([space], Lengths(1024, 256), 2)
+    configs = list(domain.layouts())
+    before = [domain.candidate(config).fit.memory.kv_cache_gib for config in configs]
+    domain.correct(configs[0], logged)
+    after = [domain.candidate(config).fit.memory.kv_cache_gib for config in configs]
     assert after == pytest.approx([40, before[1] + 40 - before[0]])

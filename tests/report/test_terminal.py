@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from autotune.engines import ENGINES
-from autotune.engines.space import Wishes, build_space
+from autotune.engines.space import Overrides, build_space
 from autotune.records import Telemetry
 from autotune.report.progress import live_view
-from autotune.search.terrain import Terrain
+from autotune.search.domain import Domain
 from autotune.sizing.roofline import Lengths
 from autotune.study.bottleneck import bottleneck
 from tests import samples
@@ -39,9 +39,9 @@ def test_the_live_view_shows_the_clock_the_leaders_and_what_is_running(tmp_path)
     ],
 )
 def test_each_bottleneck_is_named(name, seen, knobs, card, prompt):
-    space = build_space(ENGINES["vllm"], setting(ENGINES["vllm"], card), 8, Wishes())
-    terrain = Terrain([space], Lengths(prompt, 100), 8)
-    probe, candidate = replace(samples.probe(8, 10), telemetry=seen), terrain.candidate(space.config(knobs))
-    assert bottleneck(probe, candidate, terrain) == name
+    space = build_space(ENGINES["vllm"], setting(ENGINES["vllm"], card), 8, Overrides())
+    domain = Domain([space], Lengths(prompt, 100), 8)
+    probe, candidate = replace(samples.probe(8, 10), telemetry=seen), domain.candidate(space.config(knobs))
+    assert bottleneck(probe, candidate, domain) == name
     if name == "memory bandwidth":
-        assert bottleneck(probe, candidate, terrain, held_by_limits=False) == "too little load"
+        assert bottleneck(probe, candidate, domain, held_by_limits=False) == "too little load"

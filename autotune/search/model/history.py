@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from autotune.records import Config, Percentiles, Probe
+from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
-from autotune.search.kernel import Kernel, Points
-from autotune.search.surrogate import Estimate, Observation, Surrogate
-from autotune.search.terrain import Candidate, Terrain
+from autotune.search.model.kernel import Kernel, Points
+from autotune.search.model.surrogate import Estimate, Observation, Surrogate
 from autotune.sizing.roofline import Curve, Floats
 
 _OBSERVATIONS = 128
@@ -27,7 +27,7 @@ Part = tuple[Candidate, Floats, Curve]
 
 
 @dataclass
-class Launch:
+class Evaluation:
     config: Config
     replicas: int
     probes: list[Probe] = field(default_factory=list)
@@ -37,16 +37,16 @@ class Launch:
     staleness: float = 0.0
 
 
-class Evidence:
+class History:
     """A view of the launches as they stand. It goes out of date with the next probe."""
 
-    def __init__(self, terrain: Terrain, kernel: Kernel, goal: Goal, launches: Sequence[Launch]) -> None:
+    def __init__(self, domain: Domain, kernel: Kernel, goal: Goal, launches: Sequence[Evaluation]) -> None:
         """`launches` are in the order of their starts."""
-        self.terrain, self._kernel, self._launches = terrain, kernel, launches
+        self.domain, self._kernel, self._launches = domain, kernel, launches
         self.goal = goal if goal.limits is not None else goal.derived_from(self._unloaded())
 
     @cached_property
-    def leaders(self) -> list[Launch]:
+    def leaders(self) -> list[Evaluation]:
         """The launches that met the limits, best first."""
         bests = ((each, self.goal.best(each.probes, each.replicas)) for each in self._launches if not each.failed)
         scored = [(self.goal.score(best, each.replicas) or 0, each) for each, best in bests if best]
@@ -59,30 +59,30 @@ class Evidence:
         ordered = [*running, *self._launches[: -_RECENT - 1 : -1], *self.leaders, *reversed(self._launches)]
         probes = [(each, probe) for each in {id(each): each for each in ordered}.values() for probe in each.probes]
         return [
-            Observation(self.terrain.candidate(launch.config), self.users(probe), probe, launch.staleness)
+            Observation(self.domain.candidate(launch.config), self.users(probe), probe, launch.staleness)
             for launch, probe in probes[:_OBSERVATIONS]
         ]
 
     @cached_property
     def surrogate(self) -> Surrogate:
-        return Surrogate(self.terrain, self._kernel, self.goal, self.observations)
+        return Surrogate(self.domain, self._kernel, self.goal, self.observations)
 
-    def hopes(self, candidates: Sequence[Candidate], sigmas: float) -> list[float]:
+    def ucbs(self, candidates: Sequence[Candidate], sigmas: float) -> list[float]:
         """The log score of each at its best load, with this much luck."""
         points = Points.of([self.open_loads(each) for each in candidates])
         first = np.searchsorted(points.owner, points.owner)
         places = np.arange(len(first)) - first
         long = np.bincount(points.owner)[points.owner] > _COARSE**2
         coarse = np.flatnonzero(~long | (places % _COARSE == 0))
-        best = coarse[points[coarse].best_of_each(self._hope(points[coarse], sigmas))]
+        best = coarse[points[coarse].best_of_each(self._ucb(points[coarse], sigmas))]
         fine = points[np.flatnonzero(np.abs(places - places[best][points.owner]) < _COARSE)]
-        hopes = self._hope(fine, sigmas)
-        return list(hopes[fine.best_of_each(hopes)])
+        ucbs = self._ucb(fine, sigmas)
+        return list(ucbs[fine.best_of_each(ucbs)])
 
-    def _hope(self, points: Points, sigmas: float) -> Floats:
-        return self.surrogate.estimate(points).hope(sigmas, _BREACH_CHARGE) + np.log(self.handicap(points))
+    def _ucb(self, points: Points, sigmas: float) -> Floats:
+        return self.surrogate.estimate(points).ucb(sigmas, _BREACH_CHARGE) + np.log(self.load_penalty(points))
 
-    def handicap(self, points: Points) -> Floats:
+    def load_penalty(self, points: Points) -> Floats:
         """A factor on the score that ends the climb to higher loads at the knee."""
         if self.goal.load:
             return np.ones(len(points.users))
@@ -105,23 +105,23 @@ class Evidence:
         """An open loop acts like the closed one with as many requests in flight (Little's law)."""
         if not self.goal.open_loop:
             return probe.load
-        served = probe.output_tok_per_s / self.terrain.lengths.output_tokens if probe.overloaded else probe.load
+        served = probe.output_tok_per_s / self.domain.lengths.output_tokens if probe.overloaded else probe.load
         return max(served * (probe.e2e_ms.mean or probe.e2e_ms.p50 or 0) / 1000, 1)
 
     def loads(self, points: Points, estimate: Estimate) -> Floats:
         """What to ask of the bench for each point. Rates lie on a grid, so that one can be probed again."""
         if not self.goal.open_loop:
             return points.users
-        rates = points.prior.output_tok_per_s * np.exp(-estimate.slowdown) / self.terrain.lengths.output_tokens
+        rates = points.prior.output_tok_per_s * np.exp(-estimate.slowdown) / self.domain.lengths.output_tokens
         if self.goal.objective in ("goodput", "throughput"):
             replicas = np.array([each.replicas for each in points.candidates])[points.owner]
-            rates = np.exp(estimate.mean[0]) / replicas / self.terrain.lengths.output_tokens
+            rates = np.exp(estimate.mean[0]) / replicas / self.domain.lengths.output_tokens
         steps = np.round(np.log2(rates) * _RATES_AN_OCTAVE)
         return np.array([float(f"{rate:.3g}") for rate in 2 ** (steps / _RATES_AN_OCTAVE)])
 
     def _unloaded(self) -> Probe:
         """The roofline's idea of the baseline at one user, to stand in until the limits are derived."""
-        layouts = list(map(self.terrain.candidate, self.terrain.layouts()))
+        layouts = list(map(self.domain.candidate, self.domain.layouts()))
         curve = next((each for each in layouts if not each.ruled_out), layouts[0]).roofline(np.ones(1))
-        tpot_ms = float(curve.tpot_ms[0]) if self.terrain.lengths.output_tokens > 1 else None
+        tpot_ms = float(curve.tpot_ms[0]) if self.domain.lengths.output_tokens > 1 else None
         return Probe(1, ttft_ms=Percentiles(float(curve.ttft_ms[0])), tpot_ms=Percentiles(tpot_ms))

@@ -13,9 +13,9 @@ from statistics import NormalDist
 import numpy as np
 
 from autotune.records import Probe
+from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
-from autotune.search.kernel import Kernel, Likeness, Normals, Points, Process
-from autotune.search.terrain import Candidate, Terrain
+from autotune.search.model.kernel import Correlations, GaussianProcess, Kernel, Normals, Points
 from autotune.sizing.roofline import Floats
 from autotune.spec.limits import Statistic
 
@@ -61,20 +61,20 @@ class Estimate:
     # The pace over the roofline's.
     slowdown: Floats
 
-    def hope(self, sigmas: float, charge: float = 10) -> Floats:
+    def ucb(self, sigmas: float, charge: float = 10) -> Floats:
         """The log score with this much luck, less a charge for each limit that it would still break."""
         lucky = self.mean[1:] - sigmas * self.deviation[1:]
         return np.asarray(self.mean[0] + sigmas * self.deviation[0] - charge * np.maximum(lucky, 0).sum(axis=0))
 
 
 class Surrogate:
-    def __init__(self, terrain: Terrain, kernel: Kernel, goal: Goal, observations: Sequence[Observation]) -> None:
-        self._kernel, self._goal, self._output = kernel, goal, terrain.lengths.output_tokens
-        settings = [space.setting for space in terrain.spaces.values()]
+    def __init__(self, domain: Domain, kernel: Kernel, goal: Goal, observations: Sequence[Observation]) -> None:
+        self._kernel, self._goal, self._output = kernel, goal, domain.lengths.output_tokens
+        settings = [space.setting for space in domain.spaces.values()]
         self._causes = _PARTS if all(each.card.known and each.model.known for each in settings) else _GUESSED_PARTS
         self._signs = np.array([-1.0] + [1.0] * len(goal.limits or ()))
         # With no probes, a stand-in that has endless noise leaves the prior as it is.
-        stand_in = Observation(terrain.candidate(next(terrain.layouts())), 1, Probe(1))
+        stand_in = Observation(domain.candidate(next(domain.layouts())), 1, Probe(1))
         self._fit(observations or [stand_in], _CPU_NOISES if settings[0].card.is_cpu else _NOISES)
 
     def estimate(self, points: Points) -> Estimate:
@@ -114,27 +114,27 @@ class Surrogate:
         doubt = np.where(np.isnan(slowdowns), _UNMEASURED_NOISE, unsteady)
         slowdowns = np.nan_to_num(slowdowns)
 
-        likeness, identity = self._kernel.between(seen, seen), np.eye(len(probes))
+        correlations, identity = self._kernel.between(seen, seen), np.eye(len(probes))
         stale = np.array([each.staleness for each in observations])
-        drift = np.outer(stale, stale) * (1 + 0.15 * likeness.config * (1 + likeness.load))
+        drift = np.outer(stale, stale) * (1 + 0.15 * correlations.config * (1 + correlations.load))
         self._log_factors = np.zeros(self._causes.shape[1])
         for _ in range(4):  # Gauss-Newton, since the parts add up and their logarithms do not.
             base, slopes = self._linearized(seen)
-            terms = [*self._pace_terms(likeness, seen, seen), drift + np.diag(doubt**2), identity]
+            terms = [*self._pace_terms(correlations, seen, seen), drift + np.diag(doubt**2), identity]
             covariance = terms[0] + terms[1] + terms[2] + min(noises) ** 2 * identity
             self._log_factors = np.clip(slopes.T @ np.linalg.solve(covariance, slowdowns - base), -3, 3)
-        terms[:2] = self._pace_terms(likeness, seen, seen)
+        terms[:2] = self._pace_terms(correlations, seen, seen)
         options = [_PHYSICS_SCALES, _KNOB_SCALES, {1.0: 1.0}, noises]
-        self._pace = Process(terms, options, slowdowns - self._linearized(seen)[0])
+        self._pace = GaussianProcess(terms, options, slowdowns - self._linearized(seen)[0])
 
         priors, amplitudes = self._channels(seen)
         measured = np.array([self._measured(each) for each in observations]).T
         rests, self._rests = measured - priors - np.outer(self._signs, slowdowns), []
-        for rest, size, terms in zip(rests, amplitudes, self._rest_terms(likeness, seen, seen), strict=True):
+        for rest, size, terms in zip(rests, amplitudes, self._rest_terms(correlations, seen, seen), strict=True):
             fixed = drift * np.outer(size, size) + np.diag(np.where(np.isnan(rest), _UNMEASURED_NOISE, doubt) ** 2)
             noise = np.diag(self._pace.scales[-1] ** 2 * (1 + (10 * size) ** 2))
             options = [{1.0: 1.0}, _REST_SCALES, {1.0: 1.0}, _REST_NOISES]
-            self._rests.append(Process([*terms, fixed, noise], options, np.nan_to_num(rest)))
+            self._rests.append(GaussianProcess([*terms, fixed, noise], options, np.nan_to_num(rest)))
 
     def _measured(self, observation: Observation) -> Floats:
         probe, limits = observation.probe, self._goal.limits or ()
@@ -147,26 +147,29 @@ class Surrogate:
         slopes = parts / parts.sum(axis=1, keepdims=True) @ self._causes
         return np.log(parts.sum(axis=1)) + _QUEUE / 2 * points.prior.queued - slopes @ self._log_factors, slopes
 
-    def _pace_terms(self, likeness: Likeness, a: Points, b: Points | None) -> list[Floats]:
+    def _pace_terms(self, correlations: Correlations, a: Points, b: Points | None) -> list[Floats]:
         """What all configurations share, and what sets them apart. With no `b`, of each point with itself."""
         slopes = self._linearized(a)[1]
         shared = slopes @ self._linearized(b)[1].T if b else (slopes**2).sum(axis=1)
-        shared += _LEVEL**2 + _LOAD**2 * likeness.load + _TILE**2 * likeness.tile
+        shared += _LEVEL**2 + _LOAD**2 * correlations.load + _TILE**2 * correlations.tile
         queues = _products(np.minimum(a.prior.queued, 0.5), np.minimum(b.prior.queued, 0.5) if b else None)
-        shared += _QUEUE**2 / 2 * queues * (likeness.load + likeness.config)
-        local = _INTERACTION**2 / 2 * (1 + likeness.load) + _POINT**2 * likeness.tile
-        return [shared, likeness.knobs * (0.7 + 0.3 * likeness.load) + likeness.config * local]
+        shared += _QUEUE**2 / 2 * queues * (correlations.load + correlations.config)
+        local = _INTERACTION**2 / 2 * (1 + correlations.load) + _POINT**2 * correlations.tile
+        return [shared, correlations.knobs * (0.7 + 0.3 * correlations.load) + correlations.config * local]
 
-    def _rest_terms(self, likeness: Likeness, a: Points, b: Points | None) -> list[list[Floats]]:
+    def _rest_terms(self, correlations: Correlations, a: Points, b: Points | None) -> list[list[Floats]]:
         """The same for each row's rest."""
-        shared, local = 0.6 + 0.1 * likeness.load, 0.4 * likeness.load + 0.3 * likeness.config * (1 + likeness.load)
+        shared, local = (
+            0.6 + 0.1 * correlations.load,
+            0.4 * correlations.load + 0.3 * correlations.config * (1 + correlations.load),
+        )
         theirs = self._channels(b)[1] if b else None
         sizes = [
             _products(own, None if theirs is None else theirs[row]) for row, own in enumerate(self._channels(a)[1])
         ]
         terms = [[size * shared, size * local] for size in sizes]
         full = _products(np.minimum(4 * a.prior.queued, 1), np.minimum(4 * b.prior.queued, 1) if b else None)
-        terms[0][0] += _CAPACITY**2 / 2 * full * likeness.load * (1 + likeness.config)
+        terms[0][0] += _CAPACITY**2 / 2 * full * correlations.load * (1 + correlations.config)
         return terms
 
     def _posterior(self, points: Points, joint: bool) -> tuple[Floats, Floats, Floats, list[Floats]]:
@@ -179,7 +182,7 @@ class Surrogate:
         )
         slowdown, pace = self._pace.posterior(self._pace_terms(*cross), self._pace_terms(*own))
         slowdown += self._linearized(points)[0]
-        rests = list(map(Process.posterior, self._rests, self._rest_terms(*cross), self._rest_terms(*own)))
+        rests = list(map(GaussianProcess.posterior, self._rests, self._rest_terms(*cross), self._rest_terms(*own)))
         means = self._channels(points)[0] + np.outer(self._signs, slowdown) + np.array([mean for mean, _ in rests])
         return means, slowdown, pace, [covariance for _, covariance in rests]
 

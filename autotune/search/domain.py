@@ -48,10 +48,10 @@ class Dimension:
     values: list[Value]
     spread: float
     # The values that get a launch whatever the surrogate expects of them.
-    owed: Sequence[Value] = ()
+    required: Sequence[Value] = ()
 
     @property
-    def is_quiet(self) -> bool:
+    def is_modelled(self) -> bool:
         """Whether the roofline knows all that the knob does, so that no launch need try it out."""
         return self.spread == 0
 
@@ -90,7 +90,7 @@ def is_lossy(shape: Shape, baseline: Shape) -> bool:
     return narrower or (shape.weight_bits or math.inf) < (baseline.weight_bits or math.inf)
 
 
-class Terrain:
+class Domain:
     def __init__(
         self,
         spaces: list[Space],
@@ -113,7 +113,7 @@ class Terrain:
         self._errors: dict[tuple[str, int], list[float]] = {}
         self._corrections: dict[tuple[str, int], float] = {}
         self.dimensions = [Dimension("", "engine", list(self.spaces), _ENGINE_SPREAD)] + [
-            Dimension(space.engine.name, name, knob.values, _spread(space, name, lengths), _owed(space, name))
+            Dimension(space.engine.name, name, knob.values, _spread(space, name, lengths), _required(space, name))
             for space in spaces
             for name, knob in space.knobs.items()
         ]
@@ -206,7 +206,7 @@ def _role(space: Space, knob: str) -> str:
     return next((role for role, name in space.engine.roles.items() if name == knob), "")
 
 
-def _owed(space: Space, knob: str) -> list[Value]:
+def _required(space: Space, knob: str) -> list[Value]:
     """One value of a user's own knob may double the speed, and narrower numbers may fall back to a slow kernel."""
     role, values = _role(space, knob), space.knobs[knob].values
     if (knob in space.added and not role) or (knob == "dtype" and space.setting.card.is_cpu):

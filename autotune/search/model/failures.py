@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from autotune.search.terrain import Candidate, arithmetic
+from autotune.search.domain import Candidate, arithmetic
 from autotune.sizing.roofline import Floats
 
 _TIGHT = 0.05  # With less than this share of the GPU to spare, a failure of unknown cause is put down to memory.
 _MEMORY_CAUSES = ("kv_too_small", "out_of_memory", "context_truncated")
 # Log demands for KV cache, over the estimated capacity, at which an engine may give way. Half of them only queue.
-_BRINKS = np.concatenate([np.linspace(-0.15, 0.15, 16), np.linspace(0.2, 1, 4), np.full(12, np.inf)])
+_CAPACITIES = np.concatenate([np.linspace(-0.15, 0.15, 16), np.linspace(0.2, 1, 4), np.full(12, np.inf)])
 CACHE_BOUND = 0.5  # An overload at a lower demand than this had another cause.
-_FALL = 16  # With no load known to hold, how far under an overloaded one the brink may lie.
+_FALL = 16  # With no load known to hold, how far under an overloaded one the capacity may lie.
 
 
 @dataclass
@@ -65,18 +65,22 @@ def _values(candidate: Candidate) -> set[tuple[int, int]]:
     return set(enumerate(candidate.codes.tolist()))
 
 
-def cache_brinks(held: list[float], overloaded: list[float], draws: Floats) -> Floats:
+def cache_capacities(held: list[float], overloaded: list[float], draws: Floats) -> Floats:
     """For each uniform draw, a demand for KV cache beyond which a probe is overloaded, given those seen."""
     lowest = min((demand for demand in overloaded if demand > CACHE_BOUND), default=math.inf)
     highest = max((demand for demand in held if demand < lowest), default=0)
-    brinks = np.exp(_BRINKS)
-    brinks = brinks[(brinks > highest) & ((brinks < lowest) | (lowest == math.inf))]
-    return brinks[(draws * len(brinks)).astype(int)] if len(brinks) else own_brinks(highest, [lowest], draws)
+    capacities = np.exp(_CAPACITIES)
+    capacities = capacities[(capacities > highest) & ((capacities < lowest) | (lowest == math.inf))]
+    return (
+        capacities[(draws * len(capacities)).astype(int)]
+        if len(capacities)
+        else own_capacities(highest, [lowest], draws)
+    )
 
 
-def own_brinks(held: float, overloaded: list[float], draws: Floats) -> Floats:
-    """For each uniform draw, a brink between the highest load that held (0 if none did) and the overloaded ones."""
+def own_capacities(held: float, overloaded: list[float], draws: Floats) -> Floats:
+    """For each uniform draw, a capacity between the highest load that held (0 if none did) and the overloaded ones."""
     high = min(overloaded)
     low = held or high / _FALL
-    # That load was expected to hold, so the brink likely lies near it, until a second overload says otherwise.
+    # That load was expected to hold, so the capacity likely lies near it, until a second overload says otherwise.
     return np.asarray(high * (low / high) ** (draws**2 if len(overloaded) == 1 else draws))

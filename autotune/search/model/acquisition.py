@@ -10,18 +10,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.search.evidence import Evidence, Launch
-from autotune.search.failures import CACHE_BOUND, cache_brinks, own_brinks
-from autotune.search.kernel import Indices, Normals, Points
-from autotune.search.surrogate import Estimate
-from autotune.search.terrain import Candidate
+from autotune.search.domain import Candidate
+from autotune.search.model.failures import CACHE_BOUND, cache_capacities, own_capacities
+from autotune.search.model.history import Evaluation, History
+from autotune.search.model.kernel import Indices, Normals, Points
+from autotune.search.model.surrogate import Estimate
 from autotune.sizing.roofline import Floats
 
-_WORLDS = 1024
+_POSTERIOR_SAMPLES = 1024
 _TOLERANCE = 0.05  # A point this far under the best is worth 37% of it.
 _RISE = 0.2  # What a rise in the score counts for beside worth.
-_LUCKS = np.linspace(-2, 2, 9)  # An untried launch is weighed at the load that would be best with each of these.
-_FINE_LUCKS = np.linspace(-3, 3, 13)
+_UCB_SIGMAS = np.linspace(-2, 2, 9)  # An untried launch is weighed at the load that would be best with each of these.
+_FINE_UCB_SIGMAS = np.linspace(-3, 3, 13)
 _RUNNING_LOADS = 32
 _LEADERS = 12
 _DOUBTFUL = 0.08  # The worth at stake for which a load is probed again,
@@ -30,93 +30,95 @@ _BROKEN = 1.12  # No noise explains a latency this many times its limit.
 _ESCAPE = 0.2  # The chance that a configuration is spared an overload that the roofline does not explain.
 
 
-class Draws:
+class BaseSamples:
     """The same random numbers for every choice, so that chance does not make the search change its mind."""
 
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
-        self._normals = np.empty((0, _WORLDS), dtype=np.float32)
-        self.starts, self.caches, self.brinks, self.escapes = (rng.permutation(_WORLDS) / _WORLDS for _ in range(4))
+        self._normals = np.empty((0, _POSTERIOR_SAMPLES), dtype=np.float32)
+        self.starts, self.caches, self.capacities, self.escapes = (
+            rng.permutation(_POSTERIOR_SAMPLES) / _POSTERIOR_SAMPLES for _ in range(4)
+        )
 
     def normals(self, matrices: int, rows: int) -> Normals:
         if (missing := matrices * rows - len(self._normals)) > 0:
-            half = self._rng.standard_normal((missing, _WORLDS // 2), dtype=np.float32)
+            half = self._rng.standard_normal((missing, _POSTERIOR_SAMPLES // 2), dtype=np.float32)
             self._normals = np.vstack([self._normals, np.hstack([half, -half])])
-        return self._normals[: matrices * rows].reshape(matrices, rows, _WORLDS)
+        return self._normals[: matrices * rows].reshape(matrices, rows, _POSTERIOR_SAMPLES)
 
 
 @dataclass(frozen=True)
-class Gain:
-    worth: float
+class Improvement:
+    utility: float
     # The expected rise in the score, as a share of the best. It still tells where the best is far off.
-    rise: float
+    relative: float
 
     @classmethod
-    def of(cls, shares: Floats, held: Floats, probed: Floats) -> "Gain":
+    def of(cls, shares: Floats, held: Floats, probed: Floats) -> "Improvement":
         """From the shares of each world's best that a step, the pick and the best probed point have."""
-        worth = np.maximum(_worth(shares) - _worth(held), 0)
-        return cls(float(worth.mean()), float(np.maximum(shares - probed, 0).mean()))
+        utility = np.maximum(_utility(shares) - _utility(held), 0)
+        return cls(float(utility.mean()), float(np.maximum(shares - probed, 0).mean()))
 
     @property
-    def merit(self) -> float:
-        return self.worth + _RISE * self.rise
+    def value(self) -> float:
+        return self.utility + _RISE * self.relative
 
-    def reaches(self, needed: "Gain") -> bool:
-        return self.worth >= needed.worth or self.rise >= needed.rise
+    def reaches(self, needed: "Improvement") -> bool:
+        return self.utility >= needed.utility or self.relative >= needed.relative
 
 
-class Outlook:
+class Acquisition:
     """Worlds over the best probed points, which come first, and the likely loads of running and untried launches."""
 
     def __init__(
         self,
-        evidence: Evidence,
-        draws: Draws,
-        launches: Sequence[Launch],
+        history: History,
+        draws: BaseSamples,
+        launches: Sequence[Evaluation],
         untried: Sequence[Candidate],
         chance: Callable[[Candidate], float],
     ) -> None:
-        self._evidence, self._draws = evidence, draws
-        running, held = [each for each in launches if each.running], _held(evidence, launches)
-        candidates = [*(evidence.terrain.candidate(each.config) for each in running), *untried]
+        self._history, self._draws = history, draws
+        running, held = [each for each in launches if each.running], _held(history, launches)
+        candidates = [*(history.domain.candidate(each.config) for each in running), *untried]
         self._places = {candidate.key: place for place, candidate in enumerate(candidates, len(held))}
         self._held = len(held)
         self.pick: int | None = None
         if not held and not candidates:
             return
         parts = [(candidate, users, candidate.roofline(users)) for candidate, _, users in held]
-        points = Points.of([*parts, *map(evidence.open_loads, candidates)])
-        estimate = evidence.surrogate.estimate(points)
-        loads = np.concatenate([[load for _, load, _ in held], evidence.loads(points, estimate)[len(held) :]])
-        shared, caches = self._shared_brinks(), self._cache_brinks()
+        points = Points.of([*parts, *map(history.open_loads, candidates)])
+        estimate = history.surrogate.estimate(points)
+        loads = np.concatenate([[load for _, load, _ in held], history.loads(points, estimate)[len(held) :]])
+        shared, caches = self._shared_capacities(), self._cache_capacities()
         # The most load that each launch bears in each world, memory aside. Where it fails to start, none.
-        brinks = [
-            self._own_brinks(launch, shared * each.gpus) for launch, each in zip(running, candidates, strict=False)
+        capacities = [
+            self._own_capacities(launch, shared * each.gpus) for launch, each in zip(running, candidates, strict=False)
         ]
-        brinks += [np.where(draws.starts < chance(each), shared * each.gpus, 0) for each in untried]
+        capacities += [np.where(draws.starts < chance(each), shared * each.gpus, 0) for each in untried]
 
         rows = self._likely_rows(points, estimate, loads, running, caches, shared)
         self.points, self.loads = points[rows], loads[rows]
-        scores = evidence.surrogate.sample(self.points, draws.normals(1 + len(estimate.mean), len(rows)))
-        scores *= evidence.handicap(self.points)[:, None]
+        scores = history.surrogate.sample(self.points, draws.normals(1 + len(estimate.mean), len(rows)))
+        scores *= history.load_penalty(self.points)[:, None]
         if candidates:
             ahead = slice(len(held), None)
             scores[ahead] *= self.points.prior.cache_demand[ahead, None] <= caches
-            scores[ahead] *= self.loads[ahead, None] <= np.array(brinks)[self.points.owner[ahead] - len(held)]
+            scores[ahead] *= self.loads[ahead, None] <= np.array(capacities)[self.points.owner[ahead] - len(held)]
         self.shares = scores / np.maximum(scores.max(axis=0, initial=0), 1e-30)
         if held:
             probed = self.shares[: len(held)]
-            self.pick = int((_worth(probed) + probed).mean(axis=1).argmax())
+            self.pick = int((_utility(probed) + probed).mean(axis=1).argmax())
 
     @property
-    def held(self) -> Floats:
+    def incumbent(self) -> Floats:
         """The pick's share of each world's best."""
-        return np.zeros(_WORLDS) if self.pick is None else self.shares[self.pick]
+        return np.zeros(_POSTERIOR_SAMPLES) if self.pick is None else self.shares[self.pick]
 
     @property
     def probed(self) -> Floats:
         """The share of the best probed point of each world."""
-        return np.zeros(_WORLDS) if self.pick is None else np.asarray(self.shares[: self._held].max(axis=0))
+        return np.zeros(_POSTERIOR_SAMPLES) if self.pick is None else np.asarray(self.shares[: self._held].max(axis=0))
 
     def rows(self, candidate: Candidate) -> Indices:
         """Its points that are open to a probe."""
@@ -131,81 +133,89 @@ class Outlook:
         mine = [row for row in range(self._held) if self.points.candidates[row].key == candidate.key]
         if self.pick is None or not mine:
             return None
-        worths = _worth(self.shares[: self._held] / np.maximum(self.probed, 1e-30))
-        row = max(mine, key=lambda row: worths[row].mean())
-        rivals = worths if row == self.pick else worths[[row]]
-        at_stake = np.maximum(rivals - worths[self.pick], 0).mean(axis=1).max()
-        at_stake = max(at_stake, (self.held == 0).mean() if row == self.pick else 0)
-        return float(self.loads[row]) if at_stake > _DOUBTFUL and _worth(self.shares[row]).mean() > _CONTENDER else None
+        utilities = _utility(self.shares[: self._held] / np.maximum(self.probed, 1e-30))
+        row = max(mine, key=lambda row: utilities[row].mean())
+        rivals = utilities if row == self.pick else utilities[[row]]
+        at_stake = np.maximum(rivals - utilities[self.pick], 0).mean(axis=1).max()
+        at_stake = max(at_stake, (self.incumbent == 0).mean() if row == self.pick else 0)
+        return (
+            float(self.loads[row]) if at_stake > _DOUBTFUL and _utility(self.shares[row]).mean() > _CONTENDER else None
+        )
 
     def _likely_rows(
-        self, points: Points, estimate: Estimate, loads: Floats, running: list[Launch], caches: Floats, shared: Floats
+        self,
+        points: Points,
+        estimate: Estimate,
+        loads: Floats,
+        running: list[Evaluation],
+        caches: Floats,
+        shared: Floats,
     ) -> Indices:
         """The probed points, and those that could be their launch's best."""
         gpus = np.array([each.gpus for each in points.candidates])[points.owner]
-        handicap = np.log(self._evidence.handicap(points))
+        load_penalty = np.log(self._history.load_penalty(points))
 
         def prospects(quantile: float) -> Floats:
-            """With the brinks at this quantile, a charge that keeps the loads under them."""
+            """With the capacities at this quantile, a charge that keeps the loads under them."""
             cache, load = (np.quantile(each, quantile, method="nearest") for each in (caches, shared))
             over = np.maximum(points.prior.cache_demand / cache, loads / gpus / load)
-            return np.asarray(handicap - 10 * np.log(np.maximum(over, 1)))
+            return np.asarray(load_penalty - 10 * np.log(np.maximum(over, 1)))
 
         bold, wary = prospects(1), prospects(0.1)
         chosen = [np.arange(self._held)]
         for place, launch in enumerate(running, self._held):
-            broken = [probe.load for probe in launch.probes if self._evidence.goal.excess(probe) > _BROKEN]
+            broken = [probe.load for probe in launch.probes if self._history.goal.excess(probe) > _BROKEN]
             own = np.flatnonzero((points.owner == place) & (loads < min(broken, default=math.inf)))
             if len(own):
                 # The lower loads stay in, for the worlds in which the engine gives way early.
-                top = max(own[(estimate.hope(luck) + bold)[own].argmax()] for luck in _FINE_LUCKS)
+                top = max(own[(estimate.ucb(sigmas) + bold)[own].argmax()] for sigmas in _FINE_UCB_SIGMAS)
                 own = own[own <= top + 1]
                 most = _RUNNING_LOADS if len(running) < 3 else _RUNNING_LOADS // 2
                 chosen.append(own[np.unique(loads[own], return_index=True)[1]][-most:])
-        for luck in _LUCKS:
-            for charges in (bold, wary) if abs(luck) <= 1 else (bold,):
-                chosen.append(points.best_of_each(estimate.hope(luck) + charges)[self._held + len(running) :])
+        for sigmas in _UCB_SIGMAS:
+            for charges in (bold, wary) if abs(sigmas) <= 1 else (bold,):
+                chosen.append(points.best_of_each(estimate.ucb(sigmas) + charges)[self._held + len(running) :])
         return np.unique(np.concatenate(chosen))
 
-    def _cache_brinks(self) -> Floats:
+    def _cache_capacities(self) -> Floats:
         demands: dict[bool, list[float]] = {False: [], True: []}
-        seen = self._evidence.surrogate.seen.prior.cache_demand
-        for each, demand in zip(self._evidence.observations, seen, strict=False):
+        seen = self._history.surrogate.seen.prior.cache_demand
+        for each, demand in zip(self._history.observations, seen, strict=False):
             demands[each.probe.overloaded].append(demand)
-        return cache_brinks(demands[False], demands[True], self._draws.caches)
+        return cache_capacities(demands[False], demands[True], self._draws.caches)
 
-    def _shared_brinks(self) -> Floats:
+    def _shared_capacities(self) -> Floats:
         """The load for each GPU that any launch bears, going by overloads that neither memory nor speed explains."""
-        evidence, goal = self._evidence, self._evidence.goal
-        seen = zip(evidence.observations, evidence.surrogate.seen.prior.cache_demand, strict=False)
+        history, goal = self._history, self._history.goal
+        seen = zip(history.observations, history.surrogate.seen.prior.cache_demand, strict=False)
         probes = [(each.probe.load / each.candidate.gpus, each, demand) for each, demand in seen if not each.staleness]
         held = max((load for load, each, _ in probes if goal.excess(each.probe) < math.inf), default=0)
         failing = [(load, each.candidate.key) for load, each, demand in probes if load > held and demand <= CACHE_BOUND]
         # In an open loop, a rate just over what has held is simply more than that launch could serve.
         if not failing or (goal.open_loop and held):
-            return np.full(_WORLDS, np.inf)
+            return np.full(_POSTERIOR_SAMPLES, np.inf)
         escapes = self._draws.escapes < _ESCAPE ** len({key for _, key in failing})
-        return np.where(escapes, np.inf, own_brinks(held, [load for load, _ in failing], self._draws.brinks))
+        return np.where(escapes, np.inf, own_capacities(held, [load for load, _ in failing], self._draws.capacities))
 
-    def _own_brinks(self, launch: Launch, shared: Floats) -> Floats:
-        failing = [probe.load for probe in launch.probes if self._evidence.goal.excess(probe) == math.inf]
+    def _own_capacities(self, launch: Evaluation, shared: Floats) -> Floats:
+        failing = [probe.load for probe in launch.probes if self._history.goal.excess(probe) == math.inf]
         if not failing:
             return shared
         held = max((probe.load for probe in launch.probes if probe.load < min(failing)), default=0)
-        return np.minimum(own_brinks(held, failing, self._draws.brinks), shared)
+        return np.minimum(own_capacities(held, failing, self._draws.capacities), shared)
 
 
-def _held(evidence: Evidence, launches: Sequence[Launch]) -> list[tuple[Candidate, float, Floats]]:
+def _held(history: History, launches: Sequence[Evaluation]) -> list[tuple[Candidate, float, Floats]]:
     """Each load at which a leading or running launch met the limits, with its concurrency."""
     mine = {id(each) for each in launches}
-    leaders = [each for each in evidence.leaders if id(each) in mine]
+    leaders = [each for each in history.leaders if id(each) in mine]
     return [
-        (evidence.terrain.candidate(launch.config), probe.load, np.array([evidence.users(probe)], dtype=float))
+        (history.domain.candidate(launch.config), probe.load, np.array([history.users(probe)], dtype=float))
         for place, launch in enumerate(leaders)
         if place < _LEADERS or launch.running
-        for probe in {probe.load: probe for probe in launch.probes if evidence.goal.meets(probe)}.values()
+        for probe in {probe.load: probe for probe in launch.probes if history.goal.meets(probe)}.values()
     ]
 
 
-def _worth(shares: Floats) -> Floats:
+def _utility(shares: Floats) -> Floats:
     return np.asarray(np.exp(-np.minimum(np.square(np.square((1 - shares) / _TOLERANCE)), 50)))

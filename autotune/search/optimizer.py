@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from autotune.records import Config, Probe
-from autotune.search.evidence import Evidence, Launch
-from autotune.search.failures import Failures
+from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
-from autotune.search.kernel import Kernel, Points
-from autotune.search.outlook import Draws, Gain, Outlook
+from autotune.search.model.acquisition import Acquisition, BaseSamples, Improvement
+from autotune.search.model.failures import Failures
+from autotune.search.model.history import Evaluation, History
+from autotune.search.model.kernel import Kernel, Points
 from autotune.search.pool import Pool
-from autotune.search.terrain import Candidate, Terrain
 
 MAX_PROBES = 8
 # A step is worth making if it reaches either figure.
-_A_LAUNCH = Gain(worth=0.025, rise=0.012)
-_ANOTHER_NIGHT = Gain(worth=0.1, rise=0.03)  # A launch, where an earlier study has been over the same ground.
-_A_PROBE = Gain(worth=0.04, rise=0.04)
+_A_LAUNCH = Improvement(utility=0.025, relative=0.012)
+_ANOTHER_NIGHT = Improvement(
+    utility=0.1, relative=0.03
+)  # A launch, where an earlier study has been over the same ground.
+_A_PROBE = Improvement(utility=0.04, relative=0.04)
 _COST = 1.4  # A small launch teaches as much as a large one, so its GPUs count to this power.
 _REPEATS = 2  # Of one launch's probes, how many may serve only to average out noise.
 _CHANGE_FACTOR = 0.98  # Between equals, prefer the one that moves fewer knobs,
@@ -35,20 +37,20 @@ _SCAN = 4096
 Allowed = Callable[[Candidate], bool]
 
 
-class Guide:
-    def __init__(self, terrain: Terrain, goal: Goal, seed: int = 0) -> None:
-        self.terrain, self.goal = terrain, goal
+class Optimizer:
+    def __init__(self, domain: Domain, goal: Goal, seed: int = 0) -> None:
+        self.domain, self.goal = domain, goal
         self._rng = np.random.default_rng(seed)
-        self._kernel, self._draws = Kernel(terrain.dimensions), Draws(self._rng)
-        self._launches: dict[str, Launch] = {}
-        self._recalled: list[Launch] = []
+        self._kernel, self._draws = Kernel(domain.dimensions), BaseSamples(self._rng)
+        self._launches: dict[str, Evaluation] = {}
+        self._recalled: list[Evaluation] = []
         self._failures = Failures()
-        self._view: tuple[Goal, Evidence] | None = None
+        self._view: tuple[Goal, History] | None = None
         # The last short list. Between probes the GPUs stand idle, so a launch is held against it, not a new one.
         self._rivals: list[Candidate] = []
 
     def begin(self, config: Config) -> None:
-        launch = Launch(config, self.terrain.candidate(config).replicas)
+        launch = Evaluation(config, self.domain.candidate(config).replicas)
         self._launches.setdefault(config.key, launch).running = True
 
     def observe(self, config: Config, probe: Probe) -> None:
@@ -57,7 +59,7 @@ class Guide:
 
     def end(self, config: Config, failure: str | None = None) -> None:
         """`failure` is the cause, if the configuration itself was at fault."""
-        launch, candidate = self._launches[config.key], self.terrain.candidate(config)
+        launch, candidate = self._launches[config.key], self.domain.candidate(config)
         launch.running, launch.failed = False, failure is not None
         if failure:
             self._failures.failed(candidate, failure)
@@ -72,132 +74,135 @@ class Guide:
 
     def recall(self, config: Config, probes: list[Probe], staleness: float) -> None:
         """Take an earlier study's probes as a prior. They can suggest a launch, but never be the pick."""
-        replicas = self.terrain.candidate(config).replicas
-        self._recalled.append(Launch(config, replicas, probes, running=False, staleness=staleness))
+        replicas = self.domain.candidate(config).replicas
+        self._recalled.append(Evaluation(config, replicas, probes, running=False, staleness=staleness))
         self._view = None
 
     def tried(self, config: Config) -> bool:
         return config.key in self._launches
 
-    def wishes(self, allowed: Allowed = lambda _: True, insist: bool = False) -> list[Candidate]:
+    def proposals(self, allowed: Allowed = lambda _: True, insist: bool = False) -> list[Candidate]:
         """The launches worth making, best first. With `insist`, also those that promise too little."""
 
         def wanted(candidate: Candidate) -> bool:
             return not candidate.ruled_out and candidate.key not in self._launches and allowed(candidate)
 
-        evidence = self._evidence()
-        leaders = [launch.config for launch in evidence.leaders[:3]]
-        pool = Pool(self.terrain, lambda candidates: evidence.hopes(candidates, sigmas=1), leaders, self._rng)
+        history = self._history()
+        leaders = [launch.config for launch in history.leaders[:3]]
+        pool = Pool(self.domain, lambda candidates: history.ucbs(candidates, sigmas=1), leaders, self._rng)
         self._rivals = pool.short_list(wanted)
         worthwhile, others = self._rank(self._rivals)
         in_order = filter(wanted, [*self._unexplored(_DECISIVE), *worthwhile, *self._unexplored()])
-        wishes = list({each.key: each for each in in_order}.values())
+        proposals = list({each.key: each for each in in_order}.values())
         # The roofline alone is no reason to give up.
         if insist or not any(launch.probes or launch.running for launch in self._launches.values()):
-            wishes += [each for each in others if each not in wishes]
-            return wishes or list(itertools.islice(filter(wanted, itertools.chain(pool.ranked(), self._scan())), 1))
-        return wishes
+            proposals += [each for each in others if each not in proposals]
+            return proposals or list(itertools.islice(filter(wanted, itertools.chain(pool.ranked(), self._scan())), 1))
+        return proposals
 
     def next_load(self, config: Config, thorough: bool = False) -> float | None:
         """None once no load of this launch is likely to be the best of all, or if `thorough` the best of its own."""
-        launch, candidate = self._launches[config.key], self.terrain.candidate(config)
+        launch, candidate = self._launches[config.key], self.domain.candidate(config)
         if self.goal.load:
             share = self.goal.load / candidate.replicas
             return None if launch.probes else share if self.goal.open_loop else math.ceil(share)
         if len(launch.probes) >= MAX_PROBES:
             return None
         rivals = [] if thorough else [each for each in self._rivals if each.key not in self._launches]
-        outlook = self._outlook(rivals, [launch] if thorough else None)
-        load = self._promising_load(outlook, launch)
+        acquisition = self._acquisition(rivals, [launch] if thorough else None)
+        load = self._promising_load(acquisition, launch)
         if load is None or any(probe.load == load for probe in launch.probes):
             load = self._plain_step(launch) or load
-        if load is None and (thorough or not launch.probes or outlook.pick is None):
+        if load is None and (thorough or not launch.probes or acquisition.pick is None):
             load = self._bracketing_load(launch)
-        if load and self.terrain.spaces[config.engine].setting.card.is_cpu and not self.goal.open_loop:
-            probed = (each.users for each in self._evidence().observations)
+        if load and self.domain.spaces[config.engine].setting.card.is_cpu and not self.goal.open_loop:
+            probed = (each.users for each in self._history().observations)
             load = min(load, max(_CPU_STEP * max(probed, default=1), float(candidate.users[0])))
         return load
 
     def pick(self) -> tuple[Config, float] | None:
         """The configuration and load most likely to be the best, of those seen to meet the limits."""
-        outlook = self._outlook([])
-        if outlook.pick is None:
+        acquisition = self._acquisition([])
+        if acquisition.pick is None:
             return None
-        return outlook.points.candidates[outlook.pick].config, float(outlook.loads[outlook.pick])
+        return acquisition.points.candidates[acquisition.pick].config, float(acquisition.loads[acquisition.pick])
 
-    def promise(self, candidates: Sequence[Candidate]) -> list[float]:
+    def predict(self, candidates: Sequence[Candidate]) -> list[float]:
         """The score expected of each at its best load."""
-        return [math.exp(hope) for hope in self._evidence().hopes(candidates, sigmas=0)] if candidates else []
+        return [math.exp(ucb) for ucb in self._history().ucbs(candidates, sigmas=0)] if candidates else []
 
-    def _evidence(self) -> Evidence:
+    def _history(self) -> History:
         if self._view is None or self._view[0] is not self.goal:
             launches = [*self._recalled, *self._launches.values()]
-            self._view = self.goal, Evidence(self.terrain, self._kernel, self.goal, launches)
+            self._view = self.goal, History(self.domain, self._kernel, self.goal, launches)
         return self._view[1]
 
-    def _outlook(self, untried: Sequence[Candidate], launches: Sequence[Launch] | None = None) -> Outlook:
+    def _acquisition(self, untried: Sequence[Candidate], launches: Sequence[Evaluation] | None = None) -> Acquisition:
         launches = launches or [each for each in self._launches.values() if not each.failed]
-        return Outlook(self._evidence(), self._draws, launches, untried, self._failures.chance)
+        return Acquisition(self._history(), self._draws, launches, untried, self._failures.chance)
 
     def _rank(self, untried: list[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
         """By gain for each GPU, over the pick and what is running: those worth a launch, and the others."""
         if not untried:
             return [], []
-        outlook, terrain = self._outlook(untried), self.terrain
-        running = [terrain.candidate(each.config) for each in self._launches.values() if each.running]
-        held = np.max([outlook.held, *map(outlook.best, running)], axis=0)
-        probed = np.maximum(held, outlook.probed)
-        compiled = {terrain.compile_key(launch.config) for launch in self._launches.values()}
+        acquisition, domain = self._acquisition(untried), self.domain
+        running = [domain.candidate(each.config) for each in self._launches.values() if each.running]
+        held = np.max([acquisition.incumbent, *map(acquisition.best, running)], axis=0)
+        probed = np.maximum(held, acquisition.probed)
+        compiled = {domain.compile_key(launch.config) for launch in self._launches.values()}
         fresh = {each.config.key for each in self._recalled if each.staleness <= _FRESH}
         rates, worthwhile = {}, set()
         for candidate in untried:
-            shares = outlook.best(candidate)
-            expected = Gain.of(shares, held, probed)
-            rate = expected.merit / candidate.gpus**_COST
-            rate *= _CHANGE_FACTOR ** terrain.changes(candidate.config)
-            rates[candidate] = rate * (_COMPILED_FACTOR if terrain.compile_key(candidate.config) in compiled else 1)
+            shares = acquisition.best(candidate)
+            expected = Improvement.of(shares, held, probed)
+            rate = expected.value / candidate.gpus**_COST
+            rate *= _CHANGE_FACTOR ** domain.changes(candidate.config)
+            rates[candidate] = rate * (_COMPILED_FACTOR if domain.compile_key(candidate.config) in compiled else 1)
             if candidate.key in fresh:  # It had its chance, so only an expected lead counts, not a lucky one.
-                loss = Gain.of(held, shares, shares)
-                expected = Gain(expected.worth - loss.worth, expected.rise - loss.rise)
+                loss = Improvement.of(held, shares, shares)
+                expected = Improvement(expected.utility - loss.utility, expected.relative - loss.relative)
             if expected.reaches(_ANOTHER_NIGHT if fresh else _A_LAUNCH):
                 worthwhile.add(candidate)
         ranked = sorted(untried, key=lambda each: -rates[each])
         return [each for each in ranked if each in worthwhile], [each for each in ranked if each not in worthwhile]
 
-    def _promising_load(self, outlook: Outlook, launch: Launch) -> float | None:
-        candidate = self.terrain.candidate(launch.config)
+    def _promising_load(self, acquisition: Acquisition, launch: Evaluation) -> float | None:
+        candidate = self.domain.candidate(launch.config)
         probed = [probe.load for probe in launch.probes]
-        met = {probe.load for probe in launch.probes if self._evidence().goal.meets(probe)}
+        met = {probe.load for probe in launch.probes if self._history().goal.meets(probe)}
         # In an open loop the rate is the score, so a lower one than has held gains nothing.
         least = max(met, default=0) if self.goal.open_loop else 0
         gains = {}
-        for row in outlook.rows(candidate):
-            load, gain = float(outlook.loads[row]), Gain.of(outlook.shares[row], outlook.held, outlook.probed)
+        for row in acquisition.rows(candidate):
+            load, gain = (
+                float(acquisition.loads[row]),
+                Improvement.of(acquisition.shares[row], acquisition.incumbent, acquisition.probed),
+            )
             is_open = load > least and load not in met and probed.count(load) < 2
-            if is_open and (gain.reaches(_A_PROBE) or (not probed and gain.rise > 0)):
-                gains[load] = gain.merit
+            if is_open and (gain.reaches(_A_PROBE) or (not probed and gain.relative > 0)):
+                gains[load] = gain.value
         if not gains:
-            doubted = outlook.doubted_load(candidate)
+            doubted = acquisition.doubted_load(candidate)
             return doubted if len(probed) - len(set(probed)) < _REPEATS else None
         return max(gains, key=gains.__getitem__)
 
-    def _plain_step(self, launch: Launch) -> float | None:
+    def _plain_step(self, launch: Evaluation) -> float | None:
         """One more user for the best measured launch, if its limits would hold with latencies in proportion."""
-        evidence = self._evidence()
-        if self.goal.open_loop or launch is not next(iter(evidence.leaders), None):
+        history = self._history()
+        if self.goal.open_loop or launch is not next(iter(history.leaders), None):
             return None
         top = max(launch.probes, key=lambda probe: probe.load)
-        load, offered = top.load + 1, self.terrain.candidate(launch.config).users
-        is_plain = load >= _LONG_STEP * top.load and 0 < evidence.goal.excess(top) * load / top.load <= 1
+        load, offered = top.load + 1, self.domain.candidate(launch.config).users
+        is_plain = load >= _LONG_STEP * top.load and 0 < history.goal.excess(top) * load / top.load <= 1
         return load if is_plain and load in offered else None
 
-    def _bracketing_load(self, launch: Launch) -> float | None:
+    def _bracketing_load(self, launch: Evaluation) -> float | None:
         """The step above this launch's best load, or with no best, a lower load that may meet the limits."""
-        evidence, candidate = self._evidence(), self.terrain.candidate(launch.config)
-        points = Points.of([evidence.open_loads(candidate)])
-        estimate = evidence.surrogate.estimate(points)
-        loads, probed = evidence.loads(points, estimate), [probe.load for probe in launch.probes]
-        alone = self._outlook([], [launch])
+        history, candidate = self._history(), self.domain.candidate(launch.config)
+        points = Points.of([history.open_loads(candidate)])
+        estimate = history.surrogate.estimate(points)
+        loads, probed = history.loads(points, estimate), [probe.load for probe in launch.probes]
+        alone = self._acquisition([], [launch])
         if alone.pick is not None:
             best = alone.loads[alone.pick]
             above = loads[loads > 1.1 * best]
@@ -206,23 +211,23 @@ class Guide:
         likely = np.flatnonzero((loads <= lowest / _RETREAT) & (estimate.mean[1:] <= 0).all(axis=0))
         if not len(likely):
             return float(loads.min()) if loads.min() < lowest else None
-        return float(loads[likely[(estimate.mean[0] + np.log(evidence.handicap(points)))[likely].argmax()]])
+        return float(loads[likely[(estimate.mean[0] + np.log(history.load_penalty(points)))[likely].argmax()]])
 
     def _unexplored(self, least_spread: float = 0) -> Iterator[Candidate]:
         """The best so far with each value that is owed a launch and has had none."""
         fair = [*self._launches.values(), *(each for each in self._recalled if each.staleness <= _FRESH)]
         fair = [each for each in fair if each.running or any(probe.requests_ok for probe in each.probes)]
-        leaders = [each for each in self._evidence().leaders if each.staleness <= _FRESH]
-        for dimension in (each for each in self.terrain.dimensions[1:] if each.spread >= least_spread):
+        leaders = [each for each in self._history().leaders if each.staleness <= _FRESH]
+        for dimension in (each for each in self.domain.dimensions[1:] if each.spread >= least_spread):
             mine = [each.config for each in [*leaders, *fair] if each.config.engine == dimension.engine]
             had = [config.knobs.get(dimension.knob) for config in mine]
-            needs = self.terrain.spaces[dimension.engine].knobs[dimension.knob].only_with
-            for value in (each for each in dimension.owed if mine and each not in had):
-                candidate = self.terrain.candidate(self.terrain.changed(mine[0], needs | {dimension.knob: value}))
+            needs = self.domain.spaces[dimension.engine].knobs[dimension.knob].only_with
+            for value in (each for each in dimension.required if mine and each not in had):
+                candidate = self.domain.candidate(self.domain.changed(mine[0], needs | {dimension.knob: value}))
                 if self._failures.chance(candidate) > _LIKELY_TO_START:
                     yield candidate
 
     def _scan(self) -> Iterator[Candidate]:
         """Every configuration, or as many at random as a moment allows."""
-        scattered = (self.terrain.at_random(self._rng) for _ in range(_SCAN))
-        return map(self.terrain.candidate, self.terrain.everything() if self.terrain.size <= _SCAN else scattered)
+        scattered = (self.domain.at_random(self._rng) for _ in range(_SCAN))
+        return map(self.domain.candidate, self.domain.everything() if self.domain.size <= _SCAN else scattered)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.search.terrain import Candidate, Dimension
+from autotune.search.domain import Candidate, Dimension
 from autotune.sizing.roofline import Curve, Floats
 
 Indices = NDArray[np.intp]
@@ -47,7 +47,7 @@ class Points:
 
 
 @dataclass(frozen=True)
-class Likeness:
+class Correlations:
     """For pairs of points: a matrix for all pairs of two sets, or a vector for each point with itself."""
 
     # The covariance that the knobs' own effects give, and how close the configurations are overall, up to 1.
@@ -66,7 +66,7 @@ class Kernel:
         self._spreads = np.repeat(spreads, [len(root) for root in self._roots])
         self._distances = np.sqrt(-np.log(1 - np.minimum(self._spreads / 0.15, 0.7)))
 
-    def between(self, a: Points, b: Points) -> Likeness:
+    def between(self, a: Points, b: Points) -> Correlations:
         ours, theirs = self._features(a), self._features(b)
         knobs = (ours * self._spreads**2) @ theirs.T
         ours, theirs = ours * self._distances, theirs * self._distances
@@ -74,11 +74,11 @@ class Kernel:
         users, rows = np.unique(a.users, return_inverse=True)
         apart = np.abs(np.log(users)[:, None] - np.log(b.users))
         load, tile = (1 + apart / _LOAD_REACH) * np.exp(-apart / _LOAD_REACH), np.exp(-apart / _TILE_REACH)
-        return Likeness(knobs[:, b.owner][a.owner], config[:, b.owner][a.owner], load[rows], tile[rows])
+        return Correlations(knobs[:, b.owner][a.owner], config[:, b.owner][a.owner], load[rows], tile[rows])
 
-    def within(self, points: Points) -> Likeness:
+    def within(self, points: Points) -> Correlations:
         one = np.ones(len(points.users))
-        return Likeness((self._features(points) ** 2 @ self._spreads**2)[points.owner], one, one, one)
+        return Correlations((self._features(points) ** 2 @ self._spreads**2)[points.owner], one, one, one)
 
     def _features(self, points: Points) -> Floats:
         """A block of columns for each knob, which is zero in another engine's configurations."""
@@ -91,7 +91,7 @@ class Kernel:
         return np.hstack(blocks)
 
 
-class Process:
+class GaussianProcess:
     """A Gaussian process whose covariance is a sum of terms, each at the scale that explains the data best."""
 
     def __init__(self, terms: Sequence[Floats], options: Sequence[Options], values: Floats) -> None:

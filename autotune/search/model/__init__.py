@@ -1,0 +1,1 @@
+"""The probabilistic model behind the search."""

@@ -8,8 +8,7 @@ from typing import Any
 
 import msgspec
 
-from autotune.engines import ENGINES
-from autotune.engines.base import LOOPBACK
+from autotune.engines.launch import render
 from autotune.errors import InputError, suggest
 from autotune.records import Gain, Knobs, Manifest, Outcome, Probe, Trial, Verdict
 from autotune.store.folder import Folder
@@ -131,23 +130,22 @@ class Result:
 
     def deployment(self, trial: Trial, probe: Probe | None = None) -> Deployment:
         """A trial at its best load, or at the load of one of its probes."""
-        manifest, engine = self.manifest, ENGINES[trial.config.engine]
-        installed = manifest.engines[engine.name]
+        manifest, engine = self.manifest, trial.config.engine
+        installed = manifest.engines[engine]
         relaunches = [] if probe else self.relaunches(trial)
         probes = [probe] if probe else [launch.best for launch in relaunches or [trial] if launch.best]
         speed = statistics.geometric_mean(max(p.output_tok_per_s, 1e-9) for p in probes) if probes else None
         shown = min(probes, key=lambda p: (p.load, abs(p.output_tok_per_s - (speed or 0))), default=None)
         watts, price = shown and shown.telemetry.power_w, manifest.spec.get("gpu_price")
-        flags = ({"revision": manifest.model_revision} if manifest.model_revision else {}) | trial.flags
-        executable = engine.name if installed.on_path else installed.executable
-        starts = [launch.startup.seconds for launch in (trial, *relaunches) if launch.startup]
+        launch = render(engine, trial.flags, self.model, manifest.model_revision, installed)
+        starts = [each.startup.seconds for each in (trial, *relaunches) if each.startup]
         return Deployment(
             trial=trial.number,
-            engine=engine.name,
-            command=engine.argv(executable, self.model, flags, LOOPBACK, engine.default_port),
-            environment=installed.environment,
+            engine=engine,
+            command=launch.argv(engine if installed.on_path else installed.executable),
+            environment=launch.environment,
             knobs=trial.config.knobs,
-            flags=flags,
+            flags=launch.flags,
             replicas=trial.replicas,
             gpus_per_replica=trial.gpus_per_replica if manifest.gpus else 0,
             lossy=trial.lossy,

@@ -1,0 +1,34 @@
+"""A configuration, rendered into what starts it. Trials, `bench`, results and exports all start from here."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+from autotune.engines import ENGINES
+from autotune.engines.base import LOOPBACK
+from autotune.records import Installed, Knobs
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One replica, but for its machine and its address."""
+
+    engine: str
+    model: str
+    flags: Knobs
+    # The variables that it sets, without secrets.
+    environment: dict[str, str]
+
+    def argv(self, executable: str, host: str = LOOPBACK, port: int | None = None) -> list[str]:
+        engine = ENGINES[self.engine]
+        return engine.argv(executable, self.model, self.flags, host, port or engine.default_port)
+
+    def instrumented(self, known_flags: Container[str]) -> "Launch":
+        """With the metrics and log lines that the search reads. A confirmation does without them."""
+        added = {name: value for name, value in ENGINES[self.engine].tuning_flags.items() if name in known_flags}
+        return replace(self, flags=self.flags | added)
+
+
+def render(engine: str, flags: Knobs, model: str, revision: str | None, installed: Installed) -> Launch:
+    """`flags` are the knobs that the command must name."""
+    pinned: Knobs = {"revision": revision} if revision else {}
+    return Launch(engine, model, pinned | flags, installed.environment)

@@ -13,32 +13,12 @@ from numpy.typing import NDArray
 from autotune.engines.fit import Fit, assess
 from autotune.engines.space import Space
 from autotune.records import Config, Startup, Value
+from autotune.search.model import priors
 from autotune.sizing.memory import Shape, sequence_gib
 from autotune.sizing.roofline import Curve, Floats, Lengths, load_curve
 
 # Concurrencies about 12% apart.
 LADDER: Floats = np.unique(np.round(np.geomspace(1, 4096, 73)))
-
-# How far a knob may move TPOT beyond what the roofline says of it, as a standard deviation of the logarithm.
-_SPREADS = {
-    "tp": 0.05,
-    "token_budget": 0.1,
-    "kv_dtype": 0.025,
-    "quantization": 0.08,
-    "eager": 0.08,
-    "batch": 0,
-    "memory": 0,
-    "graph_batch": 0,
-    "prefix_cache": 0,
-}
-_OPAQUE_SPREAD = 0.12
-_CPU_DTYPE_SPREAD = 0.7  # A processor emulates the types that it lacks.
-_LEAST_SPREAD = 0.015  # Of a knob that the user asked to have searched.
-_ENGINE_SPREAD = 0.35
-_UNKNOWN_CARD_FACTOR = 2
-_DECODE_COST = 5  # Of an output token in a full batch, in prompt tokens.
-_CORRECTION_STEP_GIB = 0.25
-_GUESSED_CACHE = 0.3  # Of the GPU.
 
 
 @dataclass(frozen=True)
@@ -46,14 +26,15 @@ class Dimension:
     engine: str
     knob: str
     values: list[Value]
-    spread: float
+    # How far it may move TPOT beyond what the roofline says of it.
+    prior_scale: float
     # The values that get a launch whatever the surrogate expects of them.
     required: Sequence[Value] = ()
 
     @property
     def is_modelled(self) -> bool:
         """Whether the roofline knows all that the knob does, so that no launch need try it out."""
-        return self.spread == 0
+        return self.prior_scale == 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,8 +93,8 @@ class Domain:
         self._candidates: dict[str, Candidate] = {}
         self._errors: dict[tuple[str, int], list[float]] = {}
         self._corrections: dict[tuple[str, int], float] = {}
-        self.dimensions = [Dimension("", "engine", list(self.spaces), _ENGINE_SPREAD)] + [
-            Dimension(space.engine.name, name, knob.values, _spread(space, name, lengths), _required(space, name))
+        self.dimensions = [Dimension("", "engine", list(self.spaces), priors.ENGINE_SCALE)] + [
+            Dimension(space.engine.name, name, knob.values, _prior_scale(space, name, lengths), _required(space, name))
             for space in spaces
             for name, knob in space.knobs.items()
         ]
@@ -143,7 +124,7 @@ class Domain:
         kv_cache_gib = max(fit.memory.kv_cache_gib, sequence_gib(setting.model, fit.shape, fit.shape.context))
         if not (setting.card.known and setting.model.known) and (config.engine, 0) not in self._corrections:
             # A guess must err towards room: a probe would show it wrong, whereas a launch never made shows nothing.
-            kv_cache_gib = max(kv_cache_gib, _GUESSED_CACHE * setting.card.memory_gib)
+            kv_cache_gib = max(kv_cache_gib, priors.GUESSED_CACHE * setting.card.memory_gib)
         return load_curve(setting.model, setting.card, fit.shape, self.lengths, kv_cache_gib, users)
 
     def logged_kv_cache_gib(self, config: Config, startup: Startup) -> float | None:
@@ -161,7 +142,7 @@ class Domain:
         for group in (config.engine, self.candidate(config).fit.shape.tp), (config.engine, 0):
             self._errors.setdefault(group, []).append(error)
             median = statistics.median(self._errors[group])
-            if abs(median - self._corrections.get(group, math.inf)) > _CORRECTION_STEP_GIB:
+            if abs(median - self._corrections.get(group, math.inf)) > priors.CORRECTION_STEP_GIB:
                 self._corrections[group] = median
                 self._candidates.clear()
 
@@ -215,17 +196,19 @@ def _required(space: Space, knob: str) -> list[Value]:
     return [value for value in values if value == space.start[knob] and role in ("kv_dtype", "quantization")]
 
 
-def _spread(space: Space, knob: str, lengths: Lengths) -> float:
+def _prior_scale(space: Space, knob: str, lengths: Lengths) -> float:
     role, card = _role(space, knob), space.setting.card
-    spread = _SPREADS.get(role, _OPAQUE_SPREAD) * (1 if card.known else _UNKNOWN_CARD_FACTOR)
+    prior_scale = priors.KNOB_SCALES.get(role, priors.OPAQUE_KNOB_SCALE) * (
+        1 if card.known else priors.UNKNOWN_CARD_FACTOR
+    )
     if knob == "dtype":
-        spread = _CPU_DTYPE_SPREAD if card.is_cpu else 0
+        prior_scale = priors.CPU_DTYPE_SCALE if card.is_cpu else 0
     if role == "tp" and (space.setting.model.expert_count or not card.has_nvlink):
-        spread *= 2  # Expert kernels and PCIe scale less predictably.
+        prior_scale *= priors.UNEVEN_SCALING_FACTOR
     if role == "token_budget":  # It acts only through prefill.
-        prefill = lengths.input_tokens / (lengths.input_tokens + _DECODE_COST * lengths.output_tokens)
-        spread = max(spread * prefill, _LEAST_SPREAD)
-    return max(spread, _LEAST_SPREAD) if knob in space.added else spread
+        prefill = lengths.input_tokens / (lengths.input_tokens + priors.DECODE_COST * lengths.output_tokens)
+        prior_scale = max(prior_scale * prefill, priors.LEAST_KNOB_SCALE)
+    return max(prior_scale, priors.LEAST_KNOB_SCALE) if knob in space.added else prior_scale
 
 
 def _code(dimension: Dimension, config: Config) -> int:

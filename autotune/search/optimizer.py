@@ -9,6 +9,7 @@ import numpy as np
 from autotune.records import Config, Probe
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
+from autotune.search.model import priors
 from autotune.search.model.acquisition import Acquisition, BaseSamples, Improvement
 from autotune.search.model.failures import Failures
 from autotune.search.model.history import Evaluation, History
@@ -16,22 +17,9 @@ from autotune.search.model.kernel import Kernel, Points
 from autotune.search.pool import Pool
 
 MAX_PROBES = 8
-# A step is worth making if it reaches either figure.
-_A_LAUNCH = Improvement(utility=0.025, relative=0.012)
-_ANOTHER_NIGHT = Improvement(
-    utility=0.1, relative=0.03
-)  # A launch, where an earlier study has been over the same ground.
-_A_PROBE = Improvement(utility=0.04, relative=0.04)
-_COST = 1.4  # A small launch teaches as much as a large one, so its GPUs count to this power.
+_A_LAUNCH, _A_PROBE = Improvement(*priors.LAUNCH_THRESHOLD), Improvement(*priors.PROBE_THRESHOLD)
+_ANOTHER_NIGHT = Improvement(*priors.RELAUNCH_THRESHOLD)
 _REPEATS = 2  # Of one launch's probes, how many may serve only to average out noise.
-_CHANGE_FACTOR = 0.98  # Between equals, prefer the one that moves fewer knobs,
-_COMPILED_FACTOR = 1.1  # and the one that hits the compile cache.
-_CPU_STEP = 4  # The most that a load may exceed those probed so far. On a CPU, too high a load takes minutes.
-_LONG_STEP = 1.25  # Among the first few users, one more adds too much to be given up on the model's word.
-_RETREAT = 3  # With nothing better to go on, the load falls at least this many times.
-_FRESH = 0.1  # Up to this staleness, an earlier study's trial need not be repeated to explore.
-_DECISIVE = 0.5  # A knob of this spread changes what all the others are worth, so it is tried first.
-_LIKELY_TO_START = 0.2
 _SCAN = 4096
 
 Allowed = Callable[[Candidate], bool]
@@ -92,7 +80,7 @@ class Optimizer:
         pool = Pool(self.domain, lambda candidates: history.ucbs(candidates, sigmas=1), leaders, self._rng)
         self._rivals = pool.short_list(wanted)
         worthwhile, others = self._rank(self._rivals)
-        in_order = filter(wanted, [*self._unexplored(_DECISIVE), *worthwhile, *self._unexplored()])
+        in_order = filter(wanted, [*self._unexplored(priors.DECISIVE_SCALE), *worthwhile, *self._unexplored()])
         proposals = list({each.key: each for each in in_order}.values())
         # The roofline alone is no reason to give up.
         if insist or not any(launch.probes or launch.running for launch in self._launches.values()):
@@ -117,7 +105,7 @@ class Optimizer:
             load = self._bracketing_load(launch)
         if load and self.domain.spaces[config.engine].setting.card.is_cpu and not self.goal.open_loop:
             probed = (each.users for each in self._history().observations)
-            load = min(load, max(_CPU_STEP * max(probed, default=1), float(candidate.users[0])))
+            load = min(load, max(priors.CPU_STEP * max(probed, default=1), float(candidate.users[0])))
         return load
 
     def pick(self) -> tuple[Config, float] | None:
@@ -150,14 +138,16 @@ class Optimizer:
         held = np.max([acquisition.incumbent, *map(acquisition.best, running)], axis=0)
         probed = np.maximum(held, acquisition.probed)
         compiled = {domain.compile_key(launch.config) for launch in self._launches.values()}
-        fresh = {each.config.key for each in self._recalled if each.staleness <= _FRESH}
+        fresh = {each.config.key for each in self._recalled if each.staleness <= priors.FRESH}
         rates, worthwhile = {}, set()
         for candidate in untried:
             shares = acquisition.best(candidate)
             expected = Improvement.of(shares, held, probed)
-            rate = expected.value / candidate.gpus**_COST
-            rate *= _CHANGE_FACTOR ** domain.changes(candidate.config)
-            rates[candidate] = rate * (_COMPILED_FACTOR if domain.compile_key(candidate.config) in compiled else 1)
+            rate = expected.value / candidate.gpus**priors.GPU_COST_POWER
+            rate *= priors.CHANGE_FACTOR ** domain.changes(candidate.config)
+            rates[candidate] = rate * (
+                priors.COMPILED_FACTOR if domain.compile_key(candidate.config) in compiled else 1
+            )
             if candidate.key in fresh:  # It had its chance, so only an expected lead counts, not a lucky one.
                 loss = Improvement.of(held, shares, shares)
                 expected = Improvement(expected.utility - loss.utility, expected.relative - loss.relative)
@@ -193,7 +183,7 @@ class Optimizer:
             return None
         top = max(launch.probes, key=lambda probe: probe.load)
         load, offered = top.load + 1, self.domain.candidate(launch.config).users
-        is_plain = load >= _LONG_STEP * top.load and 0 < history.goal.excess(top) * load / top.load <= 1
+        is_plain = load >= priors.LONG_STEP * top.load and 0 < history.goal.excess(top) * load / top.load <= 1
         return load if is_plain and load in offered else None
 
     def _bracketing_load(self, launch: Evaluation) -> float | None:
@@ -205,26 +195,26 @@ class Optimizer:
         alone = self._acquisition([], [launch])
         if alone.pick is not None:
             best = alone.loads[alone.pick]
-            above = loads[loads > 1.1 * best]
+            above = loads[loads > priors.STEP_ABOVE * best]
             return float(above.min()) if len(above) and max(probed) <= best else None
         lowest = min(probed, default=math.inf)
-        likely = np.flatnonzero((loads <= lowest / _RETREAT) & (estimate.mean[1:] <= 0).all(axis=0))
+        likely = np.flatnonzero((loads <= lowest / priors.RETREAT) & (estimate.mean[1:] <= 0).all(axis=0))
         if not len(likely):
             return float(loads.min()) if loads.min() < lowest else None
         return float(loads[likely[(estimate.mean[0] + np.log(history.load_penalty(points)))[likely].argmax()]])
 
-    def _unexplored(self, least_spread: float = 0) -> Iterator[Candidate]:
-        """The best so far with each value that is owed a launch and has had none."""
-        fair = [*self._launches.values(), *(each for each in self._recalled if each.staleness <= _FRESH)]
+    def _unexplored(self, least_scale: float = 0) -> Iterator[Candidate]:
+        """The best so far with each value that requires a launch and has had none."""
+        fair = [*self._launches.values(), *(each for each in self._recalled if each.staleness <= priors.FRESH)]
         fair = [each for each in fair if each.running or any(probe.requests_ok for probe in each.probes)]
-        leaders = [each for each in self._history().leaders if each.staleness <= _FRESH]
-        for dimension in (each for each in self.domain.dimensions[1:] if each.spread >= least_spread):
+        leaders = [each for each in self._history().leaders if each.staleness <= priors.FRESH]
+        for dimension in (each for each in self.domain.dimensions[1:] if each.prior_scale >= least_scale):
             mine = [each.config for each in [*leaders, *fair] if each.config.engine == dimension.engine]
             had = [config.knobs.get(dimension.knob) for config in mine]
             needs = self.domain.spaces[dimension.engine].knobs[dimension.knob].only_with
             for value in (each for each in dimension.required if mine and each not in had):
                 candidate = self.domain.candidate(self.domain.changed(mine[0], needs | {dimension.knob: value}))
-                if self._failures.chance(candidate) > _LIKELY_TO_START:
+                if self._failures.chance(candidate) > priors.LIKELY_TO_START:
                     yield candidate
 
     def _scan(self) -> Iterator[Candidate]:

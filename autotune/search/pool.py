@@ -1,4 +1,4 @@
-"""Picks, from a space of any size, the few configurations worth weighing."""
+"""Picks, from a space of any size, the few configurations worth weighing: multi-start local search."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ import numpy as np
 
 from autotune.records import Config, Value
 from autotune.search.domain import Candidate, Domain
+from autotune.search.model import priors
 
 _SMALL_SPACE = 256
 _CLIMBERS = 2
@@ -16,7 +17,6 @@ _MOVES = 8  # Of one knob in one climb.
 _SHORT_LIST = 48
 _TIDYINGS = 3
 _OF_EACH_LAYOUT = 4
-_WORTH_A_CHANGE = 0.015  # In the log score.
 
 Ucb = Callable[[Sequence[Candidate]], list[float]]
 
@@ -44,15 +44,15 @@ class Pool:
         return [candidate for _, candidate in sorted(self._found.values(), key=lambda entry: -entry[0])]
 
     def short_list(self, wanted: Callable[[Candidate], bool]) -> list[Candidate]:
-        """The most hopeful that carry no idle change, with a few of each engine and size."""
+        """The most promising that carry no idle change, with a few of each engine and size."""
         idle: set[Candidate] = set()
         for _ in range(_TIDYINGS):
             chosen = self._spread(each for each in self.ranked() if each not in idle and wanted(each))
             undone = {each: self._undone(each) for each in chosen}
             self._weigh(config for configs in undone.values() for config in configs)
-            # A change is idle if a quiet knob moves for no gain, as a batch cap does that never binds.
+            # A change is idle if a modelled knob moves for no gain, as a batch cap does that never binds.
             for each, configs in undone.items():
-                if max(self._weigh(configs), default=-np.inf) > self._found[each.key][0] - _WORTH_A_CHANGE:
+                if max(self._weigh(configs), default=-np.inf) > self._found[each.key][0] - priors.WORTH_A_CHANGE:
                     idle.add(each)
             if idle.isdisjoint(chosen):
                 break
@@ -83,10 +83,10 @@ class Pool:
             moves += [(name, knob.values[place]) for place in self._rng.permutation(len(knob.values))[:_MOVES]]
         here, *there = self._weigh([config, *(self._domain.changed(config, {name: value}) for name, value in moves)])
         ranked = sorted(zip(there, moves, strict=True), key=lambda entry: entry[0])
-        return self._domain.changed(config, dict(move for ucb, move in ranked if ucb > here + _WORTH_A_CHANGE))
+        return self._domain.changed(config, dict(move for ucb, move in ranked if ucb > here + priors.WORTH_A_CHANGE))
 
     def _steps_home(self, config: Config) -> Iterator[tuple[str, list[Value]]]:
-        """For each quiet knob that has moved, the values on the way back to where the user has it."""
+        """For each modelled knob that has moved, the values on the way back to where the user has it."""
         start = self._domain.spaces[config.engine].start
         for each in self._modelled:
             if each.engine == config.engine and (value := config.knobs.get(each.knob)) in each.values:

@@ -1,7 +1,10 @@
-"""Many possible worlds, drawn from the surrogate, and what each step would gain in them.
+"""The acquisition function: expected improvement, by Monte Carlo over the joint posterior.
 
-In each world a point is worth 1 if it is that world's best, and next to nothing if it is 8% short of that. A step's
-gain is the worth that it adds to the current pick, averaged over the worlds.
+A point's utility in a sample is 1 if it is that sample's best, and next to nothing if it is 8% short of that. A step's
+improvement is the utility that it adds to the incumbent's, averaged over the samples. Sampling the incumbent along with
+the candidates allows for noise and for limits (Letham, Karrer, Ottoni and Bakshy 2019, "Constrained Bayesian
+optimization with noisy experiments"), and for launches that are still running (Snoek, Larochelle and Adams 2012,
+"Practical Bayesian optimization of machine learning algorithms").
 """
 
 import math
@@ -11,27 +14,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.search.domain import Candidate
-from autotune.search.model.failures import CACHE_BOUND, cache_capacities, own_capacities
+from autotune.search.model import priors
+from autotune.search.model.failures import cache_capacities, own_capacities
 from autotune.search.model.history import Evaluation, History
-from autotune.search.model.kernel import Indices, Normals, Points
-from autotune.search.model.surrogate import Estimate
+from autotune.search.model.kernel import Indices, Points
+from autotune.search.model.surrogate import Estimate, Normals
 from autotune.sizing.roofline import Floats
 
 _POSTERIOR_SAMPLES = 1024
-_TOLERANCE = 0.05  # A point this far under the best is worth 37% of it.
-_RISE = 0.2  # What a rise in the score counts for beside worth.
-_UCB_SIGMAS = np.linspace(-2, 2, 9)  # An untried launch is weighed at the load that would be best with each of these.
-_FINE_UCB_SIGMAS = np.linspace(-3, 3, 13)
 _RUNNING_LOADS = 32
 _LEADERS = 12
-_DOUBTFUL = 0.08  # The worth at stake for which a load is probed again,
-_CONTENDER = 0.1  # if it is expected to be worth this much.
-_BROKEN = 1.12  # No noise explains a latency this many times its limit.
-_ESCAPE = 0.2  # The chance that a configuration is spared an overload that the roofline does not explain.
 
 
 class BaseSamples:
-    """The same random numbers for every choice, so that chance does not make the search change its mind."""
+    """Common random numbers, in antithetic pairs, so that chance does not make the search change its mind."""
 
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
@@ -50,25 +46,25 @@ class BaseSamples:
 @dataclass(frozen=True)
 class Improvement:
     utility: float
-    # The expected rise in the score, as a share of the best. It still tells where the best is far off.
+    # The expected improvement in the score, as a share of the best. It still tells where the best is far off.
     relative: float
 
     @classmethod
     def of(cls, shares: Floats, held: Floats, probed: Floats) -> "Improvement":
-        """From the shares of each world's best that a step, the pick and the best probed point have."""
+        """From the shares of each sample's best that a step, the pick and the best probed point have."""
         utility = np.maximum(_utility(shares) - _utility(held), 0)
         return cls(float(utility.mean()), float(np.maximum(shares - probed, 0).mean()))
 
     @property
     def value(self) -> float:
-        return self.utility + _RISE * self.relative
+        return self.utility + priors.RELATIVE_WEIGHT * self.relative
 
     def reaches(self, needed: "Improvement") -> bool:
         return self.utility >= needed.utility or self.relative >= needed.relative
 
 
 class Acquisition:
-    """Worlds over the best probed points, which come first, and the likely loads of running and untried launches."""
+    """Samples over the best probed points, which come first, and the likely loads of running and untried launches."""
 
     def __init__(
         self,
@@ -91,7 +87,7 @@ class Acquisition:
         estimate = history.surrogate.estimate(points)
         loads = np.concatenate([[load for _, load, _ in held], history.loads(points, estimate)[len(held) :]])
         shared, caches = self._shared_capacities(), self._cache_capacities()
-        # The most load that each launch bears in each world, memory aside. Where it fails to start, none.
+        # The most load that each launch bears in each sample, memory aside. Where it fails to start, none.
         capacities = [
             self._own_capacities(launch, shared * each.gpus) for launch, each in zip(running, candidates, strict=False)
         ]
@@ -112,12 +108,12 @@ class Acquisition:
 
     @property
     def incumbent(self) -> Floats:
-        """The pick's share of each world's best."""
+        """The pick's share of each sample's best."""
         return np.zeros(_POSTERIOR_SAMPLES) if self.pick is None else self.shares[self.pick]
 
     @property
     def probed(self) -> Floats:
-        """The share of the best probed point of each world."""
+        """The share of the best probed point of each sample."""
         return np.zeros(_POSTERIOR_SAMPLES) if self.pick is None else np.asarray(self.shares[: self._held].max(axis=0))
 
     def rows(self, candidate: Candidate) -> Indices:
@@ -125,7 +121,7 @@ class Acquisition:
         return np.flatnonzero(self.points.owner == self._places[candidate.key])
 
     def best(self, candidate: Candidate) -> Floats:
-        """Its share of each world's best, at the load that suits that world."""
+        """Its share of each sample's best, at the load that suits that sample."""
         return np.asarray(self.shares[self.rows(candidate)].max(axis=0, initial=0))
 
     def doubted_load(self, candidate: Candidate) -> float | None:
@@ -139,7 +135,9 @@ class Acquisition:
         at_stake = np.maximum(rivals - utilities[self.pick], 0).mean(axis=1).max()
         at_stake = max(at_stake, (self.incumbent == 0).mean() if row == self.pick else 0)
         return (
-            float(self.loads[row]) if at_stake > _DOUBTFUL and _utility(self.shares[row]).mean() > _CONTENDER else None
+            float(self.loads[row])
+            if at_stake > priors.REPEAT_STAKE and _utility(self.shares[row]).mean() > priors.REPEAT_CONTENDER
+            else None
         )
 
     def _likely_rows(
@@ -159,20 +157,20 @@ class Acquisition:
             """With the capacities at this quantile, a charge that keeps the loads under them."""
             cache, load = (np.quantile(each, quantile, method="nearest") for each in (caches, shared))
             over = np.maximum(points.prior.cache_demand / cache, loads / gpus / load)
-            return np.asarray(load_penalty - 10 * np.log(np.maximum(over, 1)))
+            return np.asarray(load_penalty - priors.STRICT_CHARGE * np.log(np.maximum(over, 1)))
 
-        bold, wary = prospects(1), prospects(0.1)
+        bold, wary = prospects(1), prospects(priors.WARY_QUANTILE)
         chosen = [np.arange(self._held)]
         for place, launch in enumerate(running, self._held):
-            broken = [probe.load for probe in launch.probes if self._history.goal.excess(probe) > _BROKEN]
+            broken = [probe.load for probe in launch.probes if self._history.goal.excess(probe) > priors.PLAIN_BREACH]
             own = np.flatnonzero((points.owner == place) & (loads < min(broken, default=math.inf)))
             if len(own):
-                # The lower loads stay in, for the worlds in which the engine gives way early.
-                top = max(own[(estimate.ucb(sigmas) + bold)[own].argmax()] for sigmas in _FINE_UCB_SIGMAS)
+                # The lower loads stay in, for the samples in which the engine gives way early.
+                top = max(own[(estimate.ucb(sigmas) + bold)[own].argmax()] for sigmas in priors.FINE_UCB_SIGMAS)
                 own = own[own <= top + 1]
                 most = _RUNNING_LOADS if len(running) < 3 else _RUNNING_LOADS // 2
                 chosen.append(own[np.unique(loads[own], return_index=True)[1]][-most:])
-        for sigmas in _UCB_SIGMAS:
+        for sigmas in priors.UCB_SIGMAS:
             for charges in (bold, wary) if abs(sigmas) <= 1 else (bold,):
                 chosen.append(points.best_of_each(estimate.ucb(sigmas) + charges)[self._held + len(running) :])
         return np.unique(np.concatenate(chosen))
@@ -190,11 +188,13 @@ class Acquisition:
         seen = zip(history.observations, history.surrogate.seen.prior.cache_demand, strict=False)
         probes = [(each.probe.load / each.candidate.gpus, each, demand) for each, demand in seen if not each.staleness]
         held = max((load for load, each, _ in probes if goal.excess(each.probe) < math.inf), default=0)
-        failing = [(load, each.candidate.key) for load, each, demand in probes if load > held and demand <= CACHE_BOUND]
+        failing = [
+            (load, each.candidate.key) for load, each, demand in probes if load > held and demand <= priors.CACHE_BOUND
+        ]
         # In an open loop, a rate just over what has held is simply more than that launch could serve.
         if not failing or (goal.open_loop and held):
             return np.full(_POSTERIOR_SAMPLES, np.inf)
-        escapes = self._draws.escapes < _ESCAPE ** len({key for _, key in failing})
+        escapes = self._draws.escapes < priors.ESCAPE ** len({key for _, key in failing})
         return np.where(escapes, np.inf, own_capacities(held, [load for load, _ in failing], self._draws.capacities))
 
     def _own_capacities(self, launch: Evaluation, shared: Floats) -> Floats:
@@ -218,4 +218,4 @@ def _held(history: History, launches: Sequence[Evaluation]) -> list[tuple[Candid
 
 
 def _utility(shares: Floats) -> Floats:
-    return np.asarray(np.exp(-np.minimum(np.square(np.square((1 - shares) / _TOLERANCE)), 50)))
+    return np.asarray(np.exp(-np.minimum(np.square(np.square((1 - shares) / priors.TOLERANCE)), 50)))

@@ -10,6 +10,7 @@ import numpy as np
 from autotune.records import Config, Percentiles, Probe
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
+from autotune.search.model import priors
 from autotune.search.model.kernel import Kernel, Points
 from autotune.search.model.surrogate import Estimate, Observation, Surrogate
 from autotune.sizing.roofline import Curve, Floats
@@ -18,16 +19,14 @@ _OBSERVATIONS = 128
 _RECENT = 8
 _COARSE = 4  # A first look at a long list of loads takes every fourth.
 _RATES_AN_OCTAVE = 12
-# Past saturation more load only adds a queue, so a load must earn its size. Both are powers of the score's factor.
-_LOAD_CHARGE = 0.015
-_QUEUE_CHARGE = 0.15
-_BREACH_CHARGE = 3  # About what it costs to lower the load until the limit holds.
 
 Part = tuple[Candidate, Floats, Curve]
 
 
 @dataclass
 class Evaluation:
+    """One configuration, with its probes."""
+
     config: Config
     replicas: int
     probes: list[Probe] = field(default_factory=list)
@@ -68,7 +67,7 @@ class History:
         return Surrogate(self.domain, self._kernel, self.goal, self.observations)
 
     def ucbs(self, candidates: Sequence[Candidate], sigmas: float) -> list[float]:
-        """The log score of each at its best load, with this much luck."""
+        """The upper confidence bound of each one's log score, at its best load."""
         points = Points.of([self.open_loads(each) for each in candidates])
         first = np.searchsorted(points.owner, points.owner)
         places = np.arange(len(first)) - first
@@ -80,15 +79,15 @@ class History:
         return list(ucbs[fine.best_of_each(ucbs)])
 
     def _ucb(self, points: Points, sigmas: float) -> Floats:
-        return self.surrogate.estimate(points).ucb(sigmas, _BREACH_CHARGE) + np.log(self.load_penalty(points))
+        return self.surrogate.estimate(points).ucb(sigmas, priors.BREACH_CHARGE) + np.log(self.load_penalty(points))
 
     def load_penalty(self, points: Points) -> Floats:
         """A factor on the score that ends the climb to higher loads at the knee."""
         if self.goal.load:
             return np.ones(len(points.users))
         gpus = np.array([each.gpus for each in points.candidates])[points.owner]
-        charge = 0 if self.goal.limits else _LOAD_CHARGE
-        return np.asarray((points.users / gpus) ** -charge * (1 - points.prior.queued) ** _QUEUE_CHARGE)
+        charge = 0 if self.goal.limits else priors.LOAD_CHARGE
+        return np.asarray((points.users / gpus) ** -charge * (1 - points.prior.queued) ** priors.QUEUE_CHARGE)
 
     def open_loads(self, candidate: Candidate) -> Part:
         if not self.goal.load:

@@ -1,23 +1,20 @@
-"""Which points should stray from the roofline alike, and a Gaussian process that learns from that."""
+"""Which points should stray from the roofline alike.
 
-import itertools
-from collections.abc import Mapping, Sequence
+Knobs add up, each with a Matérn 3/2 kernel over its ordered values or a delta kernel over unordered ones (Duvenaud,
+Nickisch and Rasmussen 2011, "Additive Gaussian processes"). The load has Matérn 3/2 and 1/2 kernels over its logarithm.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from autotune.search.domain import Candidate, Dimension
+from autotune.search.model import priors
 from autotune.sizing.roofline import Curve, Floats
 
 Indices = NDArray[np.intp]
-# Single precision halves the time that the worlds take.
-Normals = NDArray[np.float32]
-# Values that a scale may take, each with its prior probability.
-Options = Mapping[float, float]
-
-_LOAD_REACH = 1.5  # How far, in the logarithm of the load, a probe's lesson carries.
-_TILE_REACH = 0.25  # Kernels work in tiles, so some batch sizes are luckier than their neighbours.
 
 
 @dataclass(frozen=True)
@@ -62,23 +59,28 @@ class Kernel:
     def __init__(self, dimensions: Sequence[Dimension]) -> None:
         self._dimensions = dimensions
         self._roots = [np.linalg.cholesky(_similarity(dimension)) for dimension in dimensions]
-        spreads = np.array([each.spread for each in dimensions])
-        self._spreads = np.repeat(spreads, [len(root) for root in self._roots])
-        self._distances = np.sqrt(-np.log(1 - np.minimum(self._spreads / 0.15, 0.7)))
+        scales = np.array([each.prior_scale for each in dimensions])
+        self._scales = np.repeat(scales, [len(root) for root in self._roots])
+        self._distances = np.sqrt(
+            -np.log(1 - np.minimum(self._scales / priors.DECORRELATING_SCALE, priors.MOST_DECORRELATION))
+        )
 
     def between(self, a: Points, b: Points) -> Correlations:
         ours, theirs = self._features(a), self._features(b)
-        knobs = (ours * self._spreads**2) @ theirs.T
+        knobs = (ours * self._scales**2) @ theirs.T
         ours, theirs = ours * self._distances, theirs * self._distances
         config = np.exp(ours @ theirs.T - (ours**2).sum(axis=1)[:, None] / 2 - (theirs**2).sum(axis=1) / 2)
         users, rows = np.unique(a.users, return_inverse=True)
         apart = np.abs(np.log(users)[:, None] - np.log(b.users))
-        load, tile = (1 + apart / _LOAD_REACH) * np.exp(-apart / _LOAD_REACH), np.exp(-apart / _TILE_REACH)
+        load, tile = (
+            (1 + apart / priors.LOAD_LENGTH_SCALE) * np.exp(-apart / priors.LOAD_LENGTH_SCALE),
+            np.exp(-apart / priors.TILE_LENGTH_SCALE),
+        )
         return Correlations(knobs[:, b.owner][a.owner], config[:, b.owner][a.owner], load[rows], tile[rows])
 
     def within(self, points: Points) -> Correlations:
         one = np.ones(len(points.users))
-        return Correlations((self._features(points) ** 2 @ self._spreads**2)[points.owner], one, one, one)
+        return Correlations((self._features(points) ** 2 @ self._scales**2)[points.owner], one, one, one)
 
     def _features(self, points: Points) -> Floats:
         """A block of columns for each knob, which is zero in another engine's configurations."""
@@ -91,40 +93,11 @@ class Kernel:
         return np.hstack(blocks)
 
 
-class GaussianProcess:
-    """A Gaussian process whose covariance is a sum of terms, each at the scale that explains the data best."""
-
-    def __init__(self, terms: Sequence[Floats], options: Sequence[Options], values: Floats) -> None:
-        count = len(values)
-        # With the values as a last row, one Cholesky factor holds both the determinant and the whitened values.
-        bordered = np.full((count + 1, count + 1), 1e12)
-        bordered[count, :count] = bordered[:count, count] = values
-
-        def fitted(scales: tuple[float, ...]) -> tuple[float, tuple[float, ...], Floats]:
-            bordered[:count, :count] = _weighted(terms, scales)
-            root = np.linalg.cholesky(bordered)
-            belief = sum(np.log(option[scale]) for option, scale in zip(options, scales, strict=True))
-            return belief - (root[count, :count] ** 2).sum() / 2 - np.log(root.diagonal()[:count]).sum(), scales, root
-
-        _, self.scales, root = max(map(fitted, itertools.product(*options)), key=lambda fit: fit[0])
-        self._whiten, self._white = np.linalg.inv(root[:count, :count]).T, root[count, :count]
-
-    def posterior(self, cross: Sequence[Floats], own: Sequence[Floats]) -> tuple[Floats, Floats]:
-        """The mean and the covariance, or the variances if `own` holds vectors. Terms of noise are left off."""
-        weights, prior = _weighted(cross, self.scales) @ self._whiten, _weighted(own, self.scales)
-        known = weights @ weights.T if prior.ndim == 2 else np.einsum("ij,ij->i", weights, weights)
-        return weights @ self._white, prior - known
-
-
-def _weighted(terms: Sequence[Floats], scales: Sequence[float]) -> Floats:
-    return np.asarray(sum(scale**2 * term for scale, term in zip(scales, terms, strict=False)))
-
-
 def _similarity(dimension: Dimension) -> Floats:
     """Neighbouring numbers act alike. The last row stands for a value that is not among the dimension's."""
     ordered = np.array([type(value) in (int, float) for value in dimension.values] + [False])
     places = np.arange(len(ordered))
     if ordered.sum() < 3:
         return np.eye(len(ordered))
-    apart = np.abs(places[:, None] - places) / max(ordered.sum() / 5, 1)
+    apart = np.abs(places[:, None] - places) / max(ordered.sum() / priors.ORDINAL_LENGTH_SCALES, 1)
     return np.where(np.outer(ordered, ordered), (1 + apart) * np.exp(-apart), np.eye(len(ordered)))

@@ -2,7 +2,8 @@
 
 First each of the roofline's parts is rescaled to fit the probes, so a single probe corrects every configuration. A
 Gaussian process then learns how far the pace (TPOT) still strays, in logarithms. The score and the limited latencies
-follow the pace, and a process for each learns what is left of it.
+follow the pace, and a process for each learns its residual. This is the calibration of a physical model with a
+discrepancy term (Kennedy and O'Hagan 2001, "Bayesian calibration of computer models").
 """
 
 import math
@@ -11,36 +12,20 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import NDArray
 
 from autotune.records import Probe
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
-from autotune.search.model.kernel import Correlations, GaussianProcess, Kernel, Normals, Points
+from autotune.search.model import priors
+from autotune.search.model.gp import GaussianProcess
+from autotune.search.model.kernel import Correlations, Kernel, Points
 from autotune.sizing.roofline import Floats
 from autotune.spec.limits import Statistic
 
-# Standard deviations of logarithms. The parts' are in the order of roofline.PARTS.
-_PARTS = np.diag([0.15, 0.3, 0.25, 0.5, 0.4])
-# A guessed card adds two causes: its bandwidth, which moves the first two parts together, and its arithmetic.
-_GUESSED_PARTS = np.column_stack([_PARTS, [1, 1, 0, 0, 0], [0, 0, 1.2, 0, 0], [0, 0, 0, 1, 0]])
-_LEVEL = 0.06
-_LOAD = 0.05
-_TILE = 0.025
-_QUEUE = 0.25  # Of TPOT where all users wait. Preemption tends to make it that much worse, too.
-_CAPACITY = 0.1  # Of the score, wherever some wait.
-_INTERACTION = 0.03
-_POINT = 0.012
-_OVERLOADED_NOISE = 0.3
 _UNMEASURED_NOISE = 100.0
-# The scales that the probes choose among, each with its prior probability.
-_PHYSICS_SCALES = {1.0: 0.85, 3.0: 0.15}
-_KNOB_SCALES = {1.0: 0.85, 2.0: 0.12, 4.0: 0.03}
-_NOISES = {0.02: 0.9, 0.04: 0.08, 0.08: 0.02}
-_CPU_NOISES = {0.05: 0.7, 0.1: 0.3}
-_REST_SCALES = {0.3: 0.2, 0.6: 0.5, 1.2: 0.25, 3.0: 0.05}
-_REST_NOISES = {0.3: 0.6, 1.0: 0.3, 3.0: 0.1}
-_TAILS = {"tpot": 0.08, "ttft": 0.4, "e2e": 0.15, "user_tok_per_s": 0.1}
-_WATTS = 400
+# Single precision halves the time that sampling takes.
+Normals = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -61,40 +46,44 @@ class Estimate:
     # The pace over the roofline's.
     slowdown: Floats
 
-    def ucb(self, sigmas: float, charge: float = 10) -> Floats:
-        """The log score with this much luck, less a charge for each limit that it would still break."""
-        lucky = self.mean[1:] - sigmas * self.deviation[1:]
-        return np.asarray(self.mean[0] + sigmas * self.deviation[0] - charge * np.maximum(lucky, 0).sum(axis=0))
+    def ucb(self, sigmas: float, charge: float = priors.STRICT_CHARGE) -> Floats:
+        """The upper confidence bound of the log score, less a charge for each limit that it would still break."""
+        lower_bounds = self.mean[1:] - sigmas * self.deviation[1:]
+        return np.asarray(self.mean[0] + sigmas * self.deviation[0] - charge * np.maximum(lower_bounds, 0).sum(axis=0))
 
 
 class Surrogate:
     def __init__(self, domain: Domain, kernel: Kernel, goal: Goal, observations: Sequence[Observation]) -> None:
         self._kernel, self._goal, self._output = kernel, goal, domain.lengths.output_tokens
         settings = [space.setting for space in domain.spaces.values()]
-        self._causes = _PARTS if all(each.card.known and each.model.known for each in settings) else _GUESSED_PARTS
+        self._causes = (
+            priors.PART_SCALES
+            if all(each.card.known and each.model.known for each in settings)
+            else priors.GUESSED_PART_SCALES
+        )
         self._signs = np.array([-1.0] + [1.0] * len(goal.limits or ()))
         # With no probes, a stand-in that has endless noise leaves the prior as it is.
         stand_in = Observation(domain.candidate(next(domain.layouts())), 1, Probe(1))
-        self._fit(observations or [stand_in], _CPU_NOISES if settings[0].card.is_cpu else _NOISES)
+        self._fit(observations or [stand_in], priors.CPU_NOISES if settings[0].card.is_cpu else priors.NOISES)
 
     def estimate(self, points: Points) -> Estimate:
-        mean, slowdown, pace, rests = self._posterior(points, joint=False)
-        return Estimate(mean, np.sqrt(np.maximum(pace + np.array(rests), 1e-12)), slowdown)
+        mean, slowdown, pace, residuals = self._posterior(points, joint=False)
+        return Estimate(mean, np.sqrt(np.maximum(pace + np.array(residuals), 1e-12)), slowdown)
 
     def sample(self, points: Points, normals: Normals) -> Floats:
-        """Scores in possible worlds, a column each. A point that breaks a limit there scores 0.
+        """Samples of the scores from the joint posterior, a column each. A point that breaks a limit there scores 0.
 
         `normals` has a matrix of standard normal draws for the pace, the score and each limit.
         """
-        mean, _, pace, rests = self._posterior(points, joint=True)
+        mean, _, pace, residuals = self._posterior(points, joint=True)
         jitter = 1e-7 * np.eye(len(pace))
-        pace_draws, *rest_draws = (
+        pace_draws, *residual_draws = (
             np.linalg.cholesky(covariance + jitter).astype(np.float32) @ draws
-            for covariance, draws in zip([pace, *rests], normals, strict=True)
+            for covariance, draws in zip([pace, *residuals], normals, strict=True)
         )
         score, *excesses = (
             row[:, None].astype(np.float32) + float(sign) * pace_draws + draws
-            for row, sign, draws in zip(mean, self._signs, rest_draws, strict=True)
+            for row, sign, draws in zip(mean, self._signs, residual_draws, strict=True)
         )
         broken = np.any([np.zeros(score.shape, dtype=bool), *(excess > 0 for excess in excesses)], axis=0)
         for row in np.flatnonzero(np.diff(points.owner) == 0):  # More load mends no latency.
@@ -110,13 +99,13 @@ class Surrogate:
         # A single output token has no TPOT, so throughput tells the pace.
         by_rate = np.log(seen.prior.output_tok_per_s) - _logs([probe.output_tok_per_s for probe in probes])
         slowdowns = np.where(np.isnan(slowdowns), by_rate, slowdowns)
-        unsteady = np.array([_OVERLOADED_NOISE * probe.overloaded for probe in probes])
+        unsteady = np.array([priors.OVERLOADED_NOISE * probe.overloaded for probe in probes])
         doubt = np.where(np.isnan(slowdowns), _UNMEASURED_NOISE, unsteady)
         slowdowns = np.nan_to_num(slowdowns)
 
         correlations, identity = self._kernel.between(seen, seen), np.eye(len(probes))
         stale = np.array([each.staleness for each in observations])
-        drift = np.outer(stale, stale) * (1 + 0.15 * correlations.config * (1 + correlations.load))
+        drift = np.outer(stale, stale) * (1 + priors.DRIFT_BY_CONFIG * correlations.config * (1 + correlations.load))
         self._log_factors = np.zeros(self._causes.shape[1])
         for _ in range(4):  # Gauss-Newton, since the parts add up and their logarithms do not.
             base, slopes = self._linearized(seen)
@@ -124,17 +113,19 @@ class Surrogate:
             covariance = terms[0] + terms[1] + terms[2] + min(noises) ** 2 * identity
             self._log_factors = np.clip(slopes.T @ np.linalg.solve(covariance, slowdowns - base), -3, 3)
         terms[:2] = self._pace_terms(correlations, seen, seen)
-        options = [_PHYSICS_SCALES, _KNOB_SCALES, {1.0: 1.0}, noises]
+        options = [priors.PHYSICS_FACTORS, priors.KNOB_FACTORS, {1.0: 1.0}, noises]
         self._pace = GaussianProcess(terms, options, slowdowns - self._linearized(seen)[0])
 
-        priors, amplitudes = self._channels(seen)
+        expected, amplitudes = self._channels(seen)
         measured = np.array([self._measured(each) for each in observations]).T
-        rests, self._rests = measured - priors - np.outer(self._signs, slowdowns), []
-        for rest, size, terms in zip(rests, amplitudes, self._rest_terms(correlations, seen, seen), strict=True):
-            fixed = drift * np.outer(size, size) + np.diag(np.where(np.isnan(rest), _UNMEASURED_NOISE, doubt) ** 2)
-            noise = np.diag(self._pace.scales[-1] ** 2 * (1 + (10 * size) ** 2))
-            options = [{1.0: 1.0}, _REST_SCALES, {1.0: 1.0}, _REST_NOISES]
-            self._rests.append(GaussianProcess([*terms, fixed, noise], options, np.nan_to_num(rest)))
+        residuals, self._residuals = measured - expected - np.outer(self._signs, slowdowns), []
+        for residual, size, terms in zip(
+            residuals, amplitudes, self._residual_terms(correlations, seen, seen), strict=True
+        ):
+            fixed = drift * np.outer(size, size) + np.diag(np.where(np.isnan(residual), _UNMEASURED_NOISE, doubt) ** 2)
+            noise = np.diag(self._pace.scales[-1] ** 2 * (1 + (priors.RESIDUAL_NOISE_GROWTH * size) ** 2))
+            options = [{1.0: 1.0}, priors.RESIDUAL_FACTORS, {1.0: 1.0}, priors.RESIDUAL_NOISES]
+            self._residuals.append(GaussianProcess([*terms, fixed, noise], options, np.nan_to_num(residual)))
 
     def _measured(self, observation: Observation) -> Floats:
         probe, limits = observation.probe, self._goal.limits or ()
@@ -145,35 +136,45 @@ class Surrogate:
         """The log slowdown as `base + slopes @ log_factors`, for factors near the fitted ones."""
         parts = points.prior.shares * np.exp(self._causes @ self._log_factors)
         slopes = parts / parts.sum(axis=1, keepdims=True) @ self._causes
-        return np.log(parts.sum(axis=1)) + _QUEUE / 2 * points.prior.queued - slopes @ self._log_factors, slopes
+        return np.log(
+            parts.sum(axis=1)
+        ) + priors.QUEUE_SCALE / 2 * points.prior.queued - slopes @ self._log_factors, slopes
 
     def _pace_terms(self, correlations: Correlations, a: Points, b: Points | None) -> list[Floats]:
         """What all configurations share, and what sets them apart. With no `b`, of each point with itself."""
         slopes = self._linearized(a)[1]
         shared = slopes @ self._linearized(b)[1].T if b else (slopes**2).sum(axis=1)
-        shared += _LEVEL**2 + _LOAD**2 * correlations.load + _TILE**2 * correlations.tile
-        queues = _products(np.minimum(a.prior.queued, 0.5), np.minimum(b.prior.queued, 0.5) if b else None)
-        shared += _QUEUE**2 / 2 * queues * (correlations.load + correlations.config)
-        local = _INTERACTION**2 / 2 * (1 + correlations.load) + _POINT**2 * correlations.tile
-        return [shared, correlations.knobs * (0.7 + 0.3 * correlations.load) + correlations.config * local]
-
-    def _rest_terms(self, correlations: Correlations, a: Points, b: Points | None) -> list[list[Floats]]:
-        """The same for each row's rest."""
-        shared, local = (
-            0.6 + 0.1 * correlations.load,
-            0.4 * correlations.load + 0.3 * correlations.config * (1 + correlations.load),
+        shared += (
+            priors.LEVEL_SCALE**2 + priors.LOAD_SCALE**2 * correlations.load + priors.TILE_SCALE**2 * correlations.tile
         )
+        queues = _products(
+            np.minimum(a.prior.queued, priors.MOST_QUEUED),
+            np.minimum(b.prior.queued, priors.MOST_QUEUED) if b else None,
+        )
+        shared += priors.QUEUE_SCALE**2 / 2 * queues * (correlations.load + correlations.config)
+        local = priors.INTERACTION_SCALE**2 / 2 * (1 + correlations.load) + priors.POINT_SCALE**2 * correlations.tile
+        by_load = 1 - priors.KNOB_EFFECT_BY_LOAD * (1 - correlations.load)
+        return [shared, correlations.knobs * by_load + correlations.config * local]
+
+    def _residual_terms(self, correlations: Correlations, a: Points, b: Points | None) -> list[list[Floats]]:
+        """The same for each row's residual."""
+        shared = priors.RESIDUAL_SHARED + priors.RESIDUAL_SHARED_BY_LOAD * correlations.load
+        local = priors.RESIDUAL_BY_LOAD * correlations.load
+        local += priors.RESIDUAL_BY_CONFIG * correlations.config * (1 + correlations.load)
         theirs = self._channels(b)[1] if b else None
         sizes = [
             _products(own, None if theirs is None else theirs[row]) for row, own in enumerate(self._channels(a)[1])
         ]
         terms = [[size * shared, size * local] for size in sizes]
-        full = _products(np.minimum(4 * a.prior.queued, 1), np.minimum(4 * b.prior.queued, 1) if b else None)
-        terms[0][0] += _CAPACITY**2 / 2 * full * correlations.load * (1 + correlations.config)
+        full = _products(
+            np.minimum(a.prior.queued / priors.FULLY_QUEUED, 1),
+            np.minimum(b.prior.queued / priors.FULLY_QUEUED, 1) if b else None,
+        )
+        terms[0][0] += priors.CAPACITY_SCALE**2 / 2 * full * correlations.load * (1 + correlations.config)
         return terms
 
     def _posterior(self, points: Points, joint: bool) -> tuple[Floats, Floats, Floats, list[Floats]]:
-        """The means, the slowdown, and the covariances (else variances) of the pace and of each row's rest."""
+        """The means, the slowdown, and the covariances (else variances) of the pace and of each row's residual."""
         cross = self._kernel.between(points, self.seen), points, self.seen
         own = (
             self._kernel.between(points, points) if joint else self._kernel.within(points),
@@ -182,9 +183,11 @@ class Surrogate:
         )
         slowdown, pace = self._pace.posterior(self._pace_terms(*cross), self._pace_terms(*own))
         slowdown += self._linearized(points)[0]
-        rests = list(map(GaussianProcess.posterior, self._rests, self._rest_terms(*cross), self._rest_terms(*own)))
-        means = self._channels(points)[0] + np.outer(self._signs, slowdown) + np.array([mean for mean, _ in rests])
-        return means, slowdown, pace, [covariance for _, covariance in rests]
+        residuals = list(
+            map(GaussianProcess.posterior, self._residuals, self._residual_terms(*cross), self._residual_terms(*own))
+        )
+        means = self._channels(points)[0] + np.outer(self._signs, slowdown) + np.array([mean for mean, _ in residuals])
+        return means, slowdown, pace, [covariance for _, covariance in residuals]
 
     def _channels(self, points: Points) -> tuple[Floats, Floats]:
         """The roofline's logarithm of each row, and how far that row may stray from following the pace."""
@@ -195,18 +198,20 @@ class Surrogate:
 
         def latency(statistic: Statistic) -> tuple[Floats, Floats]:
             medians = {"tpot": prior.tpot_ms, "ttft": prior.ttft_ms, "e2e": e2e, "user_tok_per_s": e2e / self._output}
-            tail = _TAILS[statistic.metric] * NormalDist().inv_cdf(min(statistic.percentile, 99.9) / 100)
+            tail = priors.TAILS[statistic.metric] * NormalDist().inv_cdf(min(statistic.percentile, 99.9) / 100)
             share_of_ttft = {"tpot": 0 * e2e, "ttft": 1 + 0 * e2e}.get(statistic.metric, prefill + prior.queued)
-            return medians[statistic.metric] * math.exp(tail), 0.5 * share_of_ttft + 0.5 * abs(tail)
+            return medians[statistic.metric] * math.exp(
+                tail
+            ), priors.TTFT_SCALE * share_of_ttft + priors.TAIL_SCALE * abs(tail)
 
         replicas, gpus = np.array([[each.replicas, each.gpus] for each in points.candidates])[points.owner].T
         if goal.latency:
             ms, amplitude = latency(goal.latency)
-            rows = [(1000 / ms, amplitude + 0.01)]
+            rows = [(1000 / ms, amplitude + priors.LEAST_RESIDUAL_SCALE)]
         elif goal.objective == "energy":
-            rows = [(prior.output_tok_per_s / gpus / _WATTS, np.full_like(e2e, 0.3))]
+            rows = [(prior.output_tok_per_s / gpus / priors.WATTS, np.full_like(e2e, priors.POWER_SCALE))]
         else:
-            rows = [(prior.output_tok_per_s * replicas, 0.01 + 0.6 * prefill)]
+            rows = [(prior.output_tok_per_s * replicas, priors.LEAST_RESIDUAL_SCALE + priors.PREFILL_SCALE * prefill)]
         for limit in goal.limits or ():
             ms, amplitude = latency(limit.statistic)
             rows.append((ms / limit.max_ms, amplitude))

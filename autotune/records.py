@@ -1,6 +1,7 @@
 """What the parts hand each other. A study stores these, so a change here is a change of its format."""
 
 import json
+from enum import Enum
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -8,11 +9,20 @@ from msgspec import Struct
 Value = bool | int | float | str | list[str] | None
 Knobs = dict[str, Value]
 Verdict = Literal["better", "no_clear_gain", "none_feasible", "unfinished"]
+# Why a search ended.
+Stop = Literal["converged", "exhausted", "trials", "budget", "no_gpu", "environment"]
 
-# Failures that say nothing of the configuration, so the launch is tried again.
-ENVIRONMENT_CAUSES = ("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time")
-# Failures that no configuration of that engine can mend.
-FATAL_CAUSES = ("model_access", "unsupported_model", "remote_code", "context_too_long", "driver_mismatch", "no_gpu")
+MEMORY_CAUSES = ("out_of_memory", "kv_too_small", "context_truncated")
+
+
+class Blame(Enum):
+    """Whose fault a failure is, with its causes. Every other cause is the configuration's."""
+
+    CONFIGURATION = ()
+    # It says nothing of the configuration, so the launch is tried again.
+    ENVIRONMENT = ("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time")
+    # No configuration of that engine can mend it.
+    MODEL = ("model_access", "unsupported_model", "remote_code", "context_too_long", "driver_mismatch", "no_gpu")
 
 
 class Config(Struct, frozen=True):
@@ -32,6 +42,18 @@ class Finding(Struct, frozen=True):
     remedy: str
     severity: Literal["error", "warning", "note"] = "error"
     basis: Literal["seen", "suspected"] = "seen"
+
+    @property
+    def blame(self) -> Blame:
+        return next((blame for blame in Blame if self.cause in blame.value), Blame.CONFIGURATION)
+
+    @property
+    def is_crash(self) -> bool:
+        """Whether an engine died in a way that need not happen again."""
+        return self.cause in ("crash", "kernel_crash", "nccl", "out_of_memory", "host_out_of_memory", "unknown")
+
+
+OUT_OF_TIME = Finding("out_of_time", "The study ended before it was measured.", "Run it again, with time to spare.")
 
 
 class Percentiles(Struct, frozen=True):
@@ -151,6 +173,18 @@ class Trial(Struct):
     failure: Finding | None = None
     # A confirmation belongs to the search as it stood after this many trials.
     after_trials: int | None = None
+    # The loads under which its engine died.
+    crashed_at: list[float] = []
+    # Of a confirmation: its round, whether its rival had the other half of the GPUs, each replica's score in each
+    # probe, and the failures of single replicas.
+    round: int | None = None
+    side_by_side: bool = False
+    replica_scores: list[list[float]] = []
+    mishaps: list[Finding] = []
+
+    @property
+    def blame(self) -> Blame | None:
+        return self.failure.blame if self.failure else None
 
     @property
     def gpu_minutes(self) -> float:
@@ -170,6 +204,11 @@ class Outcome(Struct, frozen=True):
     reason: str
     winner: int | None = None
     gain: Gain | None = None
+    stopped: Stop | None = None
+    # For each trial that was relaunched, the load at which it was judged.
+    loads: dict[int, float] = {}
+    # Of a study that ran out of time, the budget that would finish it.
+    needed_s: float | None = None
 
 
 class Installed(Struct, frozen=True):
@@ -205,3 +244,9 @@ class Manifest(Struct):
     notes: list[str] = []
     spent_s: float = 0.0
     outcome: Outcome | None = None
+    # The study's GPUs on each machine.
+    nodes: list[int] = []
+    # The trial that fixed the limits and the quality reference.
+    standard: int | None = None
+    # Set once the search has ended, so that a resumed study goes on with its confirmation.
+    searched: Stop | None = None

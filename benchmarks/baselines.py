@@ -12,20 +12,20 @@ from problems import Bench, Problem, size
 from autotune.records import Knobs
 
 Done = Callable[[], bool]
-_TRIALS = 100
-_ASKS = 500  # A sweep asks again, free of charge, when TPE repeats itself.
+TRIALS = 100
+ASKS = 500  # A sweep asks again, free of charge, when TPE repeats itself.
 
 
 def tpe_restart(problem: Problem, bench: Bench, seed: int, done: Done) -> None:
     """A launch for each measurement, with the load as a knob, the limit as a constraint and crashes as FAIL."""
-    study = _study(seed)
+    study = new_study(seed)
     every_load = sorted({load for _, loads in problem.offered.values() for load in loads})
-    for _ in range(_TRIALS):
+    for _ in range(TRIALS):
         if done():
             return
         trial = study.ask()
         found, load = (
-            problem.find(_suggest(problem, trial)),
+            problem.find(suggest(problem, trial)),
             every_load[trial.suggest_int("load", 0, len(every_load) - 1)],
         )
         figures = bench.probe(load) if found and load in found[1] and bench.launch(found[0]) else None
@@ -45,25 +45,25 @@ def random_sweep(problem: Problem, bench: Bench, seed: int, done: Done) -> None:
 
 
 def tpe_sweep(problem: Problem, bench: Bench, seed: int, done: Done) -> None:
-    study = _study(seed)
+    study = new_study(seed)
     scores: dict[str, float] = {}
-    for _ in range(_ASKS):
+    for _ in range(ASKS):
         if done():
             return
         trial = study.ask()
-        found = problem.find(_suggest(problem, trial))
+        found = problem.find(suggest(problem, trial))
         name = json.dumps(trial.params)
         if name not in scores:
             scores[name] = _sweep(problem, bench, *found) if found else 0
         study.tell(trial, scores[name])
 
 
-def _study(seed: int) -> optuna.Study:
+def new_study(seed: int) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     return optuna.create_study(direction="maximize", sampler=TPESampler(seed=seed))
 
 
-def _suggest(problem: Problem, trial: optuna.Trial) -> Knobs:
+def suggest(problem: Problem, trial: optuna.Trial) -> Knobs:
     return {name: values[trial.suggest_categorical(name, range(len(values)))] for name, values in problem.axes.items()}
 
 

@@ -1,52 +1,60 @@
-"""autotune's own search, run against a problem's bench."""
+"""The product's search alone, on its simulated bench: one launch at a time, with no baseline and no confirmation."""
 
 from dataclasses import dataclass
 
-from problems import Bench, Figures, Problem
+from problems import LAUNCH_MINUTES, PROBE_MINUTES, Bench, Problem
+from simulation import new_journal
 
-from autotune.records import Finding, Knobs, Percentiles, Probe, Trial
-from autotune.search.bench import search_load
-from autotune.search.goal import Goal
-from autotune.search.optimizer import Optimizer
-from autotune.search.strategy import Strategy
-from autotune.spec.limits import Limit, Statistic
-
-TPOT = Statistic("tpot", 50)
-
-
-def probe_of(load: float, figures: Figures) -> Probe:
-    if figures is None:
-        return Probe(load, overloaded=True)
-    rate, tpot_ms, ttft_ms = figures
-    return Probe(load, rate, Percentiles(ttft_ms), Percentiles(tpot_ms), judged_ms={TPOT.name: tpot_ms}, requests_ok=1)
+from autotune.bench.loop import simulate
+from autotune.bench.placement import Place
+from autotune.bench.simulated import Answer, Figures, SimulatedBench, World
+from autotune.engines.launch import Launch
+from autotune.measure.window import Plan
+from autotune.records import Knobs, Reference
+from autotune.study.budget import Budget
+from autotune.study.runner import Runner
+from autotune.study.search import Search
+from autotune.study.standard import Standard
+from autotune.tune import sampler_for
 
 
 @dataclass
-class _Launch:
+class _World(World):
+    problem: Problem
     bench: Bench
-    probes: list[Probe]
 
-    def probe(self, load: float) -> Probe:
-        self.probes.append(probe_of(load, self.bench.probe(int(load))))
-        return self.probes[-1]
+    def launch(self, number: int, launch: Launch, place: Place) -> Answer:
+        started = self.bench.launch(self.problem.offer(launch.flags))
+        return Answer(60 * LAUNCH_MINUTES, None if started else "unknown")
+
+    def probe(self, number: int, plan: Plan) -> Answer:
+        figures = self.bench.probe(int(plan.load))
+        return Answer(60 * PROBE_MINUTES, figures=Figures(*figures) if figures else None)
+
+
+class _OneAtATime(SimulatedBench):
+    @property
+    def room(self) -> int:
+        return super().room if super().room == max(self._placer.sizes) else 0
+
+    def choose(self, sizes: object) -> int:
+        return 0
 
 
 def guided(problem: Problem, bench: Bench, seed: int) -> tuple[Knobs, int] | None:
     """Searches until it stops by itself, and gives its pick."""
-    goal = Goal(limits=(Limit(TPOT, problem.limit_ms),))
-    optimizer = Optimizer(problem.domain(), goal, seed)
-    strategy = Strategy(optimizer, "guided", seed)
-    while proposals := strategy.proposals(lambda _: True):
-        candidate, config = proposals[0], proposals[0].config
-        trial = Trial(len(strategy.study.trials), config, "candidate", config.knobs, candidate.gpus, candidate.replicas)
-        strategy.begin(config)
-        if bench.launch(problem.offer(config.knobs)):
-            search_load(optimizer, config, _Launch(bench, trial.probes))
-            best = goal.best(trial.probes, candidate.replicas)
-            trial.score = goal.score(best, candidate.replicas) if best else None
-        else:
-            trial.failure = Finding("unknown", "It did not start.", "")
-        optimizer.end(config, trial.failure.cause if trial.failure else None)
-        strategy.end(trial)
-    pick = optimizer.pick()
+    setup = problem.setup(seed, budget="100d")
+    domain, journal = setup.domain, new_journal(setup)
+    sampler = sampler_for(setup, journal)
+
+    async def search() -> None:
+        simulated = _OneAtATime(_World(problem, bench), domain.nodes, domain.lengths.output_tokens, journal.note)
+        budget = Budget(setup.spec, simulated.now, 0, [])
+        async with Runner(simulated, setup, journal, budget, sampler) as runner:
+            source = domain.candidate(next(domain.everything()))
+            runner.examiner.fix(Standard(sampler.optimizer.goal, source, Reference([], [], None, None), 0))
+            await Search(simulated, setup, journal, budget, sampler, runner).run(defaults=False)
+
+    simulate(search())
+    pick = sampler.read(journal.study).pick()
     return pick and (problem.offer(pick[0].knobs), int(pick[1]))

@@ -13,12 +13,14 @@ from autotune.engines.base import Setting
 from autotune.engines.space import Space
 from autotune.engines.vllm import Vllm
 from autotune.records import Config, Knobs, Value
-from autotune.search.domain import Domain
+from autotune.search.domain import LADDER, Domain
 from autotune.sizing.cards import find_card, guessed_card
 from autotune.sizing.memory import Shape
 from autotune.sizing.model import Model, read_model
 from autotune.sizing.roofline import Floats, Lengths
 from autotune.spec.space import Knob
+from autotune.spec.study import StudySpec
+from autotune.study.setup import Setup
 
 TP = "tensor-parallel-size"
 LAUNCH_MINUTES, PROBE_MINUTES = 1.5, 0.5
@@ -63,7 +65,7 @@ class Problem:
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> "Problem":
-        listed = [(each["knobs"], sorted(point[0] for point in each["points"])) for each in content["configs"]]
+        listed = [(each["knobs"], sorted(point[0] for point in each.get("points", []))) for each in content["configs"]]
         # A table lists no loads for what fails to start, and that must not give it away.
         usual = sorted({load for _, loads in listed for load in loads})
         facts = {name: value for name, value in content.items() if name != "configs"}
@@ -104,7 +106,13 @@ class Problem:
             return model
         return read_model(settings | {"quantization_config": {"quant_method": weights, "bits": bits}})
 
-    def domain(self) -> Domain:
+    def setup(self, seed: int, budget: str = "1h", whole: bool = False) -> Setup:
+        """A `whole` study starts from the baseline and may probe any load."""
+        slo = f"tpot_p50={self.limit_ms:f}ms"
+        spec = StudySpec(model=self.facts.get("model", "model"), budget=budget, slo=slo, seed=seed)
+        return Setup(spec, self.domain(whole), quality_prompts=[[1, 2]])
+
+    def domain(self, whole: bool = False) -> Domain:
         facts, engine = self.facts, _Tabled()
         # A table tells neither an unlisted card's memory nor its link, and only a hopeful guess gets put to the test.
         guess = guessed_card(facts["gpu"], memory_gib=140, capability=9.0).model_copy(update={"link_gb_s": 100})
@@ -114,12 +122,12 @@ class Problem:
 
         def users_of(config: Config) -> Floats:
             found = self.find(config.knobs)
-            return np.array(found[1] if found else [], dtype=float)
+            return LADDER if found and whole else np.array(found[1] if found else [], dtype=float)
 
         lengths = Lengths(facts["input_tokens"], facts["output_tokens"])
-        space = Space(engine, setting, knobs, fixed, added=frozenset(knobs))
+        space = Space(engine, setting, knobs, fixed, self.facts["baseline"] if whole else None, added=frozenset(knobs))
         offered = [space.config(dict.fromkeys(self.axes) | each) for each, _ in self.offered.values()]
-        return Domain([space], lengths, facts["gpus"], users_of=users_of, offered=offered)
+        return Domain([space], lengths, [facts["gpus"]], users_of=users_of, offered=offered)
 
 
 def _order(value: Value) -> tuple[bool, float, str]:
@@ -164,7 +172,7 @@ class Truth:
         for config in domain.everything():
             table = self.tables[key(self.problem.offer(config.knobs))]
             tpot_ms = {load: figures[1] for load, figures in table.items() if figures}
-            curve = domain.curve(domain.candidate(config), np.array(list(tpot_ms), dtype=float))
+            curve = domain.candidate(config).roofline(np.array(list(tpot_ms), dtype=float))
             errors.append(np.abs(curve.tpot_ms / list(tpot_ms.values()) - 1))
         return np.concatenate(errors)
 

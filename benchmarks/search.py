@@ -17,7 +17,9 @@ import numpy as np
 from baselines import BASELINES
 from guided import guided
 from problems import Figures, Problem, Replay, Truth, read, with_moved_limit
+from simulation import silence
 from synthetic import choosing_seconds, synthetic_problems
+from worlds import ask_referee
 
 from autotune.records import Knobs
 
@@ -28,18 +30,12 @@ class Referee:
     """A bench that is whoever is on stdin and stdout."""
 
     def launch(self, knobs: Knobs) -> bool:
-        return bool(self._ask({"launch": knobs})["started"])
+        return bool(ask_referee({"launch": knobs})["started"])
 
     def probe(self, load: int) -> Figures:
-        answer = self._ask({"probe": load})
+        answer = ask_referee({"probe": load})
         figures = answer["output_tok_per_s"], answer["tpot_ms"], answer["ttft_ms"]
         return None if None in figures else figures
-
-    def _ask(self, question: dict[str, object]) -> Any:
-        print(json.dumps(question), flush=True)
-        if not (line := sys.stdin.readline()):
-            sys.exit("The referee hung up.")
-        return json.loads(line)
 
 
 def measure(truth: Truth, seeds: int, baselines: list[str], trace: bool) -> Row:
@@ -77,6 +73,7 @@ def report(problems: list[dict[str, Any]], seeds: int, baselines: list[str], tra
 
 
 def main() -> None:
+    silence()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", type=Path, nargs="*", help="problem files, or folders of them")
     parser.add_argument("--seeds", type=int, default=20, help="runs of each problem")

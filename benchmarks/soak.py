@@ -44,8 +44,8 @@ def check_whole(lab: Any, trials: int) -> None:
     assert result["verdict"] != "unfinished"
     assert [trial["number"] for trial in result["trials"]] == list(range(trials))
     assert len({json.dumps(trial["knobs"]) for trial in result["trials"]}) == trials
-    mirrored = optuna.load_study(study_name="study", storage=f"sqlite:///{lab.path}/runs/study/optuna.db")
-    assert [trial.value for trial in mirrored.trials] == [trial["score"] for trial in result["trials"]]
+    stored = optuna.load_study(study_name="study", storage=f"sqlite:///{lab.path}/runs/study/optuna.db")
+    assert [trial.value for trial in stored.trials] == [trial["score"] for trial in result["trials"]]
     standin.until(lambda: not lab.survivors(), 30)
 
 

@@ -4,24 +4,25 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from guided import TPOT, probe_of
 from problems import TP, with_moved_limit
+from simulation import new_journal
 
 from autotune.engines import ENGINES
 from autotune.engines.base import Setting
 from autotune.engines.space import Overrides, build_space
-from autotune.records import Config, Knobs, Trial, Value
+from autotune.records import Config, Knobs, Percentiles, Probe, Trial, Value
 from autotune.search.domain import Domain
-from autotune.search.goal import Goal
-from autotune.search.optimizer import Optimizer
-from autotune.search.strategy import Strategy
+from autotune.search.params import config_of
+from autotune.search.sampler import Opening
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.model import read_model
 from autotune.sizing.roofline import Lengths
-from autotune.spec.limits import Limit
+from autotune.spec.study import StudySpec
+from autotune.study.setup import Setup
+from autotune.tune import sampler_for
 
 _LLAMA_8B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32} | {
     "num_attention_heads": 32,
@@ -87,39 +88,41 @@ def choosing_seconds(trials: int = 1000) -> dict[str, float]:
     """The slowest of five choices in the built-in vLLM space on 8 L40S, cold and after this many trials."""
     engine = ENGINES["vllm"]
     setting = Setting(read_model(_LLAMA_8B), card_of_type("L40S"), engine.version)
-    domain = Domain([build_space(engine, setting, 8, Overrides(context=8192))], Lengths(_INPUT, _OUTPUT), 8)
-    optimizer, rng = Optimizer(domain, Goal(limits=(Limit(TPOT, 50),))), np.random.default_rng(0)
-    strategy = Strategy(optimizer, "guided", 0)
+    domain = Domain([build_space(engine, setting, 8, Overrides(context=8192))], Lengths(_INPUT, _OUTPUT), [8])
+    setup, rng = Setup(StudySpec(model="model", slo="tpot_p50=50ms"), domain, None), np.random.default_rng(0)
+    journal = new_journal(setup)
+    sampler = sampler_for(setup, journal)
 
-    def observe(config: Config, load: float) -> None:
-        curve, slower = domain.curve(domain.candidate(config), np.array([load])), rng.lognormal(0, 0.05)
-        figures = curve.output_tok_per_s[0] / slower, curve.tpot_ms[0] * slower, curve.ttft_ms[0] * slower
-        optimizer.observe(config, probe_of(load, figures))
-
-    def end(config: Config) -> None:
-        optimizer.end(config)
-        strategy.end(Trial(0, config, "candidate", {}, 1, 1, score=1))
+    def record(config: Config, loads: list[int], state: Literal["running", "complete"]) -> None:
+        curve = domain.candidate(config).roofline(np.array(loads, dtype=float))
+        trial = Trial(journal.next_trial, config, "candidate", {}, 1, 1, state=state, score=1)
+        for load, rate, tpot_ms in zip(loads, curve.output_tok_per_s, curve.tpot_ms, strict=True):
+            slower = rng.lognormal(0, 0.05)
+            ms = float(tpot_ms * slower)
+            probe = Probe(
+                load, float(rate / slower), tpot_ms=Percentiles(ms), judged_ms={"tpot_p50": ms}, requests_ok=1
+            )
+            trial.probes.append(probe)
+        journal.add(trial)
+        journal.save(trial)
 
     started = time.perf_counter()
-    optimizer.predict(optimizer.proposals(insist=True))
+    sampler.has_next(journal.study, Opening(insist=True))
     cold = time.perf_counter() - started
-    while len(strategy.study.get_trials(deepcopy=False)) < trials:
-        config = domain.at_random(rng)
-        if not optimizer.tried(config) and not domain.candidate(config).ruled_out:
-            strategy.begin(config)
-            for load in (16, 64, 128):
-                observe(config, load)
-            end(config)
+    stored: dict[str, Config] = {}
+    while len(stored) < trials:
+        if not domain.candidate(config := domain.at_random(rng)).ruled_out:
+            stored[config.key] = config
+    for config in stored.values():
+        record(config, [16, 64, 128], "complete")
     for_trial, for_load = [], []
     for _ in range(5):
         started = time.perf_counter()
-        config = strategy.proposals(lambda _: True, insist=True)[0].config
-        strategy.begin(config)
+        config = config_of(domain, journal.ask(sampler))
         for_trial.append(time.perf_counter() - started)
-        observe(config, 32)
+        record(config, [32], "running")
         started = time.perf_counter()
-        optimizer.next_load(config)
+        sampler.read(journal.study).next_load(config)
         for_load.append(time.perf_counter() - started)
-        end(config)
-    stored = f"with {trials:,} trials stored"
-    return {"the first trial, cold": cold, f"a trial, {stored}": max(for_trial), f"a load, {stored}": max(for_load)}
+    many = f"with {trials:,} trials stored"
+    return {"the first trial, cold": cold, f"a trial, {many}": max(for_trial), f"a load, {many}": max(for_load)}

@@ -2,13 +2,15 @@
 name: demo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 gpus: 0
-budget: 17m
-trials: 4
+budget: 15m
 input_tokens: 64
 output_tokens: 24
 probe_time: 6s
-# Both sides get these. Without them a start takes four minutes, and most of the RAM.
-context: 512
+# The baseline is poor on purpose, so that there is a gain to find on any processor. It serves one request at a time,
+# as a command does that was written to save memory.
+baseline: >
+  vllm serve HuggingFaceTB/SmolLM2-135M-Instruct
+  --max-num-seqs 1 --max-model-len 512 --enforce-eager --gpu-memory-utilization 0.2
+# Without eager mode, a start takes four minutes.
 set:
   enforce-eager: true
-  gpu-memory-utilization: 0.2

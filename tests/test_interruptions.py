@@ -43,6 +43,13 @@ def test_signals_to_the_driver_leave_no_engine_and_lose_no_trial(lab):
     assert first_trial(lab) == kept
 
 
+def test_sigterm_while_ray_starts_is_an_interruption_like_any_other(lab):
+    driver = lab.start("run", lab.study(["a"]))
+    until(lambda: any("raylet" in each.name() for each in psutil.Process(driver.pid).children()))
+    driver.terminate()
+    assert "the same command resumes" in lab.finish(driver, code=130).stderr
+
+
 def test_a_killed_worker_takes_its_engine_along_and_the_trial_runs_again(lab):
     lab.engine("vllm", fault="stubborn", start_s=600)
     driver = lab.start("run", lab.study(trials=1), "--json")

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import subprocess
+import time
 
 import optuna
 import pytest
@@ -36,7 +37,7 @@ def test_a_faster_configuration_is_found_confirmed_exported_and_kept(lab):
     assert result["limits"] in done.stderr
     assert len({json.dumps(trial["knobs"]) for trial in result["trials"]}) == len(result["trials"])
     relaunched = [launch["knobs"]["flavour"] for launch in result["confirmations"]]
-    assert relaunched[:4] == ["fast", None, None, "fast"]
+    assert relaunched == ["fast", None, None, "fast", "fast", None][: len(relaunched)]
 
     environment = lab.events()[0]["environment"]
     assert (environment["MINE"], environment["HOME"]) == ("kept", lab.environment["HOME"])
@@ -50,9 +51,9 @@ def test_a_faster_configuration_is_found_confirmed_exported_and_kept(lab):
     assert b"s3cret" not in stored
     assert b"hf_abc" not in stored
     assert (folder / "report.html").exists()
-    mirrored = optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/optuna.db")
-    assert mirrored.best_trial.number == result["winner"]["trial"]
-    assert mirrored.best_params["vllm/flavour"] == "fast"
+    stored_study = optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/optuna.db")
+    assert stored_study.best_trial.number == result["winner"]["trial"]
+    assert stored_study.best_params["vllm/flavour"] == "fast"
 
     launches = len(lab.events())
     assert lab.json("run", study) == lab.json("show", "study") == result
@@ -90,7 +91,7 @@ def test_mixed_sizes_run_at_once_on_disjoint_gpus(lab):
         assert len(gpus) != 2 or int(gpus[0]) // 2 == int(gpus[1]) // 2
     assert len(result["trials"]) == 7
     assert all(trial["replicas"] * trial["gpus_per_replica"] == 8 for trial in result["trials"])
-    assert all(len(launch["devices"]) == 8 for launch in result["confirmations"])
+    assert all(len(each["devices"]) == (4 if each["side_by_side"] else 8) for each in result["confirmations"])
 
 
 def test_each_fault_costs_one_trial_and_none_of_them_wins(lab):
@@ -116,8 +117,8 @@ def test_each_fault_costs_one_trial_and_none_of_them_wins(lab):
     assert found == causes | {None: None}
     assert result["verdict"] == "no_clear_gain"
     assert result["winner"] == result["baseline"]
-    mirrored = optuna.load_study(study_name="study", storage=f"sqlite:///{lab.path}/runs/study/optuna.db")
-    assert sum(max(trial.constraints.values()) > 0 for trial in mirrored.trials) == len(causes) - 1
+    stored_study = optuna.load_study(study_name="study", storage=f"sqlite:///{lab.path}/runs/study/optuna.db")
+    assert sum(max(trial.constraints.values()) > 0 for trial in stored_study.trials) == len(causes) - 1
 
 
 def test_a_lossy_winner_must_pass_the_quality_gate(lab):
@@ -194,7 +195,9 @@ def test_other_objectives_and_arrivals(lab, settings):
     result = lab.json("run", lab.study(["fast"], **settings))
     winner = result["winner"]
     assert (result["verdict"], winner["knobs"]["flavour"]) == ("better", "fast")
-    assert winner["load_per_replica"] == settings.get("concurrency", winner["load_per_replica"])
+    relaunches = [launch for launch in result["confirmations"] if launch["knobs"] == winner["knobs"]]
+    loads = {probe["load"] for launch in relaunches for probe in launch["probes"]}
+    assert loads == {4} if "concurrency" in settings else winner["load_per_replica"] in loads
     # Only the energy objective holds a window open until it has a power reading.
     if settings.get("objective") == "energy" or winner["tokens_per_joule"] is not None:
         assert winner["tokens_per_joule"] == pytest.approx(winner["output_tok_per_s"] / 500)
@@ -221,8 +224,21 @@ def test_the_budget_is_kept_and_a_small_one_is_named(lab):
     lab.engine("vllm", start_s=4, rules=[flavour("slow", start_s=600)])
     process = lab.start("run", lab.study(["slow"], budget="25s", stall_timeout="2s"), "--json")
     until(lab.events)
-    done = lab.finish(process)
-    result = json.loads(done.stdout)
+    result = json.loads(lab.finish(process, code=1).stdout)
     assert lab.events("stop")[-1]["at"] - lab.events()[0]["at"] < 25
     assert result["trials"][0]["state"] == "complete", "a start that makes progress outlasts the stall timeout"
-    assert "budget is too small" in done.stderr
+    assert (result["verdict"], result["stopped"], result["candidates"]) == ("unfinished", "budget", 0)
+    assert result["needed_budget_s"] > 25
+
+
+def test_the_budget_holds_on_many_gpus_and_ray_keeps_quiet(lab):
+    lab.gpus(64)
+    lab.engine("vllm", start_s=600, rules=[{"when": {"flavour": None}, "start_s": 0}])
+    study = lab.study([f"f{number}" for number in range(70)], budget="20s", sampler="grid")
+    process = lab.start("run", study, "--json")
+    until(lab.events)
+    began = time.monotonic()
+    done = lab.finish(process, code=1)
+    assert json.loads((lab.path / "runs/study/study.json").read_text())["spent_s"] < 22
+    assert time.monotonic() - began < 35
+    assert "raylet" not in done.stderr

@@ -1,7 +1,6 @@
 """Which GPUs a launch gets, and which of several launches goes first."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ _PATIENCE = 2
 _BEST_FEW = 3
 _LEAST_CORES = 2
 _MAX_GROUPS = 20_000
+_CPU = -1
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Place:
 
 def best_group(machine: Machine, free: Sequence[Gpu], size: int) -> tuple[Gpu, ...]:
     """The best-connected GPUs; among equals, those whose removal breaks up the fewest good pairs."""
+    if len(set(machine.distances.values())) < 2:
+        return tuple(free[:size])
     groups = itertools.islice(itertools.combinations(free, size), _MAX_GROUPS)
     return min(groups, key=lambda group: _cost(machine, free, group))
 
@@ -56,16 +58,16 @@ def _cores(machine: Machine, gpus: Sequence[Gpu]) -> dict[int, tuple[int, ...]]:
 class _Node:
     def __init__(self, name: str, machine: Machine, gpus: Sequence[Gpu]) -> None:
         self.name, self.machine = name, machine
-        self.free, self.size = list(gpus), max(len(gpus), 1)
-        self.on_cpu, self.taken = not gpus, 0
+        self.gpus = {gpu.index: gpu for gpu in gpus}
+        # A node without GPUs has one slot, its CPU.
+        self.usable = list(self.gpus) or [_CPU]
+        self.taken: set[int] = set()
         self.cores = _cores(machine, gpus)
-
-    @property
-    def room(self) -> int:
-        return self.size - self.taken
 
 
 class Placer:
+    """`half` is 0 or 1 for that half of all the study's GPUs, and None for all of them."""
+
     def __init__(self) -> None:
         self._nodes: dict[str, _Node] = {}
         self._passed_over = 0
@@ -77,13 +79,16 @@ class Placer:
         self._nodes.pop(node, None)
 
     @property
-    def largest(self) -> int:
-        return max((node.size for node in self._nodes.values()), default=0)
+    def sizes(self) -> list[int]:
+        return [len(node.usable) for node in self._nodes.values()]
 
     @property
     def room(self) -> int:
         """The largest launch that could start now."""
-        return max((node.room for node in self._nodes.values()), default=0)
+        return max(map(len, self._free().values()), default=0)
+
+    def replicas(self, size: int, half: int | None = None) -> int:
+        return sum(len(slots) // size for slots in self._usable(half).values())
 
     def choose(self, sizes: Sequence[int]) -> int | None:
         """Which of these proposals, best first, to start now.
@@ -92,31 +97,39 @@ class Placer:
         If none of them fits, a lesser proposal fills the gap. A first proposal that is long passed over is waited for.
         """
         fitting = [place for place, size in enumerate(sizes) if size <= self.room]
-        overdue = self._passed_over >= _PATIENCE * sum(node.size for node in self._nodes.values())
+        overdue = self._passed_over >= _PATIENCE * sum(self.sizes)
         chosen = max(fitting, key=lambda place: (place < _BEST_FEW, sizes[place], -place), default=None)
-        if overdue and sizes and sizes[0] <= self.largest:
+        if overdue and sizes and sizes[0] <= max(self.sizes, default=0):
             chosen = 0 if 0 in fitting else None
         if chosen is not None:
             self._passed_over = self._passed_over + 1 if chosen else 0
         return chosen
 
-    def take(self, size: int) -> Place | None:
+    def take(self, size: int, half: int | None = None) -> Place | None:
         """On the fullest node that has room, which keeps whole nodes free for large launches."""
-        node = min(self._nodes.values(), key=lambda each: each.room if each.room >= size else math.inf, default=None)
-        if node is None or node.room < size:
+        free = {node: slots for node, slots in self._free(half).items() if len(slots) >= size}
+        if not free:
             return None
-        node.taken += size
-        group = () if node.on_cpu else best_group(node.machine, node.free, size)
-        node.free = [gpu for gpu in node.free if gpu not in group]
+        node = min(free, key=lambda each: len(free[each]))
+        group = best_group(node.machine, [node.gpus[slot] for slot in free[node]], size) if node.gpus else ()
+        node.taken |= {gpu.index for gpu in group} or {_CPU}
         cores = sorted(core for gpu in group for core in node.cores.get(gpu.index, ()))
         return Place(node.name, node.machine.host, group, tuple(cores))
 
-    def give_back(self, place: Place, usable: bool = True) -> None:
-        """GPUs that someone else has taken meanwhile are not usable, and are left alone from then on."""
+    def give_back(self, place: Place) -> None:
         if node := self._nodes.get(place.node):
-            count = max(len(place.gpus), 1)
-            node.taken -= count
-            if usable:
-                node.free = sorted([*node.free, *place.gpus], key=lambda gpu: gpu.index)
-            else:
-                node.size -= count
+            node.taken -= {gpu.index for gpu in place.gpus} or {_CPU}
+
+    def give_up(self, node: str, indices: Sequence[int]) -> None:
+        """GPUs that someone else has taken are left alone from then on."""
+        if known := self._nodes.get(node):
+            known.usable = [slot for slot in known.usable if slot not in indices]
+
+    def _usable(self, half: int | None) -> dict[_Node, list[int]]:
+        slots = [(node, slot) for node in self._nodes.values() for slot in node.usable]
+        if half is not None:
+            slots = slots[len(slots) // 2 :] if half else slots[: len(slots) // 2]
+        return {node: [slot for _, slot in group] for node, group in itertools.groupby(slots, lambda pair: pair[0])}
+
+    def _free(self, half: int | None = None) -> dict[_Node, list[int]]:
+        return {node: [slot for slot in slots if slot not in node.taken] for node, slots in self._usable(half).items()}

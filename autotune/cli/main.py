@@ -32,8 +32,9 @@ app.add_typer(engine_app, name="engine")
 
 def main() -> None:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    for number in signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP]):
-        signal.signal(number, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP]):
+        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     if isinstance(sys.stdout, io.TextIOWrapper):  # Exports and JSON are UTF-8 in any locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

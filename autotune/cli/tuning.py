@@ -75,7 +75,7 @@ def run(
         print("Interrupted. Finished trials are kept, and the same command resumes the study.", file=sys.stderr)
         raise Exit(INTERRUPTED) from None
     print_result(result, json)
-    raise Exit({"none_feasible": NONE_FEASIBLE, "unfinished": FAILED}.get(result.verdict, 0))
+    raise Exit(FAILED if result.was_cut_short else NONE_FEASIBLE if result.verdict == "none_feasible" else 0)
 
 
 def plan(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK
-from autotune.records import Installed, Knobs
+from autotune.records import Installed, Knobs, Manifest, Trial
 
 
 @dataclass(frozen=True)
@@ -32,3 +32,8 @@ def render(engine: str, flags: Knobs, model: str, revision: str | None, installe
     """`flags` are the knobs that the command must name."""
     pinned: Knobs = {"revision": revision} if revision else {}
     return Launch(engine, model, pinned | flags, installed.environment)
+
+
+def launch_of(trial: Trial, manifest: Manifest) -> Launch:
+    engine = trial.config.engine
+    return render(engine, trial.flags, manifest.spec["model"], manifest.model_revision, manifest.engines[engine])

@@ -76,14 +76,14 @@ class Recipe:
         return f"serve-{slug[:40]}".rstrip("-")
 
     @cached_property
-    def machines(self) -> int:
-        hosts = {device.rpartition(":")[0] for trial in self.result.trials for device in trial.devices}
-        return min(len(hosts), self.deployment.replicas) or 1
+    def machines(self) -> list[int]:
+        """The replicas on each."""
+        return self.result.replicas_by_node(self.deployment)
 
     @cached_property
     def replicas(self) -> list[Replica]:
-        """Those of one machine. Several leave `port` to their balancer, so clients need not know their number."""
-        count, size = math.ceil(self.deployment.replicas / self.machines), self.deployment.gpus_per_replica
+        """Those of the largest machine. Several leave `port` to their balancer, so clients need not count them."""
+        count, size = self.machines[0], self.deployment.gpus_per_replica
         first = self.port + (count > 1)
         return [Replica([str(n * size + gpu) for gpu in range(size)], first + n) for n in range(count)]
 
@@ -150,8 +150,10 @@ class Recipe:
             notes.append("These figures are unconfirmed: they come from one launch in the search, and may be too high.")
         if deployment.lossy:
             notes.append("This configuration is lossy: it lowers precision, so its answers can differ.")
-        if one_machine and self.machines > 1:
-            notes.append(f"The study used {self.machines} machines. Run this on each, and spread requests over them.")
+        if one_machine and len(machines := self.machines) > 1:
+            notes.append(f"The study used {len(machines)} machines. Run this on each, and spread requests over them.")
+            if machines[-1] < machines[0]:
+                notes.append(f"They hold {', '.join(map(str, machines))} replicas, so start fewer on the smaller ones.")
         if withheld := parse_command(manifest.spec.get("baseline") or "").withheld:
             notes.append(f"The baseline had secrets, which autotune never stores. Add again: {', '.join(withheld)}.")
         return notes

@@ -12,6 +12,7 @@ import structlog
 
 from autotune.engines import engine_of
 from autotune.engines.help import check
+from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.endpoint import Endpoint, discover
@@ -110,14 +111,13 @@ def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, lis
     found = find(engine, own.executable, environment)
     for name, value in own.knobs.items():
         check(found.flags, engine.name, name, value)
-    flags = own.knobs | ({"revision": own.revision} if own.revision else {})
-    flags |= {name: value for name, value in engine.tuning_flags.items() if name in found.flags}
     installed = msgspec.structs.replace(found.installed, environment=found.installed.environment | command.environment)
+    launch = render(engine.name, own.knobs, own.model, own.revision, installed).instrumented(found.flags)
     machine = survey(environment)
     size = own.knobs.get(engine.roles["tp"], 1)
     gpus = [gpu.index for gpu in machine.gpus[: size if isinstance(size, int) else 1]]
     with tempfile.TemporaryFile() as log_file:
-        server = Server(Order(engine.name, installed, own.model, flags, environment, stall_s), log_file)
+        server = Server(Order(launch, installed, environment, stall_s), log_file)
         log.info("launching", engine=engine.name, version=installed.version)
         try:
             yield server, server.wait_until_ready()[0], gpus, own.model

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from autotune.records import Gain, Manifest, Trial
-from autotune.store.journal import upgrades
+from autotune.store.changes import upgrades
 from autotune.store.result import Result
 from autotune.study.verdict import LEAST_GAIN, change, is_regression
 
@@ -45,7 +45,7 @@ def compare(old: Result, new: Result, trial: Trial | None = None) -> Comparison:
     changed = upgrades(old.manifest, new.manifest)
     before, after = scores(old, winning_trial(old)), scores(new, trial or winning_trial(new))
     reasons = other_question(old.manifest, new.manifest)
-    reasons += [f"{each.study.name} is unfinished" for each in (old, new) if each.manifest.outcome is None]
+    reasons += [f"{each.study.name} is unfinished" for each in (old, new) if each.was_cut_short and not trial]
     reasons += [] if before else [f"{old.study.name} has no winner"]
     if reasons:
         return Comparison("not_comparable", f"The studies are not comparable ({'; '.join(reasons)}).", None, changed)

@@ -15,13 +15,13 @@ from autotune.report.nights import night_files
 from autotune.secrets import redact
 from autotune.spec.nightly import read_nightly
 from autotune.spec.study import StudySpec
+from autotune.store.changes import upgrades
 from autotune.store.folder import Folder, locked, write_atomically
 from autotune.store.history import History, Night, Status, prune_logs
-from autotune.store.journal import upgrades
 from autotune.store.result import Result, load
-from autotune.study.prepare import Setup
+from autotune.study.prepare import Prepared
 from autotune.study.request import Request
-from autotune.study.state import Prior
+from autotune.study.setup import Prior
 
 _LEAST_JOB_S = 10
 _NIGHTS_RECALLED = 5
@@ -74,12 +74,12 @@ def _run_job(job: StudySpec, history: History, budget_s: float, accept: bool) ->
     return night
 
 
-def _recall(history: History, crowned: Result | None, setup: Setup) -> Prior | None:
+def _recall(history: History, crowned: Result | None, prepared: Prepared) -> Prior | None:
     """Also carries the limits and the quality reference over, or each night would measure against a new standard."""
-    manifest, champion = setup.manifest, crowned and winning_trial(crowned)
+    manifest, champion = prepared.manifest, crowned and winning_trial(crowned)
     if not crowned or not champion or other_question(crowned.manifest, manifest):
         return None
-    if champion.config.engine not in setup.domain.spaces:
+    if champion.config.engine not in prepared.setup.domain.spaces:
         if reason := manifest.dropped_engines.get(champion.config.engine):
             raise AutotuneError(f"The champion cannot be measured. {reason}")
         return None
@@ -93,7 +93,7 @@ def _recall(history: History, crowned: Result | None, setup: Setup) -> Prior | N
         for result in (load(folder) for folder in folders if Folder(folder).exists)
         if not other_question(result.manifest, manifest) and result.manifest.device == manifest.device
     ]
-    return Prior(setup.domain.changed(champion.config, {}), scores(crowned, champion), studies)
+    return Prior(prepared.setup.domain.changed(champion.config, {}), scores(crowned, champion), studies)
 
 
 def _judge(night: Night, history: History, crowned: Result | None, result: Result, accept: bool) -> None:
@@ -101,9 +101,9 @@ def _judge(night: Night, history: History, crowned: Result | None, result: Resul
     champion = crowned and winning_trial(crowned)
     defended = champion and champion.config.engine in result.manifest.engines
     status: Status = "first_champion" if result.winner else "none_feasible"
-    crown = result.winner is not None and result.verdict != "unfinished"
+    crown = result.winner is not None and not result.was_cut_short
     if crowned and defended and not other_question(crowned.manifest, result.manifest):
-        held = compare(crowned, result, result.trials[0])
+        held = compare(crowned, result, result.trial(result.manifest.baseline or 0))
         night.what_changed = held.what_changed
         status = "new_champion" if result.verdict == "better" else "no_change"
         if held.verdict == "regression" and not accept:
@@ -111,7 +111,7 @@ def _judge(night: Night, history: History, crowned: Result | None, result: Resul
             unexplained = "" if held.what_changed else " No engine, driver, model revision or GPU changed."
             night.detail = f"The champion got slower. {held.reason}{unexplained} {night.detail}"
         crown = crown and (result.verdict == "better" or accept)
-    night.status = "failed" if status == "first_champion" and not crown else status
+    night.status = "failed" if result.was_cut_short and status != "regression" else status
     winner = result.winner
     night.output_tok_per_s = winner.output_tok_per_s if winner else None
     # Exports name versions, so they follow an upgrade that did no harm.

@@ -80,13 +80,13 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     )
     versions = {engine.name: _version(engine, request, engine_version) for engine in request.engines}
     spaces = request.spaces(model, card, gpus, context, versions, {}, workload.real_text)
-    domain = Domain(spaces, workload.lengths, gpus)
+    domain = Domain(spaces, workload.lengths, [gpus])
 
     default = domain.candidate(next(spaces[0].first_configs()))
     layouts = sorted(map(domain.candidate, domain.layouts()), key=lambda each: (bool(each.ruled_out), each.gpus))
     goal = Goal.of(spec, spec.slo)
     if goal.limits is None:
-        unloaded = domain.curve(layouts[0], np.ones(1))
+        unloaded = layouts[0].roofline(np.ones(1))
         goal = goal.derived_from(
             Probe(1, ttft_ms=Percentiles(unloaded.ttft_ms[0]), tpot_ms=Percentiles(unloaded.tpot_ms[0]))
         )

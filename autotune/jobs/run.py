@@ -1,14 +1,19 @@
 """`autotune run`: start or resume a study."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
 import structlog
 
-from autotune.bench.ray.cluster import Cluster
+from autotune.bench.loop import block_on
+from autotune.bench.ray.bench import RayBench
+from autotune.bench.ray.cluster import Cluster, Node
+from autotune.doctor.diagnosis import speed_findings
 from autotune.errors import AutotuneError
 from autotune.records import Manifest
 from autotune.report import render
@@ -18,13 +23,15 @@ from autotune.spec.study import StudySpec
 from autotune.store.folder import Folder, locked, write_atomically
 from autotune.store.journal import Journal
 from autotune.store.result import Result, load
-from autotune.study.launcher import enlist
-from autotune.study.prepare import Setup, set_up
+from autotune.store.stored import StoredJournal
+from autotune.study.budget import Budget
+from autotune.study.prepare import Prepared, prepare, unusable
 from autotune.study.request import Request
-from autotune.study.state import Prior, Study
-from autotune.tune import tune
+from autotune.study.setup import Prior, Setup
+from autotune.tune import sampler_for, tune
 
-_LEAST_GPU_STUDY_S = 7 * 40  # Seven launches, and no engine starts on a GPU in much under 40 s.
+_TICK_S = 0.25
+_LEAST_GPU_STUDY_S = 4 * 60  # Four launches, and no engine starts on a GPU in much under a minute.
 log = structlog.get_logger()
 
 # Given the study so far and the seconds spent, a few times a second.
@@ -38,7 +45,7 @@ class Tonight:
     database_name: str
     # Its budget counts from here, downloads included, since the night must end on time.
     began: float
-    recall: Callable[[Setup], Prior | None]
+    recall: Callable[[Prepared], Prior | None]
 
 
 def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
@@ -55,20 +62,21 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
                 pass
         earlier = folder.manifest() if folder.exists else None
         same_model = earlier and (earlier.spec["model"], earlier.spec.get("revision")) == (spec.model, spec.revision)
-        setup = set_up(request, cluster, earlier.model_revision if earlier and same_model else None)
-        prior = tonight.recall(setup) if tonight else None
+        prepared = prepare(request, cluster, earlier.model_revision if earlier and same_model else None)
+        setup = replace(prepared.setup, prior=tonight.recall(prepared) if tonight else None)
         with locked(folder.path, "The study"):
-            journal, finished = (
-                Journal(folder.path, spec.storage, tonight.database_name if tonight else folder.path.name),
-                False,
-            )
+            name = tonight.database_name if tonight else folder.path.name
+            journal, finished = StoredJournal(prepared.manifest, folder.path, spec.storage, name), False
             try:
-                more = journal.folder.exists and _asks_for_more(spec, journal.folder.manifest())
-                journal.begin(setup.manifest)
-                if journal.manifest.outcome is None or more:
-                    _prepare(setup, journal, cluster)
+                if _reopen(spec, journal):
+                    _announce(spec, journal.manifest, folder.path, len(journal.trials))
+                    for node in cluster.nodes.values():
+                        node.weights[prepared.source.name] = cluster.download(node, prepared.source)
+                    cluster.connect()
                     journal.manifest.spent_s += monotonic() - tonight.began if tonight else 0
-                    _run(Study(setup, journal, cluster, prior), watch)
+                    spares = partial(_spares, request, prepared, cluster)
+                    bench = RayBench(cluster, prepared.workload, prepared.tokens, spec.stall_s, journal.note, spares)
+                    block_on(_run(bench, setup, journal, watch))
                 finished = True
             finally:
                 journal.close(patient=finished)
@@ -76,38 +84,63 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
     return load(folder.path)
 
 
-def _asks_for_more(spec: StudySpec, stored: Manifest) -> bool:
-    before = StudySpec(
-        model=spec.model, **{name: stored.spec[name] for name in ("budget", "trials") if name in stored.spec}
-    )
-    return spec.budget_s > before.budget_s or (
-        spec.trials != before.trials and (spec.trials or 10**9) > (before.trials or 0)
-    )
+def _reopen(spec: StudySpec, journal: StoredJournal) -> bool:
+    """A study that has its verdict goes on only if it is given more time or more trials."""
+    stored = {name: value for name, value in journal.earlier_spec.items() if name in ("budget", "trials")}
+    before = StudySpec(model=spec.model, **stored)
+    more_trials = spec.trials != before.trials and (spec.trials or 10**9) > (before.trials or 0)
+    was_cut_short = journal.result().was_cut_short
+    if more_trials or (spec.budget_s > before.budget_s and not was_cut_short):
+        journal.manifest.searched = None
+    elif not was_cut_short:
+        return False
+    journal.conclude(None)
+    return True
 
 
-def _prepare(setup: Setup, journal: Journal, cluster: Cluster) -> None:
-    journal.manifest.outcome = None
-    _announce(setup.request.spec, journal.manifest, journal.folder.path, len(journal.trials))
-    for node in cluster.nodes.values():
-        cluster.download(node, setup.source)
-    cluster.connect()
-
-
-def _run(study: Study, watch: Watcher | None) -> None:
-    journal, prior = study.journal, study.prior
-    enlist(study, list(study.cluster.nodes.values()))
-    for earlier, staleness in prior.studies if prior else []:
-        for trial in earlier.trials:
-            if trial.config.engine in study.domain.spaces and not trial.failure:
-                study.optimizer.recall(trial.config, trial.probes, staleness)
+async def _run(bench: RayBench, setup: Setup, journal: Journal, watch: Watcher | None) -> None:
+    budget = Budget(setup.spec, bench.now, journal.manifest.spent_s, journal.trials + journal.confirmations)
+    study, outcome = asyncio.create_task(tune(bench, setup, journal, budget, sampler_for(setup, journal))), None
     try:
-        journal.manifest.outcome = tune(study, lambda: watch(journal.result(), study.now) if watch else None)
-    except BaseException:
-        study.halt.set()
-        with suppress(AutotuneError):
-            study.save()
-        raise
-    study.save()
+        has_looked = False
+        while not study.done():
+            await asyncio.wait([study], timeout=_TICK_S)
+            has_looked = has_looked or _warn_if_slow(setup, journal)
+            if watch:
+                watch(journal.result(), budget.now)
+        outcome = study.result()
+    finally:
+        study.cancel()
+        await asyncio.wait([study])
+        journal.manifest.spent_s = budget.now
+        if outcome:
+            journal.conclude(outcome)
+        else:
+            with suppress(AutotuneError):
+                journal.save(journal.manifest)
+
+
+async def _spares(request: Request, prepared: Prepared, cluster: Cluster, lost: Node) -> list[Node]:
+    found = await cluster.make_up_for(lost, request.paths)
+    fit = [
+        node for node in found if not any(unusable(request, [lost, node], name) for name in prepared.manifest.engines)
+    ]
+    for node in fit:
+        node.weights[prepared.source.name] = await cluster.download_on(node, prepared.source)
+    return fit
+
+
+def _warn_if_slow(setup: Setup, journal: Journal) -> bool:
+    """False until the baseline has been measured with one user."""
+    baseline = journal.baseline
+    alone = next((probe for probe in baseline.probes if probe.load == 1), None) if baseline else None
+    if not (baseline and alone and alone.tpot_ms.p50) or setup.spec.pattern != "closed":
+        return False
+    space = setup.domain.spaces[baseline.config.engine]
+    for finding in speed_findings(space.engine, baseline.config.knobs, space.setting, 1000 / alone.tpot_ms.p50):
+        if finding.severity != "note":
+            journal.note(f"The baseline is suspiciously slow. {finding.evidence} {finding.remedy}")
+    return True
 
 
 def _announce(spec: StudySpec, manifest: Manifest, folder: Path, resumed: int) -> None:
@@ -123,14 +156,10 @@ def _announce(spec: StudySpec, manifest: Manifest, folder: Path, resumed: int) -
     )
     log.info("workload", requests=manifest.workload, arrivals=spec.pattern, context=manifest.context)
     log.info("goal", objective=spec.objective, limits=DERIVED_LIMITS if derived else manifest.limits or "none")
-    log.info(
-        "budget",
-        total=format_seconds(spec.budget_s),
-        kept_for_confirmation=f"about {format_seconds(spec.budget_s / 3)}",
-    )
+    log.info("budget", total=format_seconds(spec.budget_s))
     if manifest.gpus and spec.budget_s < _LEAST_GPU_STUDY_S:
         log.warning(
-            "The budget is likely too small: a confirmed answer takes 7 launches of 40 s or more. Try --budget 30m."
+            "The budget is likely too small: a confirmed answer takes 4 launches of a minute or more. Try --budget 30m."
         )
     for text in *manifest.notes, *manifest.dropped_engines.values():
         log.warning(text)

@@ -9,6 +9,7 @@ from time import monotonic
 from autotune.engines import ENGINES
 from autotune.measure.client import drive, drive_spread
 from autotune.measure.endpoint import Endpoint
+from autotune.measure.pooling import Measurement
 from autotune.measure.summary import CLIENT_BOUND, summarise
 from autotune.measure.telemetry import Sampler, scrape
 from autotune.measure.window import Plan, Run
@@ -26,6 +27,14 @@ class LaunchError(Exception):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
         self.finding = finding
+
+
+class GpusTaken(LaunchError):
+    """Someone else is using these GPUs."""
+
+    def __init__(self, finding: Finding, indices: Sequence[int] = ()) -> None:
+        super().__init__(finding)
+        self.indices = indices
 
 
 def request_failure(error: str) -> Finding:
@@ -66,6 +75,9 @@ class Prober:
                 raise LaunchError(request_failure(str(errors[0])))
 
     def probe(self, plan: Plan, tolerant: bool = False) -> Probe:
+        return self.measure(plan, tolerant).probe
+
+    def measure(self, plan: Plan, tolerant: bool = False) -> Measurement:
         """If the client cannot keep up, the probe is run again from twice as many processes."""
         run, probe = self._once(plan)
         while run.client_busy > CLIENT_BOUND and 2 * self.processes <= min(self.max_processes, plan.users or 2**10):
@@ -74,7 +86,7 @@ class Prober:
             run, probe = self._once(replace(plan, fixed=fixed, salt=plan.salt + self.processes * _RETRY_SALT))
         if run.cut == "stalled" and not tolerant:
             raise LaunchError(request_failure("timed out"))
-        return probe
+        return Measurement.of(run, probe)
 
     def _once(self, plan: Plan) -> tuple[Run, Probe]:
         spread = plan.fixed and min(self.processes, plan.requests or 2**10) > 1

@@ -17,12 +17,13 @@ from msgspec.structs import replace
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK
 from autotune.engines.faults import read_faults
+from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
 from autotune.measure.client import allow_many_files
 from autotune.measure.endpoint import Endpoint, call, served_models
-from autotune.measure.prober import LaunchError
+from autotune.measure.prober import GpusTaken, LaunchError
 from autotune.measure.process import Process
-from autotune.records import Finding, Installed, Knobs, Startup
+from autotune.records import Finding, Installed, Startup
 from autotune.secrets import redact
 from autotune.sizing.hardware import Gpu, read_gpus
 
@@ -39,10 +40,9 @@ _DYING_S = 0.5
 class Order:
     """What to launch, and where."""
 
-    engine: str
+    launch: Launch
     installed: Installed
-    model: str
-    flags: Knobs
+    # What the engine inherits.
     environment: dict[str, str] = field(repr=False)
     stall_s: float
     gpus: tuple[Gpu, ...] = ()
@@ -50,7 +50,7 @@ class Order:
 
 
 def launch_environment(order: Order) -> dict[str, str]:
-    environment = order.environment | order.installed.environment | ENGINES[order.engine].tuning_environment
+    environment = order.environment | order.launch.environment | ENGINES[order.launch.engine].tuning_environment
     if order.gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.cuda_name for gpu in order.gpus)
     if not order.installed.on_path:  # An engine runs tools such as ninja from its own environment.
@@ -85,18 +85,19 @@ def wait_for_memory(gpus: tuple[Gpu, ...], timeout_s: float = _MEMORY_WAIT_S) ->
             return
         if monotonic() > until:
             evidence = ", ".join(f"GPU {gpu.index} has {used:.1f} GiB in use" for gpu, used in held)
-            raise LaunchError(Finding("gpu_busy", evidence, "Find the process with nvidia-smi, and end it."))
+            finding = Finding("gpu_busy", evidence, "Find the process with nvidia-smi, and end it.")
+            raise GpusTaken(finding, [gpu.index for gpu, _ in held])
         time.sleep(0.2)
 
 
 class Server:
     def __init__(self, order: Order, log: IO[bytes]) -> None:
-        self._order, self._engine, self._log = order, ENGINES[order.engine], log
+        self._order, self._engine, self._log = order, ENGINES[order.launch.engine], log
         self._claim = socket.socket(socket.AF_UNIX)
         self._url = f"http://{LOOPBACK}:{(port := claim_port(self._claim))}"
         self._began = monotonic()
         self._sent_bytes = 0
-        self.command = self._engine.argv(order.installed.executable, order.model, order.flags, LOOPBACK, port)
+        self.command = order.launch.argv(order.installed.executable, LOOPBACK, port)
         allow_many_files()
         log.seek(0)
         log.truncate()

@@ -1,15 +1,14 @@
 """Turns a run's samples into a probe's figures."""
 
-import math
 from collections import Counter
 
 import numpy as np
 
+from autotune.measure.pooling import judged_ms, spread
 from autotune.measure.stream import Sample
 from autotune.measure.window import Run, least_ms
-from autotune.records import Percentiles, Probe, Telemetry
+from autotune.records import Probe, Telemetry
 from autotune.secrets import redact
-from autotune.spec.limits import Statistic
 
 CLIENT_BOUND = 0.85
 _LATE_MS = 20
@@ -41,7 +40,7 @@ def summarise(run: Run, telemetry: Telemetry) -> Probe:
         for each in plan.statistics
         if 0 < len(ok) < each.requests_needed
     ]
-    late_ms = _percentile([1000 * (sample.sent - sample.intended) for sample in ok], 99) or 0
+    late_ms = spread([1000 * (sample.sent - sample.intended) for sample in ok]).p99 or 0
     if run.client_busy > CLIENT_BOUND or late_ms > _LATE_MS:
         notes.append(
             f"The client may be the bottleneck: it used {run.client_busy:.0%} of a core, "
@@ -50,10 +49,13 @@ def summarise(run: Run, telemetry: Telemetry) -> Probe:
     return Probe(
         load=plan.load,
         output_tok_per_s=tokens / window_s if window_s > 0 else 0.0,
-        ttft_ms=_spread([sample.ttft_ms for sample in ok]),
-        tpot_ms=_spread([tpot for sample in ok if (tpot := sample.tpot_ms) is not None]),
-        e2e_ms=_spread([sample.e2e_ms for sample in ok]),
-        judged_ms={each.name: _judged(each, ok, errors.total()) for each in plan.statistics},
+        ttft_ms=spread([sample.ttft_ms for sample in ok]),
+        tpot_ms=spread([tpot for sample in ok if (tpot := sample.tpot_ms) is not None]),
+        e2e_ms=spread([sample.e2e_ms for sample in ok]),
+        judged_ms={
+            each.name: judged_ms(each, [least_ms(sample, each.metric, 0) for sample in ok], errors.total())
+            for each in plan.statistics
+        },
         requests_ok=len(ok),
         requests_failed=errors.total(),
         output_tokens=sum(sample.tokens for sample in ok),
@@ -79,21 +81,3 @@ def _queue_grows(ok: list[Sample]) -> bool:
     third = len(ok) // 3
     paces = [sample.e2e_ms / sample.tokens for sample in ok]
     return third == 0 or bool(np.median(paces[-third:]) > 1.2 * np.median(paces[:third]))
-
-
-def _judged(statistic: Statistic, ok: list[Sample], failed: int) -> float | None:
-    values = sorted(least_ms(sample, statistic.metric, 0) for sample in ok) + [math.inf] * failed
-    if not values:
-        return None
-    place = (len(values) - 1) * statistic.percentile / 100
-    low, high = values[math.floor(place)], values[math.ceil(place)]
-    return max(low + (high - low) * (place % 1), 1e-6) if high < math.inf else None
-
-
-def _percentile(values: list[float], percentile: float) -> float | None:
-    return float(np.percentile(values, percentile)) if values else None
-
-
-def _spread(values: list[float]) -> Percentiles:
-    p50, p95, p99 = (_percentile(values, percentile) for percentile in (50, 95, 99))
-    return Percentiles(p50, p95, p99, sum(values) / len(values) if values else None)

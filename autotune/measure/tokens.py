@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from datetime import date
+from functools import cache
 from typing import NoReturn
 
 import jinja2
@@ -30,7 +31,6 @@ class Tokens:
         if not template and (path := fetch(source, "chat_template.jinja")):
             template = path.read_text(encoding="utf-8")
         self._source = template
-        self._template: jinja2.Template | None = None
         marks = {name: settings.get(name) or "" for name in ("bos_token", "eos_token")}
         self._marks = {name: mark["content"] if isinstance(mark, dict) else mark for name, mark in marks.items()}
 
@@ -52,10 +52,9 @@ class Tokens:
         """A model without a template, or one that refuses these roles, gets the plain transcript."""
         if self._source:
             try:
-                self._template = self._template or _environment().from_string(self._source)
                 turns = [{"role": role, "content": text} for role, text in messages]
                 return self.encode(
-                    self._template.render(messages=turns, add_generation_prompt=True, **self._marks), False
+                    _template(self._source).render(messages=turns, add_generation_prompt=True, **self._marks), False
                 )
             except (jinja2.TemplateError, TypeError):
                 pass
@@ -72,7 +71,8 @@ def plain_ids(vocabulary: int) -> Ids:
     return np.arange(vocabulary // 10, max(vocabulary * 6 // 10, 2), dtype=np.int32)
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
+@cache
+def _template(source: str) -> jinja2.Template:
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
@@ -82,4 +82,4 @@ def _environment() -> ImmutableSandboxedEnvironment:
     # A fixed date, so that the workload is the same on every day.
     environment.globals |= {"raise_exception": refuse, "strftime_now": date(2025, 1, 1).strftime}
     environment.filters["tojson"] = lambda value, **_: json.dumps(value, ensure_ascii=False)
-    return environment
+    return environment.from_string(source)

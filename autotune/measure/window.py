@@ -22,6 +22,8 @@ class Plan:
     load: float
     arrivals: str = "closed"
     salt: int = 0
+    # Which of the workload's requests and gaps come first.
+    draw: int = 0
     # The window closes when the estimate is tight, and at the latest after this long.
     window_s: float = 45.0
     # It stays open this long whatever else holds.

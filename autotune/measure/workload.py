@@ -21,6 +21,7 @@ DEFAULT_OUTPUT_TOKENS = 256
 _SALT_TOKENS = 3
 _BURSTY_SHAPE = 0.25  # Gaps from a gamma distribution that vary twice as much as Poisson's.
 _GAPS_PER_BLOCK = 50
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,8 @@ class Workload:
     ordinary: Ids
     block_tokens: int
     seed: int = 0
+    # Each draw begins at another request, and has other gaps.
+    draw: int = 0
 
     @property
     def real_text(self) -> bool:
@@ -87,7 +90,7 @@ class Workload:
         Prompts under different salts share no prefix, and neither do two laps through a file of prompts. Within a
         lap, they share what the workload shares.
         """
-        for index in itertools.count(start, step):
+        for index in itertools.count(self._first + start, step):
             lap, place = divmod(index, len(self.items))
             item = self.items[place]
             yield self.prompt(item, salt, 0 if self.name in PRESETS else lap, index), item.output_tokens
@@ -107,12 +110,18 @@ class Workload:
         """Endless seconds between arrivals, with `rate` as their mean."""
         if arrivals == "trace":
             times = np.array([item.at_s for item in self.items], dtype=float)
-            yield from itertools.cycle([*(np.diff(times) * (self.recorded_rate or rate) / rate), 1 / rate])
-        rng = np.random.default_rng(self.seed)
+            recorded = [*(np.diff(times) * (self.recorded_rate or rate) / rate), 1 / rate]
+            yield from itertools.islice(itertools.cycle(recorded), self._first, None)
+        rng = np.random.default_rng([self.seed, self.draw])
         while True:
             # Each block is scaled to the exact rate, or chance alone would move a short probe's load by a tenth.
             block = rng.gamma(_BURSTY_SHAPE if arrivals == "bursty" else 1, size=_GAPS_PER_BLOCK)
             yield from block / block.mean() / rate
+
+    @property
+    def _first(self) -> int:
+        """Steps of the golden ratio keep any number of draws far apart."""
+        return int(self.draw * _GOLDEN % 1 * len(self.items))
 
     def _random(self, count: int, *seed: int) -> Ids:
         return self.ordinary[np.random.default_rng([self.seed, *seed]).integers(len(self.ordinary), size=count)]

@@ -58,11 +58,11 @@ class Candidate:
     def curve(self) -> Curve:
         return self.roofline(self.users)
 
-
-def arithmetic(config: Config, shape: Shape) -> tuple[object, ...]:
-    """Configurations that agree on this give the same outputs, but for the order of their sums."""
-    knobs = config.knobs
-    return config.engine, knobs.get("backend"), knobs.get("quantization"), shape.dtype, shape.kv_dtype
+    @property
+    def arithmetic(self) -> tuple[object, ...]:
+        """Candidates that agree on this give the same outputs, but for the order of their sums."""
+        knobs, shape = self.config.knobs, self.fit.shape
+        return self.config.engine, knobs.get("backend"), knobs.get("quantization"), shape.dtype, shape.kv_dtype
 
 
 def is_lossy(shape: Shape, baseline: Shape) -> bool:
@@ -76,19 +76,19 @@ class Domain:
         self,
         spaces: list[Space],
         lengths: Lengths,
-        gpus: int,
-        largest_replica: int | None = None,
+        nodes: Sequence[int],
         users_of: Callable[[Config], Floats] = lambda _: LADDER,
         offered: Sequence[Config] = (),
     ) -> None:
-        """`users_of` gives the concurrencies that a configuration can be probed at; none rules it out.
+        """`nodes` has the GPUs of each machine, and 0 for one that serves from its CPU.
+
+        `users_of` gives the concurrencies that a configuration can be probed at; none rules it out.
 
         `offered` lists the configurations, where they are fewer than every combination of the knobs.
         """
         self.spaces = {space.engine.name: space for space in spaces}
         self.lengths = lengths
-        self.gpus = max(gpus, 1)
-        self._largest_replica = largest_replica or self.gpus
+        self.nodes = [max(gpus, 1) for gpus in nodes]
         self._users_of, self._offered = users_of, offered
         self._candidates: dict[str, Candidate] = {}
         self._errors: dict[tuple[str, int], list[float]] = {}
@@ -105,18 +105,23 @@ class Domain:
             space = self.spaces[config.engine]
             tp = space.engine.shape(config.knobs, space.setting).tp
             correction = self._corrections.get((config.engine, tp), self._corrections.get((config.engine, 0), 0))
-            fit = assess(space.engine, config.knobs, space.setting, self._largest_replica, correction)
+            fit = assess(space.engine, config.knobs, space.setting, max(self.nodes), correction)
             users = self._users_of(config)
             users = users[: np.searchsorted(users, fit.shape.batch * fit.shape.dp) + 1]  # Any more would only queue.
             ruled_out = fit.ruled_out or (None if len(users) else "it is not among the configurations offered")
             codes = np.array([_code(dimension, config) for dimension in self.dimensions])
-            replicas = max(self.gpus // fit.shape.gpus, 1)
+            replicas = max(sum(gpus // fit.shape.gpus for gpus in self.nodes), 1)
             roofline = partial(self._curve, config, fit)
             self._candidates[key] = Candidate(config, key, fit, replicas, users, roofline, codes, ruled_out)
         return self._candidates[key]
 
-    def curve(self, candidate: Candidate, users: Floats) -> Curve:
-        return candidate.roofline(users)
+    def is_lossy(self, candidate: Candidate) -> bool:
+        """Against the first engine's start, so that a lossy champion does not become the standard."""
+        return is_lossy(candidate.fit.shape, self._first_shape)
+
+    @cached_property
+    def _first_shape(self) -> Shape:
+        return self.candidate(next(next(iter(self.spaces.values())).first_configs())).fit.shape
 
     def _curve(self, config: Config, fit: Fit, users: Floats) -> Curve:
         setting = self.spaces[config.engine].setting
@@ -164,6 +169,20 @@ class Domain:
             first = {name: knob.values[0] for name, knob in space.knobs.items() if space.start[name] not in knob.values}
             sizes = space.knobs[tp].values if tp in space.knobs else [None]
             yield from (space.config(first if size is None else first | {tp: size}) for size in sizes)
+
+    def nearby(self) -> Iterator[Candidate]:
+        """Each layout as it is, and with any one knob moved."""
+        for layout in self.layouts():
+            yield self.candidate(layout)
+            for name, knob in self.spaces[layout.engine].knobs.items():
+                yield from (self.candidate(self.changed(layout, {name: value})) for value in knob.values)
+
+    def first_configs(self, engine: str) -> list[Config]:
+        """An engine's baseline, and the larger ones to fall back on if it has too little memory."""
+        space = self.spaces[engine]
+        candidates = map(self.candidate, space.first_configs())
+        possible = [each for each in candidates if space.own is not None or not each.ruled_out]
+        return [each.config for each in sorted(possible, key=lambda each: (each.fit.spare_gib < 0, each.gpus))]
 
     def changed(self, config: Config, changes: dict[str, Value]) -> Config:
         space = self.spaces[config.engine]

@@ -42,6 +42,11 @@ class Goal:
         limited = (_TPOT, _TTFT) if self.limits is None else tuple(limit.statistic for limit in self.limits)
         return (*limited, self.latency) if self.latency else limited
 
+    def share(self, replicas: int) -> float:
+        """What one replica must serve of a load that is not searched."""
+        share = (self.load or 0) / replicas
+        return share if self.open_loop else math.ceil(share)
+
     def derived_from(self, unloaded: Probe) -> "Goal":
         def rounded(ms: float) -> float:
             return float(f"{ms:.3g}")

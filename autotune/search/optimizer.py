@@ -1,12 +1,16 @@
-"""Decides what to launch and which load to probe next, by the gain expected for each GPU-minute."""
+"""Decides what to launch and which load to probe next, by Bayesian optimization.
+
+Launches are ranked by expected improvement for each unit of cost (Snoek, Larochelle and Adams 2012), and the search
+stops when none reaches a threshold.
+"""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from autotune.records import Config, Probe
+from autotune.records import Blame, Config, Probe, Trial
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
 from autotune.search.model import priors
@@ -37,28 +41,21 @@ class Optimizer:
         # The last short list. Between probes the GPUs stand idle, so a launch is held against it, not a new one.
         self._rivals: list[Candidate] = []
 
-    def begin(self, config: Config) -> None:
-        launch = Evaluation(config, self.domain.candidate(config).replicas)
-        self._launches.setdefault(config.key, launch).running = True
-
-    def observe(self, config: Config, probe: Probe) -> None:
-        self._launches[config.key].probes.append(probe)
-        self._view = None
-
-    def end(self, config: Config, failure: str | None = None) -> None:
-        """`failure` is the cause, if the configuration itself was at fault."""
-        launch, candidate = self._launches[config.key], self.domain.candidate(config)
-        launch.running, launch.failed = False, failure is not None
-        if failure:
-            self._failures.failed(candidate, failure)
-            self._view = None
-        elif launch.probes:
-            self._failures.worked(candidate)
-
-    def forget(self, config: Config) -> None:
-        """A launch that the environment broke teaches nothing."""
-        self._launches.pop(config.key, None)
-        self._view = None
+    def update(self, trials: Iterable[Trial]) -> None:
+        """Take these trials as the whole history. One that the environment broke teaches nothing."""
+        launches, failures = {}, Failures()
+        for trial in trials:
+            if trial.failure and trial.failure.cause == "out_of_time":
+                continue
+            candidate, running = self.domain.candidate(trial.config), trial.state == "running"
+            probes = [] if trial.blame is Blame.ENVIRONMENT else list(trial.probes)
+            launches[candidate.key] = Evaluation(trial.config, candidate.replicas, probes, running, bool(trial.failure))
+            if trial.failure and trial.blame is not Blame.ENVIRONMENT:
+                failures.failed(candidate, trial.failure.cause)
+            elif probes and not running:
+                failures.worked(candidate)
+        if launches != self._launches:
+            self._launches, self._failures, self._view = launches, failures, None
 
     def recall(self, config: Config, probes: list[Probe], staleness: float) -> None:
         """Take an earlier study's probes as a prior. They can suggest a launch, but never be the pick."""
@@ -85,17 +82,17 @@ class Optimizer:
         # The roofline alone is no reason to give up.
         if insist or not any(launch.probes or launch.running for launch in self._launches.values()):
             proposals += [each for each in others if each not in proposals]
-            return proposals or list(itertools.islice(filter(wanted, itertools.chain(pool.ranked(), self._scan())), 1))
+            return proposals or list(itertools.islice(filter(wanted, itertools.chain(pool.ranked(), self.scan())), 1))
         return proposals
 
     def next_load(self, config: Config, thorough: bool = False) -> float | None:
         """None once no load of this launch is likely to be the best of all, or if `thorough` the best of its own."""
         launch, candidate = self._launches[config.key], self.domain.candidate(config)
         if self.goal.load:
-            share = self.goal.load / candidate.replicas
-            return None if launch.probes else share if self.goal.open_loop else math.ceil(share)
+            return None if launch.probes else self.goal.share(candidate.replicas)
         if len(launch.probes) >= MAX_PROBES:
             return None
+        thorough = thorough or self._may_be_best_lossless(launch)
         rivals = [] if thorough else [each for each in self._rivals if each.key not in self._launches]
         acquisition = self._acquisition(rivals, [launch] if thorough else None)
         load = self._promising_load(acquisition, launch)
@@ -115,9 +112,9 @@ class Optimizer:
             return None
         return acquisition.points.candidates[acquisition.pick].config, float(acquisition.loads[acquisition.pick])
 
-    def predict(self, candidates: Sequence[Candidate]) -> list[float]:
-        """The score expected of each at its best load."""
-        return [math.exp(ucb) for ucb in self._history().ucbs(candidates, sigmas=0)] if candidates else []
+    def predict(self, candidates: Sequence[Candidate], sigmas: float = 0) -> list[float]:
+        """The score expected of each at its best load, or its upper confidence bound."""
+        return [math.exp(ucb) for ucb in self._history().ucbs(candidates, sigmas)] if candidates else []
 
     def _history(self) -> History:
         if self._view is None or self._view[0] is not self.goal:
@@ -155,6 +152,17 @@ class Optimizer:
                 worthwhile.add(candidate)
         ranked = sorted(untried, key=lambda each: -rates[each])
         return [each for each in ranked if each in worthwhile], [each for each in ranked if each not in worthwhile]
+
+    def _may_be_best_lossless(self, launch: Evaluation) -> bool:
+        """That one is shown beside a lossy winner, so it needs a load that holds even if it cannot win."""
+        candidate, history = self.domain.candidate(launch.config), self._history()
+        if not launch.probes or self.domain.is_lossy(candidate) or history.goal.best(launch.probes, launch.replicas):
+            return False
+        leaders = (self.domain.candidate(each.config) for each in history.leaders)
+        mine, *others = self.predict(
+            [candidate, *itertools.islice(itertools.filterfalse(self.domain.is_lossy, leaders), 1)]
+        )
+        return all(mine > priors.STEP_ABOVE * other for other in others)
 
     def _promising_load(self, acquisition: Acquisition, launch: Evaluation) -> float | None:
         candidate = self.domain.candidate(launch.config)
@@ -217,7 +225,7 @@ class Optimizer:
                 if self._failures.chance(candidate) > priors.LIKELY_TO_START:
                     yield candidate
 
-    def _scan(self) -> Iterator[Candidate]:
+    def scan(self) -> Iterator[Candidate]:
         """Every configuration, or as many at random as a moment allows."""
         scattered = (self.domain.at_random(self._rng) for _ in range(_SCAN))
         return map(self.domain.candidate, self.domain.everything() if self.domain.size <= _SCAN else scattered)

@@ -1,39 +1,70 @@
 """Configurations and trials in Optuna's terms."""
 
-from optuna.distributions import BaseDistribution, CategoricalChoiceType, CategoricalDistribution
-from optuna.trial import Trial as OptunaTrial
-from optuna.trial import TrialState
+from collections.abc import Mapping
 
-from autotune.records import ENVIRONMENT_CAUSES, Config, Trial, Value
+import msgspec
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalChoiceType, CategoricalDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from autotune.records import Blame, Config, Trial, Value
+from autotune.search.domain import Domain
 
 # Each knob's values, as `engine/knob`.
 Axes = dict[str, list[Value]]
+Params = dict[str, CategoricalChoiceType]
+# The user attribute that holds all that is known of a trial.
+RECORD = "record"
+
+
+def axes_of(domain: Domain) -> Axes:
+    return {f"{each.engine}/{each.knob}".lstrip("/"): each.values for each in domain.dimensions}
 
 
 def choice(value: Value) -> CategoricalChoiceType:
     return " ".join(value) if isinstance(value, list) else value
 
 
-def distributions(axes: Axes, engine: str) -> dict[str, BaseDistribution]:
-    own = {name: values for name, values in axes.items() if name == "engine" or name.startswith(f"{engine}/")}
-    return {name: CategoricalDistribution(list(map(choice, values))) for name, values in own.items()}
+def distributions(axes: Axes) -> dict[str, BaseDistribution]:
+    return {name: CategoricalDistribution(list(map(choice, values))) for name, values in axes.items()}
 
 
-def params(axes: Axes, config: Config) -> dict[str, CategoricalChoiceType]:
+def params(axes: Axes, config: Config) -> Params:
     """The user's own command may hold values that are not in the space, and those are left out."""
     values = {f"{config.engine}/{name}": value for name, value in config.knobs.items()} | {"engine": config.engine}
     return {name: choice(value) for name, value in values.items() if value in axes.get(name, [])}
 
 
-def conclude(asked: OptunaTrial, trial: Trial | None) -> None:
-    """Tell Optuna how a trial ended; None for one that was ruled out unlaunched.
+def config_of(domain: Domain, chosen: Mapping[str, CategoricalChoiceType]) -> Config:
+    """A knob that has no parameter stays where the user has it."""
+    space = domain.spaces[str(chosen["engine"])]
+    knobs = {}
+    for name, knob in space.knobs.items():
+        if (param := f"{space.engine.name}/{name}") in chosen:
+            knobs[name] = knob.values[list(map(choice, knob.values)).index(chosen[param])]
+    return space.config(knobs)
 
-    TPE ignores FAIL, so a fault of the configuration is told as a broken constraint.
+
+def record_of(frozen: FrozenTrial) -> Trial | None:
+    return msgspec.convert(frozen.user_attrs[RECORD], Trial) if RECORD in frozen.user_attrs else None
+
+
+def state_of(trial: Trial, winner: int | None) -> TrialState:
+    """Losers are pruned: those that the search dropped, and once there is a verdict all but its winner.
+
+    TPE ignores FAIL, so a fault of the configuration is COMPLETE, with a broken constraint.
     """
-    if trial and trial.failure and trial.failure.cause in ENVIRONMENT_CAUSES:
-        asked.study.tell(asked, state=TrialState.FAIL)
-        return
-    score = trial.score if trial else None
-    if not asked.constraints:
+    if trial.state == "running":
+        return TrialState.RUNNING
+    if trial.blame is Blame.ENVIRONMENT:
+        return TrialState.FAIL
+    lost = trial.state == "dropped" if winner is None else trial.number != winner
+    return TrialState.PRUNED if lost and trial.score else TrialState.COMPLETE
+
+
+def tell(asked: optuna.Trial, score: float | None, state: TrialState) -> None:
+    if state != TrialState.FAIL and not asked.constraints:
         asked.set_constraint("works_within_limits", 0 if score else 1)
-    asked.study.tell(asked, score or 0.0)
+    if state == TrialState.PRUNED:  # A pruned trial's value is the last that it reported.
+        asked.storage.set_trial_intermediate_value(asked._trial_id, 0, score or 0.0)
+    asked.study.tell(asked, (score or 0.0) if state == TrialState.COMPLETE else None, state)

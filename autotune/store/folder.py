@@ -71,6 +71,18 @@ class Folder:
         file = self.path / "study.json" if isinstance(record, Manifest) else self._stem(record).with_suffix(".json")
         write_atomically(file, msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
 
+    def holds(self, trial: Trial) -> bool:
+        return self._stem(trial).with_suffix(".json").exists()
+
+    def next_numbers(self) -> tuple[int, int]:
+        """For a trial and a confirmation: past every one that has left a trace, even if its record is gone."""
+
+        def past(kind: str) -> int:
+            stems = (file.stem for file in self.path.glob(f"{kind}/*"))
+            return max((int(stem) + 1 for stem in stems if stem.isdecimal()), default=0)
+
+        return max([past("trials"), *(each.after_trials or 0 for each in self.confirmations())]), past("confirmations")
+
     def log_path(self, trial: Trial) -> Path:
         return self._stem(trial).with_suffix(".log")
 
@@ -85,11 +97,21 @@ class Folder:
 def decode_manifest(data: bytes, source: object) -> Manifest:
     if (stored := _decode(data, _Versioned, source).format) > FORMAT:
         raise InputError(f"{source} has format {stored}, and this release reads up to {FORMAT}. Upgrade autotune.")
-    return _decode(data, Manifest, source)
+    manifest = _decode(data, Manifest, source)
+    if not isinstance(manifest.spec.get("model"), str):
+        raise _unreadable(source, "its spec names no model")
+    return manifest
 
 
 def _decode(data: bytes, kind: type[Record], source: object) -> Record:
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
-        raise InputError(f"{source} cannot be read: {error}. Restore it from a copy, or start a new study.") from None
+        raise _unreadable(source, error) from None
+
+
+def _unreadable(source: object, why: object) -> InputError:
+    return InputError(
+        f"{source} cannot be read: {why}. Restore it from a copy; or delete it and run the study again, which takes "
+        "it from the study's database."
+    )

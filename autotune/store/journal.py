@@ -1,146 +1,121 @@
-"""A study that is open for writing: new, or resumed."""
+"""A study that is open for writing: its records, and the Optuna study that hands out its trials."""
 
-import copy
-import errno
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
+import optuna
 import structlog
+from optuna.distributions import CategoricalDistribution
+from optuna.samplers import BaseSampler
+from optuna.trial import TrialState, create_trial
 
-from autotune.errors import AutotuneError, InputError
-from autotune.records import Manifest, Trial
-from autotune.spec.study import identity
-from autotune.store.folder import Folder, write_atomically
-from autotune.store.mirror import UNAVAILABLE, Mirror
+from autotune.records import Manifest, Outcome, Trial
+from autotune.search.params import RECORD, Params, distributions, params, state_of, tell
+from autotune.store.database import CONFIRMATION, MANIFEST
 from autotune.store.result import Result
 
-_BALLAST_BYTES = 2**21
-_LAST_SEND_S = 60
+Answer = TypeVar("Answer")
 log = structlog.get_logger()
-
-
-def differences(old: Manifest, new: Manifest) -> list[str]:
-    """What makes two studies' trials incomparable, each as `what: before -> now`."""
-    specs = identity(old.spec), identity(new.spec)
-    pairs = {name: tuple(spec.get(name, "the default") for spec in specs) for name in sorted(specs[0] | specs[1])}
-    if old.workload_digest != new.workload_digest and len(set(map(str, pairs.get("workload", ())))) == 1:
-        pairs["the workload's requests"] = old.workload_digest, new.workload_digest
-    return [f"{name}: {before} -> {now}" for name, (before, now) in pairs.items() if before != now] + upgrades(old, new)
-
-
-def upgrades(old: Manifest, new: Manifest) -> list[str]:
-    """What changed underneath a study: engine, driver, model revision or GPU."""
-    pairs: dict[str, tuple[object, object]] = {
-        "GPU": (old.device, new.device),
-        "GPU count": (old.gpus, new.gpus),
-        "driver": (old.driver, new.driver),
-        "model revision": (old.model_revision, new.model_revision),
-    }
-    for name in sorted(old.engines | new.engines):
-        before, now = old.engines.get(name), new.engines.get(name)
-        pairs[name] = before.version if before else "absent", now.version if now else "absent"
-        if before and now:
-            for variable in sorted(before.environment | now.environment):
-                pairs[variable] = before.environment.get(variable, "unset"), now.environment.get(variable, "unset")
-    return [f"{name}: {before} -> {now}" for name, (before, now) in pairs.items() if before != now]
+optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class Journal:
-    """Threads may share it. Hold the folder's lock while it is open."""
+    """This one lives in memory, which serves a simulation. `StoredJournal` is the one that lasts."""
 
-    def __init__(self, path: Path, storage: str | None, name: str) -> None:
-        self.folder = Folder(path)
-        self._lock = threading.RLock()
-        self._unsent: dict[tuple[str, int], Manifest | Trial] = {}
-        self._ballast = path / ".ballast"
-        self._shared = storage is not None
-        with self._writing():
-            # Room that is given up when the disk fills, so that the results in hand can still be written.
-            write_atomically(self._ballast, bytes(_BALLAST_BYTES))
-            self._mirror = Mirror(self.folder, storage, name)
-            self._in_database = self._mirror.stored() if self._shared else None
-            if self._in_database and not self.folder.exists:
-                for trial in self._in_database[1]:
-                    self.folder.save(trial)
-                self.folder.save(self._in_database[0])
-        self.trials, self.confirmations = self.folder.trials(), self.folder.confirmations()
+    def __init__(self, manifest: Manifest, path: Path = Path()) -> None:
+        self.manifest, self.path = manifest, path
+        self.trials: list[Trial] = []
+        self.confirmations: list[Trial] = []
+        # The numbers of the next trial and the next confirmation. None is ever used twice.
+        self.next_trial = self.next_confirmation = 0
+        self.study = optuna.create_study(direction="maximize")
+        self._distributions = distributions(manifest.space)
 
-    def begin(self, fresh: Manifest) -> None:
-        """Resume the stored study if it is the same as `fresh`, or start `fresh`."""
-        self.manifest = self.folder.manifest() if self.folder.exists else fresh
-        if changed := differences(self.manifest, fresh):
-            raise InputError(
-                f"The study in {self.folder.path} was run with other settings or hardware ({'; '.join(changed)}). "
-                "Put them back to resume it, or give this one another --name."
-            )
-        if self._in_database and (
-            self._in_database[0].created != self.manifest.created
-            or len(self._in_database[1]) > len(self.trials) + len(self.confirmations)
-        ):
-            raise InputError(
-                f"The database holds another study of this name, or more of it than {self.folder.path} does. "
-                "Give another --name, or move the folder away to resume from the database."
-            )
-        self.manifest.spec, self.manifest.engines = fresh.spec, fresh.engines
-        self._unsent = {_slot(record): record for record in (*self.trials, *self.confirmations)}
+    @property
+    def baseline(self) -> Trial | None:
+        return self.numbered(self.manifest.baseline)
+
+    def numbered(self, number: int | None) -> Trial | None:
+        return next((trial for trial in self.trials if trial.number == number), None)
+
+    def consult(self, question: Callable[[optuna.Study], Answer]) -> Answer:
+        """Every use of the Optuna study goes through here."""
+        return question(self.study)
+
+    def ask(self, sampler: BaseSampler) -> Params:
+        """The parameters of the next trial. Its record must follow, with `add`."""
+
+        def ask(study: optuna.Study) -> Params:
+            study.sampler = sampler
+            asked = study.ask()
+            for name in asked.relative_params:
+                distribution = self._distributions[name]
+                assert isinstance(distribution, CategoricalDistribution)
+                asked.suggest_categorical(name, distribution.choices)
+            return asked.params
+
+        return self.consult(ask)
+
+    def add(self, trial: Trial) -> None:
+        if trial.role == "confirmation":
+            self.confirmations.append(trial)
+            self.next_confirmation = trial.number + 1
+        else:
+            self.trials.append(trial)
+            self.next_trial = trial.number + 1
+
+    def save(self, record: Manifest | Trial) -> None:
+        """A trial that has ended is told to Optuna."""
+        self.consult(lambda study: self._put(study, record))
+
+    def conclude(self, outcome: Outcome | None) -> None:
+        """None takes a verdict back, for a study that goes on."""
+        self.manifest.outcome = outcome
         self.save(self.manifest)
 
-    def save(self, record: Manifest | Trial, send: bool = True) -> None:
-        with self._lock:
-            try:
-                with self._writing():
-                    self.folder.save(record)
-            except AutotuneError:
-                with suppress(OSError):
-                    self.folder.save(record)
-                raise
-            if send:
-                self._unsent[_slot(record)] = copy.copy(record)
-                self._send()
+    def note(self, text: str) -> None:
+        if text not in self.manifest.notes:
+            self.manifest.notes = [*self.manifest.notes, text]
+            log.warning(text)
 
-    def append_log(self, trial: Trial, text: str, fresh: bool = False) -> None:
-        path = self.folder.log_path(trial)
-        with suppress(OSError):  # A full disk is reported when the trial itself is saved.
-            path.parent.mkdir(exist_ok=True)
-            with path.open("w" if fresh else "a", encoding="utf-8") as file:
-                file.write(text)
+    def append_log(self, trial: Trial, text: str) -> None:
+        """There is nowhere to keep it."""
 
     def result(self) -> Result:
-        return Result(self.folder.path.absolute(), self.manifest, list(self.trials), list(self.confirmations))
+        return Result(self.path.absolute(), self.manifest, list(self.trials), list(self.confirmations))
 
-    def close(self, patient: bool) -> None:
-        until = time.monotonic() + (_LAST_SEND_S if patient and self._shared else 0)
-        try:
-            while not self._send() and time.monotonic() < until:
-                time.sleep(1)
-        finally:
-            self._mirror.close()
-            self._ballast.unlink(missing_ok=True)
+    def _put(self, study: optuna.Study, record: Manifest | Trial) -> None:
+        """Safe to repeat."""
+        plain = msgspec.to_builtins(record)
+        if isinstance(record, Manifest):
+            study.set_user_attr(MANIFEST, plain)
+            return
+        if record.role == "confirmation":
+            study.set_user_attr(f"{CONFIRMATION}{record.number}", plain)
+            return
+        storage, trial_id = study._storage, self._trial_id(study, record.number)
+        if (frozen := storage.get_trial(trial_id)).state.is_finished():
+            return
+        if frozen.state == TrialState.WAITING:
+            storage.set_trial_state_values(trial_id, TrialState.RUNNING)
+        for name, value in ({} if frozen.params else params(self.manifest.space, record.config)).items():
+            distribution = self._distributions[name]
+            storage.set_trial_param(trial_id, name, distribution.to_internal_repr(value), distribution)
+        asked = optuna.Trial(study, trial_id)
+        asked.set_user_attr(RECORD, plain)
+        if (state := self._state(record)).is_finished():
+            tell(asked, record.score, state)
 
-    def _send(self) -> bool:
-        try:
-            for slot, record in list(self._unsent.items()):
-                self._mirror.send(record, self.manifest)
-                del self._unsent[slot]
-        except UNAVAILABLE as error:
-            log.warning("database unavailable; results are safe in the folder", reason=self._mirror.explain(error))
-        return not self._unsent
+    def _state(self, trial: Trial) -> TrialState:
+        outcome = self.manifest.outcome
+        return state_of(trial, outcome.winner if outcome and outcome.verdict != "unfinished" else None)
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                self._ballast.unlink(missing_ok=True)
-            raise AutotuneError(
-                f"Cannot write to {self.folder.path}: {error.strerror}. Finished trials are kept. "
-                "Mend that, then run the same command to resume."
-            ) from None
-
-
-def _slot(record: Manifest | Trial) -> tuple[str, int]:
-    return ("manifest", 0) if isinstance(record, Manifest) else (record.role, record.number)
+    def _trial_id(self, study: optuna.Study, number: int) -> int:
+        """Of the Optuna trial with this number, which is made if it was never asked for, as the baseline is not."""
+        while True:
+            try:
+                return study._storage.get_trial_id_from_study_id_trial_number(study._study_id, number)
+            except KeyError:
+                study.add_trial(create_trial(state=TrialState.RUNNING))

@@ -8,9 +8,11 @@ from typing import Any
 
 import msgspec
 
-from autotune.engines.launch import render
+from autotune.engines.launch import launch_of
 from autotune.errors import InputError, suggest
-from autotune.records import Gain, Knobs, Manifest, Outcome, Probe, Trial, Verdict
+from autotune.records import Blame, Gain, Knobs, Manifest, Outcome, Probe, Trial, Verdict
+from autotune.search.goal import Goal
+from autotune.spec.limits import parse_limits
 from autotune.store.folder import Folder
 
 
@@ -75,6 +77,18 @@ class Result:
     def gpu_minutes(self) -> float:
         return sum(launch.gpu_minutes for launch in self.trials + self.confirmations)
 
+    @property
+    def candidates(self) -> int:
+        """How many rivals of the baseline were measured, or failed by a fault of their own."""
+        baseline = next((trial.config.engine for trial in self.trials if trial.number == self.manifest.baseline), None)
+        rivals = [trial for trial in self.trials if trial.role == "candidate" or trial.config.engine != baseline]
+        return sum(bool(trial.probes) or trial.blame is Blame.CONFIGURATION for trial in rivals)
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Unfinished, and not merely because `trials` left no place for a candidate."""
+        return self.verdict == "unfinished" and (self.outcome.stopped != "trials" or self.candidates > 0)
+
     @cached_property
     def ranked(self) -> list[Trial]:
         """The trials that met the limits, by their score in the search."""
@@ -89,7 +103,7 @@ class Result:
 
     @property
     def baseline(self) -> Deployment | None:
-        return None if self.manifest.baseline is None else self.deployment(self.trial(self.manifest.baseline))
+        return next((self.deployment(trial) for trial in self.trials if trial.number == self.manifest.baseline), None)
 
     @property
     def best_lossless(self) -> Deployment | None:
@@ -119,11 +133,21 @@ class Result:
         raise InputError(f"{self.study} has no trial {number}. `autotune show` lists its trials.")
 
     def relaunches(self, trial: Trial) -> list[Trial]:
-        return [
-            launch
-            for launch in self.confirmations
-            if launch.config == trial.config and launch.after_trials == len(self.trials) and launch.score
-        ]
+        """Its fresh launches since the search last ended."""
+        searched = max(self.trials[-1].number + 1, *(each.after_trials or 0 for each in self.confirmations), 0)
+        mine = (each for each in self.confirmations if (each.config, each.after_trials) == (trial.config, searched))
+        return [launch for launch in mine if launch.state == "complete" and launch.probes]
+
+    def replicas_by_node(self, deployment: Deployment) -> list[int]:
+        """On each machine that has any, most first."""
+        # The first release did not store its nodes, but it did name the devices of each launch.
+        hosts = {device.rpartition(":")[0] for each in self.trials + self.confirmations for device in each.devices}
+        if not self.manifest.nodes:
+            machines = min(len(hosts), deployment.replicas) or 1
+            return [len(range(first, deployment.replicas, machines)) for first in range(machines)]
+        size = deployment.gpus_per_replica
+        counts = (gpus // size if size else 1 for gpus in self.manifest.nodes)
+        return sorted(filter(None, counts), reverse=True) or [1]
 
     def log(self, trial: Trial) -> Path:
         return Folder(self.study).log_path(trial)
@@ -133,11 +157,12 @@ class Result:
         manifest, engine = self.manifest, trial.config.engine
         installed = manifest.engines[engine]
         relaunches = [] if probe else self.relaunches(trial)
-        probes = [probe] if probe else [launch.best for launch in relaunches or [trial] if launch.best]
+        probes = [probe] if probe else self._at_its_load(trial, relaunches)
         speed = statistics.geometric_mean(max(p.output_tok_per_s, 1e-9) for p in probes) if probes else None
-        shown = min(probes, key=lambda p: (p.load, abs(p.output_tok_per_s - (speed or 0))), default=None)
+        goal = Goal(limits=tuple(parse_limits(manifest.limits or "")))
+        shown = min(probes, key=lambda p: (not goal.meets(p), abs(p.output_tok_per_s - (speed or 0))), default=None)
         watts, price = shown and shown.telemetry.power_w, manifest.spec.get("gpu_price")
-        launch = render(engine, trial.flags, self.model, manifest.model_revision, installed)
+        launch = launch_of(trial, manifest)
         starts = [each.startup.seconds for each in (trial, *relaunches) if each.startup]
         return Deployment(
             trial=trial.number,
@@ -150,13 +175,21 @@ class Result:
             gpus_per_replica=trial.gpus_per_replica if manifest.gpus else 0,
             lossy=trial.lossy,
             startup_s=max(starts, default=None),
-            confirmations=len(relaunches),
+            confirmations=sum(any(each in probes for each in relaunch.probes) for relaunch in relaunches),
             output_tok_per_s=speed and speed * trial.replicas,
             load_per_replica=shown.load if shown else None,
             tokens_per_joule=speed / watts if speed and watts else None,
             cost_per_million_tokens=price * trial.gpus_per_replica / 3600 / speed * 1e6 if speed and price else None,
             probe=shown,
         )
+
+    def _at_its_load(self, trial: Trial, relaunches: list[Trial]) -> list[Probe]:
+        """A throughput belongs to its load, so only the probes at the one that is exported count."""
+        if not relaunches:
+            return [trial.best] if trial.best else []
+        lowest = min((each.best.load for each in relaunches if each.best), default=None)
+        load = self.outcome.loads.get(trial.number, lowest)
+        return [probe for each in relaunches for probe in each.probes if probe.load == load and not probe.overloaded]
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -165,6 +198,9 @@ class Result:
             "study": str(self.study),
             "verdict": self.verdict,
             "reason": self.outcome.reason,
+            "stopped": self.outcome.stopped,
+            "candidates": self.candidates,
+            "needed_budget_s": self.outcome.needed_s,
             "gain": self.gain,
             "winner": self.winner,
             "baseline": self.baseline,
@@ -175,6 +211,7 @@ class Result:
             "model_revision": manifest.model_revision,
             "device": manifest.device,
             "gpus": manifest.gpus,
+            "nodes": manifest.nodes,
             "driver": manifest.driver,
             "engine_versions": {name: installed.version for name, installed in manifest.engines.items()},
             "objective": self.objective,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from autotune.records import Probe
-from autotune.search.domain import Candidate, Domain
+from autotune.search.domain import Candidate
 from autotune.sizing.roofline import PARTS
 
 _NAMES = {
@@ -17,7 +17,7 @@ _FULL = 0.9
 _IDLE = 0.6
 
 
-def bottleneck(probe: Probe, candidate: Candidate, domain: Domain, held_by_limits: bool = True) -> str:
+def bottleneck(probe: Probe, candidate: Candidate, held_by_limits: bool = True) -> str:
     """`held_by_limits` says that a higher load broke the limits, so that too little load is not the answer."""
     seen, shape = probe.telemetry, candidate.fit.shape
     users = seen.running or max(probe.output_tok_per_s * (probe.tpot_ms.mean or 0) / 1000, 1)
@@ -25,7 +25,7 @@ def bottleneck(probe: Probe, candidate: Candidate, domain: Domain, held_by_limit
         return "KV cache"
     if users > _FULL * shape.batch * shape.dp:
         return "batch cap"
-    curve = domain.curve(candidate, np.array([users, 2 * users]))
+    curve = candidate.roofline(np.array([users, 2 * users]))
     # With one user the GPU is busy too, so its use says little; room for twice the speed says more.
     if not held_by_limits and curve.output_tok_per_s[1] > 1.8 * curve.output_tok_per_s[0]:
         return "too little load"

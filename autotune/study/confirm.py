@@ -1,210 +1,197 @@
-"""Relaunches the finalists and the baseline, interleaved and with all their replicas, until the verdict is clear."""
+"""The race between the baseline and a finalist, in rounds of fresh launches, until the verdict is clear."""
 
-import math
-import statistics
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
-from functools import partial
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Literal
 
-import structlog
-from msgspec.structs import replace
-
-from autotune.bench.placement import Place
-from autotune.bench.ray.cluster import Halted
-from autotune.measure.prober import LaunchError
-from autotune.records import ENVIRONMENT_CAUSES, Outcome, Probe, Trial
+from autotune.bench.base import NoRoom
+from autotune.records import Blame, Gain, Trial
 from autotune.search.goal import Goal
-from autotune.study.launcher import MAX_ATTEMPTS, OUT_OF_TIME, free
-from autotune.study.replica import Replica, replica_on
-from autotune.study.state import Study
-from autotune.study.trial import check_label
-from autotune.study.verdict import LEAST_GAIN, MAX_ROUNDS, MIN_ROUNDS, judge
+from autotune.study import verdict
+from autotune.study.arm import Arm, slowdown
+from autotune.study.budget import OutOfTime
+from autotune.study.relaunch import Relauncher
 
-_CLOSE = 0.95
-_PROBES = 4
-_LONGEST_STEP = 1.5
-_DRIFT = 1.15
-_SUSPECT_LOSS = 0.95
-Answer = TypeVar("Answer")
-log = structlog.get_logger()
+_FINALISTS = 3
+_FAILED_LAUNCHES = 3  # In a row, after which an arm is given up.
+_WITHOUT_A_RIVAL = 2  # The launches that show that only one side meets the limits.
+_SUSPECT_LAUNCHES = 3
+WELL_AHEAD = 1.1
+_CONTENTION = 1.1  # Neighbours that move a throughput by this much make launches side by side unfair.
 
-
-def finalists(study: Study) -> list[Trial]:
-    """The leader, a close runner-up and the best lossless trial, as far as the time allows."""
-    baseline = study.baseline
-    to_beat = LEAST_GAIN * (baseline.score or 0) if baseline else 0
-    ranked = [
-        trial for trial in study.journal.result().ranked if (trial.score or 0) > to_beat and trial is not baseline
-    ]
-    with study.lock:  # The search's pick allows for noise, where the top score may be a lucky one.
-        pick = study.optimizer.pick() if ranked else None
-    ranked.sort(key=lambda trial: pick is None or trial.config != pick[0])
-    lossless = [trial for trial in ranked if not trial.lossy][:1]
-    close = [trial for trial in ranked[1:2] if (trial.score or 0) > _CLOSE * (ranked[0].score or 0)]
-    chosen = list({trial.number: trial for trial in ranked[:1] + lossless + close}.values())
-    # On a resume, those that have been relaunched stay in.
-    affordable = int((study.end_s - study.now) / study.relaunch_s / (MIN_ROUNDS + 1)) - 1
-    return [trial for place, trial in enumerate(chosen) if place < max(affordable, 1) or _launches(study, trial)]
+Ending = Literal["won", "won_alone", "lost", "broke", "baseline_broke", "budget", "no_gpu", "environment"]
 
 
-def confirm(study: Study, tick: Callable[[], None]) -> Outcome:
-    baseline = study.baseline if study.baseline and study.baseline.score else None
-    entered = contenders = finalists(study)
-    if baseline is None and not entered:
-        return Outcome("none_feasible", "No configuration met the limits at any load. Loosen them, or add GPUs.")
-    # A champion that seems to have slowed down is relaunched even with no rival.
-    earlier = statistics.geometric_mean(study.prior.scores) if study.prior else 0
-    suspect = baseline is not None and (baseline.score or 0) < _SUSPECT_LOSS * earlier
-    reason = "No candidate beat the baseline in the search."
-    gain = None
-    for rounds in range(1, MAX_ROUNDS + 1):
-        if not contenders and not (suspect and rounds <= MIN_ROUNDS + 1):
-            break
-        arms = [*contenders, *([baseline] if baseline else [])]
-        owed = [arm for arm in (arms if rounds % 2 else arms[::-1]) if len(_launches(study, arm)) < rounds]
-        rival_load = max((arm.best.load * arm.replicas for arm in contenders if arm.best), default=0)
-        # Once a verdict is possible, even part of a round may settle it. That look takes the place of the round's.
-        worth_it = rounds > MIN_ROUNDS or study.now + len(owed) * study.relaunch_s <= study.end_s
-        whole = worth_it and all(_relaunch(study, arm, rival_load * (arm is baseline), tick) for arm in owed)
-        contenders = [arm for arm in contenders if all(launch.score for launch in _launches(study, arm))]
-        scores = {arm.number: _scores(study, arm) for arm in contenders}
-        to_beat = _scores(study, baseline) if baseline else []
-        if whole and rounds >= MIN_ROUNDS and scores and not to_beat:
-            winner = max(scores, key=lambda number: statistics.geometric_mean(scores[number]))
-            return Outcome("better", f"It met the limits in {rounds} fresh launches, and the baseline did not.", winner)
-        standing = judge(to_beat, scores, len(entered))
-        if standing.winner is not None:
-            reason = f"Its {len(scores[standing.winner])} fresh launches beat the baseline's {len(to_beat)}."
-            return Outcome("better", reason, standing.winner, standing.gains[standing.winner])
-        contenders = [arm for arm in contenders if arm.number in standing.contenders]
-        gain = max(standing.gains.values(), key=lambda each: each.ratio, default=gain)
-        if not whole:
-            reason = "The budget ended before any gain was confirmed. Run again with a larger --budget to go on."
-            break
-        reason = "In fresh launches no finalist was clearly ahead of the baseline." if entered else reason
-    if baseline:
-        return Outcome("no_clear_gain", reason, baseline.number, gain)
-    if contenders:
-        return Outcome("unfinished", reason, contenders[0].number)
-    return Outcome("none_feasible", "No finalist met the limits again in a fresh launch. Loosen them, or add GPUs.")
+@dataclass(frozen=True)
+class Finish:
+    """How a race ended."""
+
+    ending: Ending
+    rival: Arm
+    baseline: Arm | None
+    gain: Gain | None
 
 
-def flag_disturbances(study: Study) -> None:
-    launches = study.journal.trials + study.journal.confirmations
-    seen = [launch.best.telemetry for launch in launches if launch.best]
-    # A busy GPU sits at its power cap by design.
-    if reasons := sorted({reason for each in seen for reason in each.throttled} - {"power cap"}):
-        study.note(f"The GPUs were throttled ({', '.join(reasons)}), so figures may be low. Check cooling and power.")
-    if any(each.other_processes for each in seen):
-        study.note("Another process used the GPUs during a measurement. Rerun on idle GPUs before trusting it.")
-    if study.baseline and (scores := _scores(study, study.baseline)):
-        scores += [study.baseline.score] if study.baseline.score and study.baseline.replicas == 1 else []
-        if max(scores) > _DRIFT * min(scores):
-            study.note(
-                f"The baseline drifted by {max(scores) / min(scores) - 1:.0%} between launches: the machine is noisy."
-            )
+class Confirmation:
+    def __init__(self, relauncher: Relauncher, goal: Goal) -> None:
+        self._relauncher, self._goal, self._journal = relauncher, goal, relauncher.journal
+        self._arms: dict[int, Arm] = {}
+        self.baseline = self.arm(baseline) if (baseline := self._journal.baseline) else None
+
+    @property
+    def loads(self) -> dict[int, float]:
+        return {number: arm.best.load for number, arm in self._arms.items() if arm.best}
+
+    def arm(self, trial: Trial) -> Arm:
+        """With the fresh launches that it has had since the search ended."""
+        key = trial.config, self._journal.next_trial
+        launches = [each for each in self._journal.confirmations if (each.config, each.after_trials) == key]
+        return self._arms.setdefault(trial.number, Arm(trial, self._goal, launches))
+
+    async def race(self, finalists: list[Trial]) -> Finish | None:
+        """The first finalist. Another gets its turn if that one broke, or lost while the other is well ahead."""
+        finish = None
+        for place, trial in enumerate(finalists[:_FINALISTS]):
+            to_beat = self.baseline.best.score if self.baseline and self.baseline.best else 0
+            if (
+                finish
+                and finish.ending != "broke"
+                and (finish.ending != "lost" or (trial.score or 0) < WELL_AHEAD * to_beat)
+            ):
+                break
+            share = verdict.LATER_FINALIST_SHARE if place else 1
+            finish = await _Race(self._relauncher, self.baseline, self.arm(trial), share).run()
+        return finish
+
+    async def recheck_baseline(self) -> None:
+        """A champion that seems to have slowed down is relaunched even with no rival."""
+        for _ in range(_SUSPECT_LAUNCHES - len(self.baseline.served) if self.baseline else 0):
+            assert self.baseline
+            await self._relauncher.relaunch([(self.baseline, None)], _next_round(self._journal.confirmations))
 
 
-def _launches(study: Study, arm: Trial) -> list[Trial]:
-    """Its relaunches so far, less those that the environment or an interruption broke."""
-    return [
-        launch
-        for launch in study.journal.confirmations
-        if launch.config == arm.config
-        and launch.after_trials == len(study.journal.trials)
-        and not (launch.failure and launch.failure.cause in ENVIRONMENT_CAUSES)
-    ]
+class _Race:
+    def __init__(self, relauncher: Relauncher, baseline: Arm | None, rival: Arm, alpha_share: float) -> None:
+        self._relauncher, self._bench, self._journal = relauncher, relauncher.bench, relauncher.journal
+        self._baseline, self._rival, self._share = baseline, rival, alpha_share
+        self._noise = verdict.CPU_NOISE if relauncher.setup.on_cpu else verdict.GPU_NOISE
+        self._arms = [rival, baseline] if baseline else [rival]
+        # Failures of an earlier run say nothing of whether the environment works now.
+        self._first_launch = self._journal.next_confirmation
 
-
-def _scores(study: Study, arm: Trial) -> list[float]:
-    return [launch.score for launch in _launches(study, arm) if launch.score]
-
-
-def _relaunch(study: Study, arm: Trial, rival_load: float, tick: Callable[[], None]) -> bool:
-    """False if there was no time or no room for it."""
-    for _ in range(MAX_ATTEMPTS):
-        if study.now + study.relaunch_s > study.end_s or study.placer.room < arm.gpus_per_replica:
-            return False
-        places = [place for _ in range(arm.replicas) if (place := study.placer.take(arm.gpus_per_replica))]
-        if len(places) < arm.replicas:
-            study.note(
-                f"Only {len(places)} of trial {arm.number}'s {arm.replicas} replicas could run in its confirmation."
-            )
-        launch = Trial(
-            len(study.journal.confirmations), arm.config, "confirmation", arm.flags, arm.gpus_per_replica, arm.replicas
-        )
-        launch.lossy, launch.started_s, launch.after_trials = arm.lossy, study.now, len(study.journal.trials)
-        launch.devices = [device for place in places for device in place.devices]
-        log.info("confirming", trial=arm.number, replicas=len(places))
-        study.journal.append_log(launch, "", fresh=True)
+    async def run(self) -> Finish:
         try:
-            _measure(study, arm, launch, places, rival_load / arm.replicas, tick)
-        except Halted:
-            launch.failure = OUT_OF_TIME
-        except LaunchError as error:
-            launch.failure = error.finding
-        for place in places:
-            free(study, place, launch.failure, started=True)
-        launch.state = "failed" if launch.failure else "complete"
-        study.journal.confirmations.append(launch)
-        study.save(launch)
-        log.info(
-            "relaunched",
-            trial=arm.number,
-            score=launch.score and round(launch.score, 2),
-            failure=launch.failure and launch.failure.cause,
+            for _ in range(3 * verdict.MAX_ROUNDS):
+                if ending := self._ending():
+                    return self._finish(ending)
+                await (self._check_whole() if self._leads() else self._round())
+        except (OutOfTime, NoRoom) as halt:  # A round that was cut short is judged on what it has.
+            return self._finish(self._ending() or ("no_gpu" if isinstance(halt, NoRoom) else "budget"))
+        return self._finish("environment")
+
+    async def _round(self) -> None:
+        round_, rounds = _next_round(self._journal.confirmations), self._rounds()
+        if self._can_share():
+            seats = [(arm, (place + rounds) % 2) for place, arm in enumerate(self._arms)]
+            await self._relauncher.relaunch(seats, round_, self._rival)
+            baseline = self._baseline
+            if baseline and slowdown(baseline.goal, [baseline.trial], baseline.served) > _CONTENTION:
+                self._stop_sharing()
+            return
+        # In the order AB, BA, AB, so that a steady drift cancels. A resumed study makes up what is missing.
+        owed = [arm for arm in (self._arms[::-1] if rounds % 2 else self._arms) if len(arm.served) <= rounds]
+        for arm in owed:
+            await self._relauncher.relaunch([(arm, None)], round_, self._rival)
+
+    async def _check_whole(self) -> None:
+        """Its own replicas may be worse neighbours than the baseline's were."""
+        await self._relauncher.relaunch([(self._rival, None)], _next_round(self._journal.confirmations))
+        *shared, whole = self._rival.served
+        if not whole.side_by_side and slowdown(self._rival.goal, shared, [whole]) > _CONTENTION:
+            self._stop_sharing()
+
+    def _can_share(self) -> bool:
+        fits = all(self._bench.replicas(arm.trial.gpus_per_replica, half) for arm in self._arms for half in (0, 1))
+        was_unfair = any(launch.state == "dropped" for arm in self._arms for launch in arm.launches)
+        return len(self._arms) > 1 and fits and not was_unfair
+
+    def _stop_sharing(self) -> None:
+        self._journal.note("Neighbouring replicas changed each other's speed, so the two sides took turns on all GPUs.")
+        for launch in (launch for arm in self._arms for launch in arm.served if launch.side_by_side):
+            launch.state = "dropped"
+            self._journal.save(launch)
+
+    def _rounds(self) -> int:
+        return min(len(arm.served) for arm in self._arms if arm is self._rival or not _never_runs(arm))
+
+    def _ending(self) -> Ending | None:
+        rival, baseline, rounds = self._rival, self._baseline, self._rounds()
+        if _is_broken(rival) or (rival.is_infeasible and len(rival.served) >= _WITHOUT_A_RIVAL):
+            return "broke"
+        if self._leads() and any(not launch.side_by_side for launch in rival.served):
+            return "won" if baseline and baseline.best else "won_alone"
+        for arm in self._arms:
+            last = [launch for launch in arm.launches if launch.number >= self._first_launch][-_FAILED_LAUNCHES:]
+            if len(last) == _FAILED_LAUNCHES and all(launch.failure for launch in last) and not _never_runs(arm):
+                if any(launch.blame is Blame.ENVIRONMENT for launch in last):
+                    return "environment"
+                return "broke" if arm is rival else "baseline_broke"
+        comparison = self._comparison()
+        is_over = rounds >= verdict.MAX_ROUNDS or (comparison and comparison.is_futile(rounds))
+        return "lost" if is_over and not self._leads() else None
+
+    def _leads(self) -> bool:
+        rival, baseline, rounds = self._rival, self._baseline, self._rounds()
+        if rival.best is None or not rounds:
+            return False
+        if baseline is None or _never_runs(baseline) or baseline.is_infeasible:
+            is_plain = not (baseline and baseline.curve) or self._plainly_breaks(baseline)
+            return rounds >= _WITHOUT_A_RIVAL and is_plain
+        if (comparison := self._comparison()) is None:
+            return False
+        margin = comparison.margin(self._alpha())
+        if rounds == 1:  # No noise may explain it, and the search's own two launches must have shown it too.
+            margin = max(margin, verdict.FAR_GAIN)
+            if not baseline.trial.score or (rival.trial.score or 0) < WELL_AHEAD * baseline.trial.score:
+                return False
+        return comparison.ratio > max(margin, verdict.LEAST_GAIN) and baseline.trails(rival, margin)
+
+    def _plainly_breaks(self, baseline: Arm) -> bool:
+        """Whether more than noise puts it over the limits that its rival keeps."""
+        mine, theirs = (verdict.Samples([[1.0]] * len(arm.served)) for arm in (baseline, self._rival))
+        margin = (
+            verdict.compare(mine, theirs, self._noise, prior_freedom=1e6).margin(self._alpha())
+            if baseline.served
+            else 1
         )
-        if not (launch.failure and launch.failure.cause in ENVIRONMENT_CAUSES):
-            return True
-    return False
+        return self._rival.best is not None and baseline.curve[0].excess > margin * self._rival.best.excess
+
+    def _comparison(self) -> verdict.Comparison | None:
+        before = self._baseline and self._baseline.samples(generous=True)
+        after = self._rival.samples(generous=False)
+        return verdict.compare(before, after, self._noise) if before and after else None
+
+    def _alpha(self) -> float:
+        return self._share * verdict.ALPHAS[min(max(self._rounds(), 1), verdict.MAX_ROUNDS) - 1]
+
+    def _finish(self, ending: Ending) -> Finish:
+        comparison = self._comparison()
+        return Finish(ending, self._rival, self._baseline, comparison.gain(self._alpha()) if comparison else None)
 
 
-def _measure(
-    study: Study, arm: Trial, launch: Trial, places: list[Place], reach: float, tick: Callable[[], None]
-) -> None:
-    goal = study.optimizer.goal
-    with ThreadPoolExecutor(len(places)) as threads, ExitStack() as stack:
-        replicas = [stack.enter_context(replica_on(study, launch, place)) for place in places]
-
-        # On Ctrl-C the threads must give up their calls before they can be waited for.
-        stack.push(lambda kind, *_: study.halt.set() if kind is KeyboardInterrupt else None)
-
-        def together(ask: Callable[[Replica], Answer]) -> list[Answer]:
-            futures = [threads.submit(ask, replica) for replica in replicas]
-            while wait(futures, 0.25).not_done:
-                tick()
-            return [future.result() for future in futures]
-
-        launch.startup = max(together(Replica.start), key=lambda startup: startup.seconds)
-        check_label(study, launch, launch.startup)
-        load = arm.best.load if arm.best else None
-        while load and len(launch.probes) < _PROBES:
-            launch.probes = [*launch.probes, _merged(goal, together(partial(Replica.probe, load=load)))]
-            load = next_load(goal, launch.probes, reach)
-        launch.best = goal.best(launch.probes, launch.replicas)
-        launch.score = goal.score(launch.best, launch.replicas) if launch.best else None
+def _next_round(launches: list[Trial]) -> int:
+    return 1 + max((launch.round or launch.number + 1 for launch in launches), default=0)
 
 
-def next_load(goal: Goal, probes: list[Probe], reach: float) -> float | None:
-    """Down while the limits break. Up, while they leave room, as far as `reach`.
-
-    The baseline reaches for its rival's load. Otherwise, if noise in the search had left it at too low a load, an
-    equal rival would beat it in every relaunch.
-    """
-    load, excess = probes[-1].load, goal.excess(probes[-1])
-    if goal.load or len({goal.meets(probe) for probe in probes}) > 1:
-        return None
-    if excess > 1:
-        lower = load * min(max(1 / excess, 0.6), 0.95)
-        return lower if goal.open_loop else math.floor(lower)
-    higher = min(reach, load * min(1 / max(excess, 0.01), _LONGEST_STEP))
-    higher = higher if goal.open_loop else math.floor(higher + 0.5)
-    return higher if higher > LEAST_GAIN * load else None
+def _never_runs(arm: Arm) -> bool:
+    """Whether it failed by its own fault in the search and in two fresh launches, and never served anything."""
+    launches = [arm.trial, *arm.launches]
+    if any(probe.requests_ok for launch in launches for probe in launch.probes):
+        return False
+    return sum(launch.blame is Blame.CONFIGURATION for launch in launches) > _WITHOUT_A_RIVAL
 
 
-def _merged(goal: Goal, probes: list[Probe]) -> Probe:
-    """The worst replica's latencies, with the mean throughput."""
-    mean = statistics.fmean(probe.output_tok_per_s for probe in probes)
-    return replace(max(probes, key=goal.excess), output_tok_per_s=mean)
+def _is_broken(arm: Arm) -> bool:
+    """Whether its replicas fail by their own fault too often for chance: twice or more, and half of them."""
+    own = sum(each.blame is not Blame.ENVIRONMENT for launch in arm.launches for each in launch.mishaps)
+    started = sum(len(launch.devices) / launch.gpus_per_replica for launch in arm.launches)
+    return own >= 2 and 2 * own >= started

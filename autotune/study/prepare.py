@@ -1,6 +1,5 @@
 """Everything that is settled before the budget's clock starts."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -10,41 +9,33 @@ from autotune import __version__
 from autotune.bench.ray.cluster import Cluster, Node
 from autotune.engines.space import Space
 from autotune.errors import AutotuneError, InputError
+from autotune.measure.quality import quality_prompts
 from autotune.measure.tokens import Tokens
-from autotune.measure.workload import Workload, prepare, read_rows
-from autotune.records import Config, Installed, Manifest
+from autotune.measure.workload import Workload, read_rows
+from autotune.measure.workload import prepare as prepare_workload
+from autotune.records import Installed, Manifest
 from autotune.search.domain import Domain
-from autotune.search.strategy import axes_of
+from autotune.search.params import axes_of
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.hub import Source, describe, locate
 from autotune.spec.workload import PRESETS
 from autotune.store.folder import FORMAT
 from autotune.study import preflight
 from autotune.study.request import Request
+from autotune.study.setup import Setup
 
 
 @dataclass(frozen=True)
-class Setup:
-    request: Request
+class Prepared:
+    setup: Setup
     source: Source
     tokens: Tokens | None
     workload: Workload
-    domain: Domain
     # As a new study would have it.
     manifest: Manifest
 
-    def installed(self, node: Node, engine: str) -> Installed:
-        return _installed(self.request, node, engine)
 
-    def first_configs(self, engine: str) -> list[Config]:
-        """An engine's baseline, and the larger ones to fall back on if it has too little memory."""
-        space = self.domain.spaces[engine]
-        candidates = [self.domain.candidate(config) for config in space.first_configs()]
-        possible = [each for each in candidates if space.own is not None or not each.ruled_out]
-        return [each.config for each in sorted(possible, key=lambda each: (each.fit.spare_gib < 0, each.gpus))]
-
-
-def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = None) -> Setup:
+def prepare(request: Request, cluster: Cluster, pinned_revision: str | None = None) -> Prepared:
     """Mistakes in the user's input are reported first, then the machine's faults, then a missing engine or weights."""
     spec, notes = request.spec, list(request.notes)
     rows = read_rows(spec)
@@ -53,7 +44,7 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
     source = locate(spec.model, pinned_revision or request.revision)
     model = describe(source)
     tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source)
-    workload = prepare(spec, rows, tokens, model.vocabulary)
+    workload = prepare_workload(spec, rows, tokens, model.vocabulary)
     if spec.workload not in PRESETS and not stated_context and model.max_context:
         fitting = workload.within(model.max_context)
         if 0 < (left_out := len(workload.items) - len(fitting.items)) < len(fitting.items):
@@ -62,7 +53,8 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
     context = request.context(model, workload.longest_tokens)
 
     nodes = cluster.recruit(request.paths, spec.gpus)
-    gpus, largest = sum(len(node.gpus) for node in nodes), max(len(node.gpus) for node in nodes)
+    sizes = [len(node.gpus) for node in nodes]
+    gpus, largest = sum(sizes), max(sizes)
     card = stated_card if stated_card and gpus else nodes[0].card
     if spec.objective == "energy":
         preflight.check_power(all(node.gpus and node.gpus[0].reports_power for node in nodes))
@@ -72,7 +64,7 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
     flags = {name: each.flags for name, each in found.items()}
     spaces = request.spaces(model, card, largest, context, versions, flags, workload.real_text)
     for space in spaces:
-        if reason := _hopeless(space, Domain([space], workload.lengths, gpus, largest)):
+        if reason := _hopeless(space, Domain([space], workload.lengths, sizes)):
             dropped[space.engine.name] = reason
     spaces = [space for space in spaces if space.engine.name not in dropped]
     if not spaces or (request.own and request.engines[0].name in dropped):
@@ -93,7 +85,7 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
     if not workload.real_text and any(space.engine.shape(space.fixed, space.setting).speculative for space in spaces):
         raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
 
-    domain = Domain(spaces, workload.lengths, gpus, largest)
+    domain = Domain(spaces, workload.lengths, sizes)
     manifest = Manifest(
         format=FORMAT,
         autotune_version=__version__,
@@ -104,6 +96,7 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
         workload_digest=workload.digest,
         device=nodes[0].gpus[0].name if gpus else f"CPU with {len(nodes[0].found.machine.cores)} cores",
         gpus=gpus,
+        nodes=sizes,
         driver=nodes[0].found.machine.driver,
         engines={name: _installed(request, nodes[0], name) for name in domain.spaces},
         context=context,
@@ -112,7 +105,8 @@ def set_up(request: Request, cluster: Cluster, pinned_revision: str | None = Non
         dropped_engines=dropped,
         notes=list(dict.fromkeys(notes + cluster.notes)),
     )
-    return Setup(request, source, tokens, workload, domain, manifest)
+    prompts = quality_prompts(workload, tokens, context) if tokens else None
+    return Prepared(Setup(spec, domain, prompts, workload.real_text), source, tokens, workload, manifest)
 
 
 def unusable(request: Request, nodes: list[Node], name: str) -> str | None:
@@ -130,14 +124,6 @@ def unusable(request: Request, nodes: list[Node], name: str) -> str | None:
     return None
 
 
-def nearby(domain: Domain) -> Iterator[Config]:
-    """Each layout as it is, and with any one knob moved."""
-    for layout in domain.layouts():
-        yield layout
-        for name, knob in domain.spaces[layout.engine].knobs.items():
-            yield from (domain.changed(layout, {name: value}) for value in knob.values)
-
-
 def _installed(request: Request, node: Node, engine: str) -> Installed:
     installed = node.found.engines[engine].installed
     own = request.own_environment if engine == request.engines[0].name else {}
@@ -147,10 +133,12 @@ def _installed(request: Request, node: Node, engine: str) -> Installed:
 def _hopeless(space: Space, domain: Domain) -> str | None:
     """Why no launch of this engine can work."""
     if space.own is not None:
-        if (needed := domain.candidate(next(space.first_configs())).gpus) > domain.gpus:
-            raise InputError(f"The baseline needs {needed} GPUs, and the study has {domain.gpus}. Raise --gpus.")
+        if (needed := domain.candidate(next(space.first_configs())).gpus) > (most := max(domain.nodes)):
+            raise InputError(
+                f"The baseline needs {needed} GPUs of one machine, and the study has {most}. Raise --gpus."
+            )
         return None
-    if any(not domain.candidate(config).ruled_out for config in nearby(domain)):
+    if any(not candidate.ruled_out for candidate in domain.nearby()):
         return None
     reason = domain.candidate(list(domain.layouts())[-1]).ruled_out
     return (

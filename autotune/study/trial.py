@@ -1,209 +1,138 @@
-"""One trial: launch, check that the engine does what its label says, check quality, search the load."""
+"""One trial on a running replica: check its label, hold it against the standard, and search its load."""
 
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Callable
 
 import structlog
 
-from autotune.bench.placement import Place
-from autotune.doctor.diagnosis import speed_findings
-from autotune.engines import ENGINES
-from autotune.measure import quality
+from autotune.bench.base import Replica
 from autotune.measure.prober import LaunchError, request_failure
-from autotune.records import Config, Finding, Probe, Startup, Trial
-from autotune.search.bench import search_load
-from autotune.search.domain import arithmetic
-from autotune.sizing.memory import cache_tokens
-from autotune.spec.limits import format_limits, format_seconds
-from autotune.study.bottleneck import bottleneck
-from autotune.study.prepare import nearby
-from autotune.study.replica import Replica, replica_on
-from autotune.study.state import Study
-from autotune.study.verdict import MIN_ROUNDS
+from autotune.records import Config, Probe, Trial
+from autotune.search.goal import Goal
+from autotune.search.sampler import Sampler
+from autotune.spec.limits import format_limits
+from autotune.store.journal import Journal
+from autotune.study.budget import Budget
+from autotune.study.label import check_label, listed, own_choices
+from autotune.study.plans import probe_plan
+from autotune.study.setup import Setup
+from autotune.study.standard import Standard, make_reference, needs_reference
 
-_LEAST_CANDIDATES = 2
-_LEAST_PROBES, _PROBES_PER_TRIAL = 2, 3
+_LEAST_PROBES = 2
 log = structlog.get_logger()
 
 
-@dataclass
-class _Recorded:
-    """Stores each probe as it arrives. The optimizer is used under the study's lock, which is let go for the probe."""
+class Examiner:
+    """Holds the standard. No trial is probed before that is fixed, but for the one that fixes it."""
 
-    study: Study
-    trial: Trial
-    replica: Replica
+    def __init__(
+        self, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler, save: Callable[[Trial], None]
+    ) -> None:
+        self._setup, self._journal, self._budget, self._sampler, self._save = setup, journal, budget, sampler, save
+        self._fixed = asyncio.Event()
+        self.standard: Standard | None = None
+        # The trial that is to fix the standard.
+        self.calibrator: Trial | None = None
+        if stored := Standard.stored(setup, journal.manifest, journal.trials):
+            self.fix(stored)
 
-    def measure(self, load: float, arrivals: str | None = None) -> Probe:
-        self.study.lock.release()
+    def fix(self, standard: Standard) -> None:
+        self.standard, self._sampler.optimizer.goal = standard, standard.goal
+        self._fixed.set()
+
+    @property
+    def goal(self) -> Goal:
+        return self._sampler.optimizer.goal
+
+    async def admit(self, trial: Trial, replica: Replica) -> None:
+        """Starts the engine, and raises `LaunchError` unless it is fit to be measured."""
+        domain, began = self._setup.domain, self._budget.now
         try:
-            return self.replica.probe(load, arrivals)
+            trial.startup = await replica.start(salt=0)
         finally:
-            self.study.lock.acquire()
+            trial.command = replica.command
+        self._budget.started(self._budget.now - began, warm=False)
+        check_label(trial, trial.startup, domain, self._journal.manifest.context)
+        if changed := own_choices(trial.config, trial.startup):
+            self._journal.note(
+                f"With its defaults, {trial.config.engine} chose {listed(changed)} by itself. "
+                f"Trial {trial.number} is labelled so."
+            )
+        domain.correct(trial.config, trial.startup)
+        if self.standard is None and trial is self.calibrator:
+            await self._calibrate(trial, replica)
+        await self._fixed.wait()
+        assert self.standard
+        trial.quality = await self.standard.check_quality(domain.candidate(trial.config), replica)
+        self.standard.refuse_if_damaged(trial.quality, trial.lossy and not domain.is_lossy(self.standard.source))
 
-    def probe(self, load: float) -> Probe:
-        probe = self.measure(load)
-        self.trial.probes = [*self.trial.probes, probe]
-        self.study.save(self.trial, send=False)
+    async def search_load(self, trial: Trial, replica: Replica, reserve_s: Callable[[], float]) -> None:
+        """Probes until the optimizer has no more use for it, or the time is needed elsewhere."""
+        while (load := self._next_load(trial, reserve_s)) is not None:
+            try:
+                self._record(trial, await self._probe(trial, replica, load, self._setup.spec.pattern))
+            except LaunchError as error:
+                trial.crashed_at = [*trial.crashed_at, load] if error.finding.is_crash else trial.crashed_at
+                raise
+        broken = [probe for probe in trial.probes if probe.requests_failed and "timed out" not in probe.errors]
+        if broken and len(broken) == len(trial.probes) and not self.goal.best(broken, trial.replicas):
+            raise LaunchError(request_failure(next(iter(broken[-1].errors))))
+
+    def _next_load(self, trial: Trial, reserve_s: Callable[[], float]) -> float | None:
+        has_enough = len(trial.probes) >= _LEAST_PROBES and self.goal.best(trial.probes, trial.replicas)
+        if trial.probes and not self._budget.allows_probe(reserve_s() if has_enough else 0):
+            return None
+        optimizer = self._journal.consult(self._sampler.read)
+        return optimizer.next_load(trial.config, thorough=trial is self._journal.baseline)
+
+    async def _calibrate(self, trial: Trial, replica: Replica) -> None:
+        """Nothing is stored until all of it is known, so a launch that is lost half-way leaves no half standard."""
+        manifest, goal, reference = self._journal.manifest, self.goal, self._journal.manifest.reference
+        if reference is None and needs_reference(self._setup, trial):
+            reference = await make_reference(self._setup, replica)
+            if reference is None:
+                self._journal.note("The baseline wrote no text to check quality against, so nothing lossy can win.")
+            elif trial.lossy:
+                self._journal.note(
+                    f"No lossless launch started, so quality is held against trial {trial.number}, which is lossy."
+                )
+        unloaded = await self._probe(trial, replica, 1, "closed") if goal.limits is None else None
+        if unloaded:
+            if not unloaded.requests_ok:
+                raise LaunchError(request_failure(next(iter(unloaded.errors), "timed out")))
+            goal = goal.derived_from(unloaded)
+            manifest.limits = format_limits(list(goal.limits or ()))
+            log.info("limits derived from the baseline", slo=manifest.limits)
+        manifest.reference, manifest.standard = reference, trial.number
+        self.fix(
+            Standard(goal, self._setup.domain.candidate(trial.config), reference, self._setup.spec.quality_tolerance)
+        )
+        self._journal.save(manifest)
+        if unloaded and not goal.open_loop:
+            self._record(trial, unloaded)
+        self._save(trial)
+
+    async def _probe(self, trial: Trial, replica: Replica, load: float, arrivals: str) -> Probe:
+        earlier = [probe for each in (self._journal.baseline, trial) if each for probe in each.probes]
+        plan = probe_plan(self.goal, load, arrivals, self._budget.window_s, earlier, 0, replica.probes)
+        began = self._budget.now
+        measurement = await replica.probe(plan)
+        self._budget.probed(self._budget.now - began)
+        return measurement.probe
+
+    def _record(self, trial: Trial, probe: Probe) -> None:
+        trial.probes = [*trial.probes, probe]
+        self._save(trial)
         log.info(
             "probed",
-            trial=self.trial.number,
-            load=f"{load:g}",
+            trial=trial.number,
+            load=f"{probe.load:g}",
             output_tok_per_s=round(probe.output_tok_per_s, 1),
-            meets_limits=self.study.optimizer.goal.meets(probe),
+            meets_limits=self.goal.meets(probe),
         )
-        return probe
-
-
-def run_trial(study: Study, trial: Trial, place: Place) -> None:
-    """Fills in the trial. A failure is raised as a `LaunchError`."""
-    with replica_on(study, trial, place) as replica:
-        trial.startup = replica.start()
-        calibrating = not any(each.probes for each in study.journal.trials)
-        with study.lock:
-            check_label(study, trial, trial.startup)
-        if calibrating:
-            _warn_of_budget(study)
-            _make_reference(study, trial, replica)
-        else:
-            _check_quality(study, trial, replica)
-        recorded = _Recorded(study, trial, replica)
-        with study.lock:
-            if study.optimizer.goal.limits is None:
-                _derive_limits(study, recorded)
-            thorough = trial.number == study.manifest.baseline
-            search_load(study.optimizer, trial.config, recorded, thorough, lambda: _has_time(study, trial))
-    broken = [probe for probe in trial.probes if probe.requests_failed and "timed out" not in probe.errors]
-    if broken and len(broken) == len(trial.probes) and not study.optimizer.goal.best(broken, trial.replicas):
-        raise LaunchError(request_failure(next(iter(broken[-1].errors))))
-
-
-def _has_time(study: Study, trial: Trial) -> bool:
-    """Whether another probe fits. A trial that has found a good load leaves time for those still asked for."""
-    after_s = study.now + study.probe_s
-    if len(trial.probes) < _LEAST_PROBES or not study.optimizer.goal.best(trial.probes, trial.replicas):
-        return not trial.probes or after_s < study.end_s
-    to_come = max((study.spec.trials or 0) - len(study.journal.trials), 0)
-    owed_s = to_come * (study.start_s + _PROBES_PER_TRIAL * study.probe_s) / study.domain.gpus
-    can_all_run = trial.started_s + study.start_s + owed_s < study.search_end_s
-    return after_s + owed_s * can_all_run < study.search_end_s
-
-
-def score(study: Study, trial: Trial) -> None:
-    """Conclude a trial from its probes."""
-    goal, candidate = study.optimizer.goal, study.domain.candidate(trial.config)
-    trial.best = goal.best(trial.probes, trial.replicas)
-    trial.score = goal.score(trial.best, trial.replicas) if trial.best else None
-    leading = max((each.score or 0 for each in study.journal.trials), default=0)
-    beaten = (trial.score or 0) < 0.95 * leading and trial.number != study.manifest.baseline
-    trial.state = "dropped" if beaten else "complete"
-    if shown := trial.best or min(trial.probes, key=lambda probe: probe.load, default=None):
-        trial.bottleneck = bottleneck(
-            shown,
-            candidate,
-            study.domain,
-            held_by_limits=any(p.load > shown.load or not goal.meets(p) for p in trial.probes),
-        )
-
-
-def check_label(study: Study, trial: Trial, startup: Startup) -> None:
-    """An engine that quietly does something else must not win as what it was asked to be."""
-    changed = {
-        name: value for name, value in startup.actual.items() if trial.config.knobs.get(name) not in (None, value)
-    }
-    said = ", ".join(f"{name}={value}" for name, value in changed.items())
-    if changed and trial.role == "candidate":
-        cause = "backend_fallback" if "backend" in changed else "setting_changed"
-        raise LaunchError(Finding(cause, f"The engine ran with {said} instead.", "Ask for what it can do."))
-    if changed and trial.role == "default":
-        study.note(
-            f"With its defaults, {trial.config.engine} chose {said} by itself. Trial {trial.number} is labelled so."
-        )
-
-    shape, model = (
-        study.domain.candidate(trial.config).fit.shape,
-        study.domain.spaces[trial.config.engine].setting.model,
-    )
-    logged_gib = study.domain.logged_kv_cache_gib(trial.config, startup)
-    held = startup.kv_cache_tokens or (cache_tokens(model, shape, logged_gib) if logged_gib and model.known else None)
-    # A cache for sliding windows holds a full context in fewer tokens than it has.
-    plain = all(group.window is None for group in model.attention) and not model.state
-    served = min(filter(None, (startup.context, plain and held)), default=None)
-    if served and study.manifest.context and served < study.manifest.context:
-        evidence = f"It serves {served:,} tokens of context, and {study.manifest.context:,} are required."
-        raise LaunchError(Finding("context_truncated", evidence, "Give it more KV cache, or lower --context."))
-    study.domain.correct(trial.config, startup)
 
 
 def true_config(trial: Trial) -> Config:
     """A default launch is stored under the values that the engine really used."""
     actual = trial.startup.actual if trial.startup and trial.role == "default" else {}
     return Config(trial.config.engine, trial.config.knobs | actual)
-
-
-def _warn_of_budget(study: Study) -> None:
-    launches = 1 + _LEAST_CANDIDATES + 2 * MIN_ROUNDS
-    needed_s = launches * study.start_s + _PROBES_PER_TRIAL * launches * study.window_s / 2
-    if study.spec.budget_s < needed_s:
-        study.note(
-            f"The budget is too small: a start takes {format_seconds(study.start_s)}, so a baseline, "
-            f"{_LEAST_CANDIDATES} candidates and their confirmation need about {format_seconds(needed_s)}. "
-            "Run again with a larger --budget to go on."
-        )
-
-
-def _derive_limits(study: Study, recorded: _Recorded) -> None:
-    optimizer, trial = study.optimizer, recorded.trial
-    unloaded = recorded.measure(1, "closed") if optimizer.goal.open_loop else recorded.probe(1)
-    if not unloaded.requests_ok:
-        raise LaunchError(request_failure(next(iter(unloaded.errors), "timed out")))
-    optimizer.goal = optimizer.goal.derived_from(unloaded)
-    study.manifest.limits = format_limits(list(optimizer.goal.limits or ()))
-    study.save()
-    log.info("limits derived from the baseline", slo=study.manifest.limits)
-    if not optimizer.goal.open_loop:
-        optimizer.observe(trial.config, unloaded)
-
-
-def warn_if_slow(study: Study, trial: Trial) -> None:
-    alone = min(trial.probes, key=lambda probe: probe.load, default=None)
-    if alone and alone.load == 1 and alone.tpot_ms.p50 and not study.optimizer.goal.open_loop:
-        space = study.domain.spaces[trial.config.engine]
-        for finding in speed_findings(space.engine, trial.config.knobs, space.setting, 1000 / alone.tpot_ms.p50):
-            if finding.severity != "note":
-                study.note(f"The baseline is suspiciously slow. {finding.evidence} {finding.remedy}")
-
-
-def _make_reference(study: Study, trial: Trial, replica: Replica) -> None:
-    tokens, domain = study.setup.tokens, study.domain
-    if tokens is None or study.manifest.reference:
-        return
-    with study.lock:
-        kinds = {_arithmetic(study, config) for config in (trial.config, *nearby(domain))}
-    if len(kinds) == 1:
-        return
-    if trial.lossy:
-        study.note(f"No lossless launch started, so quality is held against trial {trial.number}, which is lossy.")
-    prompts = quality.quality_prompts(study.setup.workload, tokens, study.manifest.context or 2**20)
-    calibrate = not all(ENGINES[name].always_scores for name in domain.spaces)
-    study.manifest.reference = quality.make_reference(replica, tokens, prompts, calibrate)
-    study.save()
-
-
-def _check_quality(study: Study, trial: Trial, replica: Replica) -> None:
-    reference, tokens = study.manifest.reference, study.setup.tokens
-    standard = next(each for each in study.journal.trials if each.probes)
-    with study.lock:
-        kinds = {_arithmetic(study, each.config) for each in (standard, trial)}
-    if reference is None or tokens is None or len(kinds) == 1:
-        return
-    found = trial.quality = quality.check(replica, tokens, reference, study.spec.quality_tolerance)
-    if not found.passed:
-        evidence = (
-            f"Its outputs are {found.distance:.3f} from the baseline's by {found.method.replace('_', ' ')}, "
-            f"and {study.spec.quality_tolerance:g} is allowed."
-        )
-        raise LaunchError(Finding("quality", evidence, "Keep the baseline's precision, or raise --quality-tolerance."))
-
-
-def _arithmetic(study: Study, config: Config) -> tuple[object, ...]:
-    return arithmetic(config, study.domain.candidate(config).fit.shape)

@@ -1,73 +1,86 @@
-"""Who won, judged on fresh launches alone.
+"""Who won, judged on fresh launches alone: a group sequential t-test on the logarithms of the scores.
 
-Scores are compared as logarithms, with one launch as one sample and the variance pooled over all configurations.
-The chance of a false win is split evenly over the finalists and over the rounds after which we may stop.
+The chance of a false win is split over the rounds after which we may stop (Bonferroni). The variance is pooled over
+both arms and with a prior, as in a moderated t-test (Smyth 2004). Replicas of one launch share a machine and a moment,
+so they count as a cluster (Kish 1965).
 """
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
 from autotune.records import Gain
 
-MIN_ROUNDS, MAX_ROUNDS = 2, 6
-_ONE_SIDE = 0.025  # Of an interval that holds 95% of the time, for all finalists and rounds together.
+MAX_ROUNDS = 6
 LEAST_GAIN = 1.02  # Less than this is not worth a change in production.
-_LEAST_NOISE = 0.005  # A few launches can agree by chance more closely than a machine ever does.
-_FUTILE = 0.95
-_SINGLE_LAUNCH_NOISE = 0.03
+# No two launches of one command have been seen this far apart on a GPU, so a single round can settle such a gain.
+FAR_GAIN = 1.2
+# The chance of a false win after each round. With the later finalists' shares, they add up to under 2.5%.
+ALPHAS = (0.008, *(0.0026,) * (MAX_ROUNDS - 1))
+LATER_FINALIST_SHARE = 0.09
+# Between launches of one command, as the standard deviation of the logarithm, and how many launches that counts for.
+GPU_NOISE, CPU_NOISE, _PRIOR_FREEDOM = 0.03, 0.08, 3
+_CLUSTER_CORRELATION = 0.25
+_FUTILITY_ALPHA, _WORTH_WAITING_FOR = 0.1, 1.05
+_ONE_SIDE = 0.025
 _LEAST_LOSS = 0.95
-
-Samples = Sequence[float]
 
 
 @dataclass(frozen=True)
-class Standing:
-    """`winner` is set once a finalist is clearly ahead; `contenders` are those that still might be."""
+class Samples:
+    # The scores of each fresh launch's replicas.
+    launches: Sequence[Sequence[float]]
+    # The search's own launch. It was chosen for being good, so it tells of the noise and not of the mean.
+    searched: float | None = None
 
-    winner: int | None
-    contenders: list[int]
-    gains: dict[int, Gain]
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(score for launch in self.launches for score in launch)
 
-
-def judge(baseline: Samples, finalists: Mapping[int, Samples], entered: int) -> Standing:
-    """`entered` counts the finalists at the start, with those that have since left."""
-    ready = {number: scores for number, scores in finalists.items() if len(scores) >= MIN_ROUNDS}
-    if len(baseline) < MIN_ROUNDS or not ready:
-        return Standing(None, list(finalists), {})
-    noise, freedom = _pooled_noise([baseline, *ready.values()])
-    confidence = 1 - _ONE_SIDE / entered / (MAX_ROUNDS - MIN_ROUNDS + 1)
-    gains = {number: _gain(baseline, scores, noise, freedom, confidence) for number, scores in ready.items()}
-    clear = [number for number, gain in gains.items() if gain.low > 1 and gain.ratio >= LEAST_GAIN]
-    hopeless = [n for n, scores in ready.items() if _gain(baseline, scores, noise, freedom, _FUTILE).high < LEAST_GAIN]
-    winner = max(clear, key=lambda number: gains[number].ratio, default=None)
-    return Standing(winner, [number for number in finalists if number not in hopeless], gains)
+    @property
+    def size(self) -> float:
+        """How many independent samples they are worth."""
+        return sum(len(each) / (1 + (len(each) - 1) * _CLUSTER_CORRELATION) for each in self.launches)
 
 
-def change(before: Samples, after: Samples) -> Gain:
-    """How a score moved between two studies. Days differ more than launches within an hour, hence the floor."""
-    noise, freedom = _pooled_noise([before, after])
-    if noise < _SINGLE_LAUNCH_NOISE:
-        noise, freedom = _SINGLE_LAUNCH_NOISE, math.inf
-    return _gain(before, after, noise, freedom, 1 - _ONE_SIDE)
+@dataclass(frozen=True)
+class Comparison:
+    ratio: float
+    error: float
+    freedom: float
+
+    def margin(self, alpha: float) -> float:
+        """The factor that chance exceeds this seldom."""
+        return math.exp(min(-stdtrit(self.freedom, alpha) * self.error, 50))
+
+    def gain(self, alpha: float) -> Gain:
+        return Gain(self.ratio, self.ratio / self.margin(alpha), self.ratio * self.margin(alpha))
+
+    def is_futile(self, rounds: int) -> bool:
+        return self.ratio * self.margin(_FUTILITY_ALPHA) < (_WORTH_WAITING_FOR if rounds > 1 else 1)
+
+
+def compare(before: Samples, after: Samples, prior_noise: float, prior_freedom: float = _PRIOR_FREEDOM) -> Comparison:
+    squares, freedom = prior_freedom * prior_noise**2, prior_freedom
+    for samples in before, after:
+        logs = [math.log(score) for launch in samples.launches for score in launch]
+        own = samples.size - 1
+        if samples.searched:
+            logs, own = [*logs, math.log(samples.searched)], own + 1
+        if len(logs) > 1:
+            squares, freedom = squares + own * statistics.variance(logs), freedom + own
+    error = math.sqrt(squares / freedom * (1 / before.size + 1 / after.size))
+    return Comparison(after.mean / before.mean, error, freedom)
+
+
+def change(before: Sequence[float], after: Sequence[float]) -> Gain:
+    """How a score moved between two studies. Days differ more than launches do, so the prior weighs more."""
+    old, new = (Samples([[score] for score in scores]) for scores in (before, after))
+    return compare(old, new, GPU_NOISE, 2 * _PRIOR_FREEDOM).gain(_ONE_SIDE)
 
 
 def is_regression(moved: Gain) -> bool:
     return moved.high < 1 and moved.ratio < _LEAST_LOSS
-
-
-def _pooled_noise(groups: Sequence[Samples]) -> tuple[float, float]:
-    freedom = sum(len(group) - 1 for group in groups)
-    squares = sum(statistics.pvariance(list(map(math.log, group))) * len(group) for group in groups)
-    return max(math.sqrt(squares / max(freedom, 1)), _LEAST_NOISE), freedom
-
-
-def _gain(before: Samples, after: Samples, noise: float, freedom: float, confidence: float) -> Gain:
-    ratio = statistics.geometric_mean(after) / statistics.geometric_mean(before)
-    margin = math.exp(
-        min(stdtrit(min(freedom, 1e6), confidence) * noise * math.sqrt(1 / len(before) + 1 / len(after)), 50)
-    )
-    return Gain(ratio, ratio / margin, ratio * margin)

@@ -81,7 +81,7 @@ def test_a_study_finishes_when_a_node_is_killed_mid_trial(lab, nodes):
     assert [trial["devices"] for trial in result["trials"]] == [[f"{ADDRESSES[0]}:0"]] * 3
     assert all(trial["score"] for trial in result["trials"])
     assert any("was lost" in note for note in result["notes"])
-    assert "INFO starting" in (lab.path / "runs/study/trials/0002.log").read_text()
+    assert all("INFO starting" in log.read_text() for log in lab.path.glob("runs/study/trials/*.log"))
     assert TOKEN not in done.stdout + done.stderr
     assert not [name for name in lab.events()[0]["environment"] if name.startswith("RAY_")]
 

@@ -75,7 +75,7 @@ def test_an_unknown_architecture_or_card_rules_nothing_out():
 @pytest.mark.parametrize("logged", [Startup(kv_cache_gib=40), Startup(kv_cache_tokens=40 * 8192)])
 def test_a_logged_capacity_corrects_every_other_estimate(logged):
     space = build_space(VLLM, Setting(read_model(LLAMA_8B), H100, VLLM.version), 2, Overrides(context=8192))
-    domain = Domain([space], Lengths(1024, 256), 2)
+    domain = Domain([space], Lengths(1024, 256), [2])
     configs = list(domain.layouts())
     before = [domain.candidate(config).fit.memory.kv_cache_gib for config in configs]
     domain.correct(configs[0], logged)

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.engines.launch import render
 from autotune.measure import prober
 from autotune.measure.prober import Prober
 from autotune.measure.server import Order, Server
@@ -31,7 +32,7 @@ def serving(lab, engine="vllm", flags=None, **script):
     installed = Installed(str(lab.engine(engine, **script)), "0")
     with tempfile.TemporaryFile() as log:
         environment = lab.environment | {"VLLM_API_KEY": script.get("api_key", "")}
-        server = Server(Order(engine, installed, "model", flags or {}, environment, 30), log)
+        server = Server(Order(render(engine, flags or {}, "model", None, installed), installed, environment, 30), log)
         try:
             yield Prober(server.wait_until_ready()[0], WORKLOAD, max_processes=1)
         finally:

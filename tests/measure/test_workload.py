@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 import statistics
@@ -83,3 +84,16 @@ def test_bursty_arrivals_vary_more_than_poisson_at_the_same_rate():
 
 def test_greedy_outputs_are_compared_only_up_to_their_first_difference():
     assert disagreement([[1, 2, 3, 4], [5, 6, 7, 8]], [[1, 2, 3, 4], [5, 0, 0, 0]]) == 1 / 6
+
+
+def test_each_draw_has_its_own_lengths_and_gaps():
+    spec = TrafficSpec()
+    workload = prepare(spec, read_rows(spec), None)
+
+    def drawn(draw):
+        each = dataclasses.replace(workload, draw=draw)
+        pairs = itertools.islice(zip(each.requests(0), each.gaps("poisson", 5), strict=False), 20)
+        return zip(*(((len(prompt), tokens), gap) for (prompt, tokens), gap in pairs), strict=True)
+
+    assert list(drawn(1)) == list(drawn(1))
+    assert all(one != other for one, other in zip(drawn(1), drawn(2), strict=True))

@@ -11,6 +11,7 @@ import pytest
 
 from autotune.engines import ENGINES
 from autotune.engines.help import complaint, read_help
+from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.measure.prober import Prober
 from autotune.measure.server import Order, Server
@@ -57,7 +58,8 @@ def test_lmdeploys_real_http_layer_serves_our_requests(tmp_path):
     installed = type(installed)(str(executable), installed.version, True, installed.environment)
     flags = {"session-len": 512, "model-name": MODEL} | engine.tuning_flags
     with tempfile.TemporaryFile() as log:
-        server = Server(Order(engine.name, installed, download(locate(MODEL)), flags, ENVIRONMENT, 120), log)
+        launch = render(engine.name, flags, download(locate(MODEL)), None, installed)
+        server = Server(Order(launch, installed, ENVIRONMENT, 120), log)
         try:
             endpoint, _ = server.wait_until_ready()
             probe = Prober(endpoint, WORKLOAD).probe(Plan(2, requests=6))

@@ -15,6 +15,7 @@ import pytest
 import autotune
 from autotune.bench.ray.worker import Worker
 from autotune.engines import ENGINES
+from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.measure import quality
 from autotune.measure.endpoint import call, discover
@@ -62,9 +63,10 @@ def worker_on(lab, model, spec, **flags):
     tokens = Tokens.of(locate(model))
     workload = prepare(spec, read_rows(spec), tokens)
     installed = find(ENGINES["vllm"], None, lab.environment).installed
-    worker = Worker(workload)
+    worker = Worker(workload, tokens)
     try:
-        command = worker.start(Order("vllm", installed, model, SMALL_VLLM | flags, lab.environment, 300))
+        launch = render("vllm", SMALL_VLLM | flags, model, None, installed)
+        command = worker.start(Order(launch, installed, lab.environment, 300))
         worker.wait_until_ready(0)
         yield worker, f"http://127.0.0.1:{command[-1]}", workload, tokens
     finally:
@@ -85,7 +87,7 @@ def test_a_short_study_and_its_exported_command(lab):
     (lab.path / "short.yaml").write_text(json.dumps(study | {"set": SMALL_VLLM | pins}))
     result = lab.json("run", "short.yaml")
     (trial,) = result["trials"]
-    assert (result["verdict"], trial["state"]) == ("no_clear_gain", "complete")
+    assert (result["verdict"], trial["state"]) == ("unfinished", "complete"), "one trial leaves no place for a rival"
     assert trial["startup"]["kv_cache_tokens"] > 512
     assert trial["best"]["telemetry"]["running"] > 0
     assert len(result["model_revision"]) == 40
@@ -101,8 +103,7 @@ def test_a_short_study_and_its_exported_command(lab):
 def test_the_demo_with_its_report_and_its_config_file(lab):
     lab.finish(lab.start("run", ROOT / "studies/demo.yaml"), timeout_s=1500)
     result = autotune.load(lab.path / "runs/demo")
-    assert len(result.trials) >= 4
-    assert result.verdict in ("better", "no_clear_gain")
+    assert result.verdict == "better"
     assert result.manifest.spent_s <= 17 * 60
     check_report(result.study / "report.html")
     with exported(lab, "demo", "yaml") as url:
@@ -116,7 +117,7 @@ def test_our_client_agrees_with_vllm_bench_serve_and_no_probe_hits_anothers_pref
         peer = [HOME / "vllm/bin/vllm", "bench", "serve", "--base-url", url, "--model", MODEL, *PEER_FLAGS.split()]
 
         def ours(seed):
-            probe = worker.probe(Plan(4, salt=seed, requests=12))
+            probe = worker.probe(Plan(4, salt=seed, requests=12)).probe
             assert probe.telemetry.prefix_hit_tokens == 0
             assert probe.telemetry.prompt_tokens == 12 * 300
             return [probe.output_tok_per_s, probe.ttft_ms.mean, probe.tpot_ms.mean]
@@ -129,7 +130,7 @@ def test_our_client_agrees_with_vllm_bench_serve_and_no_probe_hits_anothers_pref
 
         # A shared machine's speed drifts by more than the tolerance, so only neighbouring runs are compared.
         pairs = np.array([(theirs(seed), ours(seed)) for seed in range(5)])
-        repeated = worker.probe(Plan(4, salt=4, requests=4))
+        repeated = worker.probe(Plan(4, salt=4, requests=4)).probe
     ratios = np.median(pairs[:, 1] / pairs[:, 0], axis=0)
     print("tokens/s, TTFT and TPOT, theirs and ours:", pairs, np.median(pairs, axis=0), ratios, sep="\n")
     assert ratios == pytest.approx([1, 1, 1], abs=0.1)

@@ -40,8 +40,8 @@ def test_the_live_view_shows_the_clock_the_leaders_and_what_is_running(tmp_path)
 )
 def test_each_bottleneck_is_named(name, seen, knobs, card, prompt):
     space = build_space(ENGINES["vllm"], setting(ENGINES["vllm"], card), 8, Overrides())
-    domain = Domain([space], Lengths(prompt, 100), 8)
+    domain = Domain([space], Lengths(prompt, 100), [8])
     probe, candidate = replace(samples.probe(8, 10), telemetry=seen), domain.candidate(space.config(knobs))
-    assert bottleneck(probe, candidate, domain) == name
+    assert bottleneck(probe, candidate) == name
     if name == "memory bandwidth":
-        assert bottleneck(probe, candidate, domain, held_by_limits=False) == "too little load"
+        assert bottleneck(probe, candidate, held_by_limits=False) == "too little load"

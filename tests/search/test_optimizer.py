@@ -9,8 +9,7 @@ import pytest
 from autotune.engines import ENGINES
 from autotune.engines.base import Setting
 from autotune.engines.space import Overrides, build_space
-from autotune.records import Percentiles, Probe, Telemetry
-from autotune.search.bench import search_load
+from autotune.records import Finding, Percentiles, Probe, Telemetry, Trial
 from autotune.search.domain import LADDER, Domain
 from autotune.search.goal import Goal
 from autotune.search.optimizer import MAX_PROBES, Optimizer
@@ -41,7 +40,27 @@ def domain_of(gpus=1, pins=PINS, added=None, card=H100, model=LLAMA_8B, lengths=
         own = {name: value for name, value in pins.items() if engine.name == "vllm"}
         wishes = Overrides(own, parse_space(added or {}), context=2048)
         spaces.append(build_space(engine, Setting(read_model(model), card, engine.version), gpus, wishes))
-    return Domain(spaces, lengths, gpus)
+    return Domain(spaces, lengths, [gpus])
+
+
+class Stepped(Optimizer):
+    """Keeps the trials that a study would."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.trials = {}
+
+    def begin(self, config):
+        self.trials[config.key] = Trial(len(self.trials), config, "candidate", {}, 1, 1)
+        self.update(self.trials.values())
+
+    def observe(self, config, probe):
+        self.trials[config.key].probes.append(probe)
+        self.update(self.trials.values())
+
+    def end(self, config, cause=None):
+        self.trials[config.key].state, self.trials[config.key].failure = "complete", cause and Finding(cause, "", "")
+        self.update(self.trials.values())
 
 
 @dataclass
@@ -57,7 +76,7 @@ class Simulation:
     log: list = field(default_factory=list)
 
     def __post_init__(self):
-        self.optimizer, self.rng = Optimizer(self.domain, self.goal, self.seed), np.random.default_rng(self.seed)
+        self.optimizer, self.rng = Stepped(self.domain, self.goal, self.seed), np.random.default_rng(self.seed)
         self.default = next(self.domain.layouts())
 
     def true_probe(self, config, load, noise=0.0):
@@ -93,8 +112,10 @@ class Simulation:
         probes = []
         self.log.append((config, probes))
         self.optimizer.begin(config)
-        if not self.failure(config):
-            search_load(self.optimizer, config, self, thorough, lambda: len(probes) < most_probes)
+        while not self.failure(config) and len(probes) < most_probes:
+            if (load := self.optimizer.next_load(config, thorough)) is None:
+                break
+            self.optimizer.observe(config, self.probe(load))
         self.optimizer.end(config, self.failure(config))
         return probes
 
@@ -164,7 +185,7 @@ def test_a_clear_loser_is_dropped_at_its_first_probe():
 
 
 def test_before_the_limits_are_derived_it_plans_for_the_likely_ones():
-    optimizer = Optimizer(domain_of(gpus=2), Goal(limits=None))
+    optimizer = Stepped(domain_of(gpus=2), Goal(limits=None))
     wishes = optimizer.proposals(insist=True)
     assert min(optimizer.predict(wishes)) > 0
     optimizer.begin(wishes[0].config)
@@ -210,7 +231,7 @@ def test_on_a_cpu_a_few_noisy_probes_find_the_fast_dtype(seed):
 def test_a_leader_at_half_its_limit_gets_another_user_whatever_its_rival_did():
     """These probes are from real vLLM on a processor that emulates bfloat16."""
     domain = domain_of(0, {}, card=cpu_card(24, 2), model=SMALL, lengths=Lengths(32, 8))
-    optimizer, default = Optimizer(domain, limited("ttft_p95=7780ms,tpot_p95=156ms")), next(domain.layouts())
+    optimizer, default = Stepped(domain, limited("ttft_p95=7780ms,tpot_p95=156ms")), next(domain.layouts())
     leader = domain.changed(default, {"dtype": "float32"})
 
     def observe(config, load, rate, ttft_ms, tpot_ms):
@@ -350,8 +371,8 @@ def test_insisting_reaches_a_far_corner_of_a_large_space():
     assert allowed(Optimizer(domain_of(pins={}), limited()).proposals(allowed, insist=True)[0])
 
 
-def test_a_forgotten_launch_can_be_wished_for_again():
+def test_a_launch_that_was_cut_off_can_be_proposed_again():
     study = Simulation(domain_of(pins=ONE_CONFIG), limited()).run()
-    study.optimizer.forget(study.default)
+    study.optimizer.end(study.default, "out_of_time")
     assert study.optimizer.pick() is None
     assert [each.config for each in study.optimizer.proposals()] == [study.default]

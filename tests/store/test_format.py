@@ -14,7 +14,7 @@ import autotune
 from autotune import export, report
 from autotune.errors import AutotuneError, InputError
 from autotune.store.folder import Folder
-from autotune.store.journal import Journal
+from autotune.store.stored import StoredJournal
 
 STORED = Path(__file__).with_name("format-1")
 
@@ -58,9 +58,7 @@ def test_optuna_dashboard_opens_it(folder):
 def test_format_1_opens_for_writing_with_its_settings_unchanged(folder):
     manifest = Folder(folder).manifest()
     assert autotune.StudySpec(**manifest.spec).stored() == manifest.spec
-    journal = Journal(folder, None, "study")
-    journal.begin(manifest)
-    journal.close(patient=False)
+    StoredJournal(manifest, folder, None, "study").close(patient=False)
     assert autotune.load(folder).trials == autotune.load(STORED).trials
 
 
@@ -68,14 +66,16 @@ def test_a_later_format_and_a_damaged_file_are_named(folder):
     (folder / "trials/0001.json").write_text("{")
     with pytest.raises(InputError, match=r"0001\.json cannot be read"):
         autotune.load(folder)
+    (folder / "study.json").write_text(json.dumps(json.loads((folder / "study.json").read_text()) | {"spec": {}}))
+    with pytest.raises(InputError, match=r"study\.json cannot be read: its spec names no model"):
+        autotune.load(folder)
     (folder / "study.json").write_text('{"format": 2}')
     with pytest.raises(InputError, match="Upgrade autotune"):
         autotune.load(folder)
 
 
 def test_a_full_disk_gives_up_the_reserve_to_keep_the_result_in_hand(folder, monkeypatch):
-    journal, save = Journal(folder, None, "study"), Folder.save
-    journal.begin(Folder(folder).manifest())
+    journal, save = StoredJournal(Folder(folder).manifest(), folder, None, "study"), Folder.save
 
     def save_unless_full(self, record):
         if (folder / ".ballast").exists():
@@ -88,3 +88,18 @@ def test_a_full_disk_gives_up_the_reserve_to_keep_the_result_in_hand(folder, mon
         journal.save(journal.trials[0])
     journal.close(patient=False)
     assert autotune.load(folder).trials[0].bottleneck == "kept"
+
+
+@pytest.mark.slow
+def test_a_study_of_the_first_release_resumes_its_search(lab):
+    folder = shutil.copytree(STORED.with_name("format-1-searching"), lab.path / "runs/study")
+    (folder / "study.json").write_text((folder / "study.json").read_text().replace("/srv/example", str(lab.path)))
+    before = autotune.load(folder).trials
+    lab.engine("vllm", rules=[{"when": {"flavour": "c"}, "speed": 3}])
+    assert lab.json("run", lab.study("abc", slo="tpot_p95=30ms"))["winner"]["knobs"]["flavour"] == "c"
+
+    result = autotune.load(folder)
+    assert (result.verdict, result.trials[:3], len(result.trials)) == ("better", before[:3], 4)
+    stored = optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/optuna.db")
+    assert [trial.value or None for trial in stored.trials] == [trial.score for trial in result.trials]
+    assert stored.best_trial.number == 3

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import optuna
+import psycopg
 import pytest
 
 from autotune.measure.server import free_port
@@ -77,9 +78,24 @@ def test_a_study_survives_a_database_restart_and_resumes_from_the_database_alone
     resumed = lab.json(*arguments, "--trials", 4)
     assert resumed["trials"][:3] == first["trials"]
     assert len(resumed["trials"]) == 4
-    mirrored = optuna.load_study(study_name="study", storage=postgres.url.replace("postgresql", "postgresql+psycopg"))
-    assert [trial.value for trial in mirrored.trials] == [trial["score"] for trial in resumed["trials"]]
+    stored = optuna.load_study(study_name="study", storage=postgres.url.replace("postgresql", "postgresql+psycopg"))
+    assert [trial.value for trial in stored.trials] == [trial["score"] for trial in resumed["trials"]]
 
     wrong = lab.autotune("run", study, "--storage", postgres.url.replace(PASSWORD, "not-the-password"), code=1).stderr
     assert "authentication failed" in wrong
     assert "not-the-password" not in wrong
+
+
+def test_a_study_of_the_first_release_resumes_its_confirmation_from_the_database(lab, postgres):
+    dump = Path(__file__).with_name("format-1-confirming.sql").read_text()
+    with psycopg.connect(postgres.url) as connection:
+        connection.execute(dump.replace("/srv/example", str(lab.path)))
+    lab.engine("vllm", rules=[{"when": {"flavour": "c"}, "speed": 3}])
+    result = lab.json("run", lab.study("c", slo="tpot_p95=30ms"), "--storage", postgres.url)
+
+    assert (result["verdict"], result["winner"]["knobs"]["flavour"]) == ("better", "c")
+    assert [trial["number"] for trial in result["trials"]] == [0, 1]
+    assert [launch["round"] for launch in result["confirmations"][:2]] == [None, None], "the stored ones are kept"
+    assert len(lab.events()) == len(result["confirmations"]) - 2
+    stored = optuna.load_study(study_name="study", storage=postgres.url.replace("postgresql", "postgresql+psycopg"))
+    assert [trial.state.name for trial in stored.trials] == ["PRUNED", "COMPLETE"]

@@ -1,21 +1,21 @@
-"""The nodes of a study and their Ray workers."""
+"""The nodes of a study, and calls to the actors on them."""
 
+import asyncio
 import os
 import socket
-import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from autotune import __version__
+from autotune.bench.loop import block_on
 from autotune.bench.placement import best_group
 from autotune.bench.ray.start import connected
-from autotune.bench.ray.worker import Agent, Inspection, Worker, inspect
+from autotune.bench.ray.worker import Agent, Inspection, inspect
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.prober import LaunchError
-from autotune.measure.workload import Workload
 from autotune.records import Finding
 from autotune.sizing.cards import Card
 from autotune.sizing.hardware import Gpu
@@ -27,17 +27,14 @@ _NODE_VERDICT_S = 90  # Ray gives a node up only after several failed health che
 _PING_S = 2
 
 
-class Halted(Exception):
-    """The study is ending, so a call was given up."""
-
-
 @dataclass
 class Node:
     name: str
     found: Inspection
     gpus: list[Gpu]
     agent: Any = None
-    weights: str = ""
+    # The folder of each model's weights.
+    weights: dict[str, str] = field(default_factory=dict)
 
     @property
     def card(self) -> Card:
@@ -50,8 +47,6 @@ class Cluster:
     def __init__(self, address: str | None) -> None:
         self._address, self._stack = address, ExitStack()
         self._environment = dict(os.environ)
-        self._lock = threading.Lock()
-        self._idle: dict[str, list[Any]] = {}
         self._ray: Any = None
         self.nodes: dict[str, Node] = {}
         self.notes: list[str] = []
@@ -70,18 +65,22 @@ class Cluster:
 
             self._ray = ray
 
-    def recruit(self, paths: dict[str, str | None], gpus: int | None, like: Node | None = None) -> list[Node]:
-        """Add nodes until the study has this many free GPUs of one model, or all that there are.
-
-        `like` is a lost node to make up for, as far as that is possible.
-        """
-        wanted = gpus and gpus - sum(len(node.gpus) for node in self.nodes.values())
+    def recruit(self, paths: dict[str, str | None], gpus: int | None) -> list[Node]:
+        """Nodes that have this many free GPUs of one model, or all that there are."""
         if self._address:
-            offered = self._offered_by_cluster(paths, wanted, on_cpu=gpus == 0)
-        else:
-            hidden = {"CUDA_VISIBLE_DEVICES": ""} if gpus == 0 else {}
-            found = inspect(paths, self._environment | hidden)
-            offered = [Node(_LOCAL, found, found.machine.gpus)]
+            self.connect()
+            return self._enlist(block_on(self._offered_by_cluster(paths, gpus, on_cpu=gpus == 0)), gpus)
+        hidden = {"CUDA_VISIBLE_DEVICES": ""} if gpus == 0 else {}
+        found = inspect(paths, self._environment | hidden)
+        return self._enlist([Node(_LOCAL, found, found.machine.gpus)], gpus)
+
+    async def make_up_for(self, lost: Node, paths: dict[str, str | None]) -> list[Node]:
+        """Spare nodes in place of a lost one, as far as the cluster has any."""
+        offered = await self._offered_by_cluster(paths, len(lost.gpus), on_cpu=not lost.gpus) if self._address else []
+        return self._enlist(offered, len(lost.gpus), like=lost)
+
+    def _enlist(self, offered: list[Node], gpus: int | None, like: Node | None = None) -> list[Node]:
+        wanted = gpus
         every = [gpu for node in offered for gpu in node.gpus]
         free = Counter(_kind(gpu) for gpu in every if not gpu.busy)
         kinds = map(_kind, like.gpus if like else [])
@@ -107,24 +106,17 @@ class Cluster:
         self.nodes |= {node.name: node for node in added}
         return added
 
-    def download(self, node: Node, source: Source) -> None:
-        node.weights = self._get(node.agent.download.remote(source), None) if node.agent else download(source)
+    def download(self, node: Node, source: Source) -> str:
+        return block_on(self.download_on(node, source)) if node.agent else download(source)
 
-    def worker(self, node: str, workload: Workload) -> Any:
-        with self._lock:
-            idle = self._idle.setdefault(node, [])
-            if idle:
-                return idle.pop()
-        return self._actor(Worker, node, max_concurrency=2).remote(workload)
+    async def download_on(self, node: Node, source: Source) -> str:
+        return str(await self._get(node.agent.download.remote(source), None))
 
-    def call(self, node: str, reference: Any, halt: threading.Event) -> Any:
+    async def call(self, node: str, reference: Any) -> Any:
         """The answer to a worker's call. A lost worker or node is a `LaunchError` like any other."""
         exceptions = self._ray.exceptions
         try:
-            while not self._ray.wait([reference], timeout=0.2)[0]:
-                if halt.is_set():
-                    raise Halted
-            return self._ray.get(reference)
+            return await reference
         except exceptions.RayTaskError as error:
             if isinstance(error.cause, OSError):
                 raise LaunchError(
@@ -132,41 +124,32 @@ class Cluster:
                 ) from None
             raise error.cause if isinstance(error.cause, LaunchError) else error from None
         except exceptions.RayError:
-            cause = "node_lost" if self._is_lost(node, halt) else "worker_lost"
-            raise LaunchError(
-                Finding(cause, f"Ray lost the {cause.split('_')[0]}.", "Check the node's logs.")
-            ) from None
+            lost = "node" if await self._is_lost(node) else "worker"
+            raise LaunchError(Finding(f"{lost}_lost", f"Ray lost the {lost}.", "Check the node's logs.")) from None
 
-    def release(self, node: str, worker: Any, reusable: bool) -> str:
-        """Stop a worker's engine, and return the rest of its log. If the worker is dead, its guard does it."""
-        log = ""
-        try:
-            self._ray.get(worker.stop.remote(), timeout=_ANSWER_S)
-            log = self._ray.get(worker.new_log.remote(), timeout=_ANSWER_S)
-        except self._ray.exceptions.RayError:
-            reusable = False
-        if reusable:
-            with self._lock:
-                self._idle[node].append(worker)
-        else:
-            self._ray.kill(worker)
-        return log
+    async def answer(self, reference: Any, timeout_s: float) -> Any:
+        """None if it is late, or its actor is gone."""
+        with suppress(self._ray.exceptions.RayError, TimeoutError):
+            return await asyncio.wait_for(reference, timeout_s)
+        return None
+
+    def kill(self, actor: Any) -> None:
+        self._ray.kill(actor)
 
     def is_alive(self, node: str) -> bool:
         return any(each["Alive"] and node in (_LOCAL, each["NodeID"]) for each in self._ray.nodes())
 
-    def _is_lost(self, node: str, halt: threading.Event) -> bool:
+    async def _is_lost(self, node: str) -> bool:
         """After a worker's death. For as long as the node's agent is silent too, this waits for Ray's verdict."""
         agent = known.agent if (known := self.nodes.get(node)) else None
         until = time.monotonic() + _NODE_VERDICT_S
-        while agent is not None and not halt.wait(_PING_S) and self.is_alive(node) and time.monotonic() < until:
-            with suppress(self._ray.exceptions.RayError):
-                self._ray.get(agent.__ray_ready__.remote(), timeout=_PING_S)
+        while agent is not None and self.is_alive(node) and time.monotonic() < until:
+            await asyncio.sleep(_PING_S)
+            if await self.answer(agent.__ray_ready__.remote(), _PING_S):
                 break
         return not self.is_alive(node)
 
-    def _offered_by_cluster(self, paths: dict[str, str | None], wanted: int | None, on_cpu: bool) -> list[Node]:
-        self.connect()
+    async def _offered_by_cluster(self, paths: dict[str, str | None], wanted: int | None, on_cpu: bool) -> list[Node]:
         alive = {each["NodeID"]: each for each in self._ray.nodes() if each["Alive"]}
         on_cpu = on_cpu or not any(each["Resources"].get("GPU") for each in alive.values())
         unused = self._ray._private.state.available_resources_per_node()
@@ -186,39 +169,39 @@ class Cluster:
             )
             if count > 0 or on_cpu:
                 address = alive[name]["NodeManagerAddress"]
-                self._check_version(name, address)
-                agent = self._actor(Agent, name, num_gpus=count).remote()
-                self._get(agent.__ray_ready__.remote(), _ANSWER_S)
-                found = self._get(agent.inspect.remote(paths, on_cpu), None)
+                await self._check_version(name, address)
+                agent = self.actor(Agent, name, num_gpus=count).remote()
+                await self._get(agent.__ray_ready__.remote(), _ANSWER_S)
+                found = await self._get(agent.inspect.remote(paths, on_cpu), None)
                 found = replace(found, machine=replace(found.machine, host=address))
                 offered.append(Node(name, found, found.machine.gpus, agent))
         return offered
 
-    def _check_version(self, node: str, address: str) -> None:
+    async def _check_version(self, node: str, address: str) -> None:
         def version() -> str:  # Nested, so that Ray sends its code to a node that may lack the package.
             try:
                 return str(__import__("autotune").__version__)
             except ImportError:
                 return "none"
 
-        if (theirs := self._get(self._actor(version, node).remote(), _ANSWER_S)) != __version__:
+        if (theirs := await self._get(self.actor(version, node).remote(), _ANSWER_S)) != __version__:
             raise AutotuneError(
                 f"Node {address} has autotune version {theirs}, not {__version__}. Install the same everywhere."
             )
 
-    def _actor(self, code: Any, node: str, **options: Any) -> Any:
+    def actor(self, code: Any, node: str, **options: Any) -> Any:
         if node != _LOCAL:
             strategies = self._ray.util.scheduling_strategies
             options["scheduling_strategy"] = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         return self._ray.remote(num_cpus=0, **options)(code)
 
-    def _get(self, reference: Any, timeout_s: float | None) -> Any:
+    async def _get(self, reference: Any, timeout_s: float | None) -> Any:
         try:
-            return self._ray.get(reference, timeout=timeout_s)
-        except self._ray.exceptions.RayError as error:
+            return await asyncio.wait_for(reference, timeout_s)
+        except (self._ray.exceptions.RayError, TimeoutError) as error:
             if isinstance(cause := getattr(error, "cause", None), AutotuneError):
                 raise cause from None
-            last_words = str(error).strip().rpartition("\n")[2]
+            last_words = str(error).strip().rpartition("\n")[2] or "it timed out."
             raise AutotuneError(f"A node of the cluster does not answer: {last_words} Check `ray status`.") from None
 
 

@@ -30,6 +30,8 @@ _EMBEDDED = {
     "RAY_memory_monitor_refresh_ms": "0",
     # Ray would lower its workers' priority, and so that of the engine and the client.
     "RAY_worker_niceness": "0",
+    # The bench paces the workers' starts. Ray would warn of one for each GPU as if they were a leak.
+    "RAY_worker_maximum_startup_concurrency": "4096",
     # Ray keeps the first token that it sees for the life of the process, so every embedded Ray gets the same.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -70,6 +72,9 @@ def connected(address: str | None) -> Iterator[None]:
                     log_to_driver=False,
                     _temp_dir=str(home),
                 )
+        except SystemExit:  # While it starts, Ray answers SIGTERM with a handler of its own.
+            ray.shutdown()
+            raise KeyboardInterrupt from None
         except Exception as error:  # noqa: BLE001  Ray raises many kinds here, plain Exception among them.
             raise AutotuneError(_explain(address, error)) from None
         finally:

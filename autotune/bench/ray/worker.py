@@ -12,11 +12,14 @@ import psutil
 from autotune.engines import ENGINES
 from autotune.engines.locate import Found, find
 from autotune.errors import AutotuneError
+from autotune.measure import quality
+from autotune.measure.pooling import Measurement
 from autotune.measure.prober import LaunchError, Prober, request_failure
 from autotune.measure.server import Order, Server, wait_for_memory
+from autotune.measure.tokens import Tokens
 from autotune.measure.window import Plan
 from autotune.measure.workload import Workload
-from autotune.records import Probe, Startup
+from autotune.records import Quality, Reference, Startup
 from autotune.sizing.hardware import Machine, survey
 from autotune.sizing.hub import Source, download
 
@@ -59,8 +62,8 @@ class Agent:
 
 
 class Worker:
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
+    def __init__(self, workload: Workload, tokens: Tokens | None) -> None:
+        self._workload, self._tokens = workload, tokens
         with suppress(OSError):  # A cluster's Ray lowers its workers' priority, and only root may take that back.
             os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, os.getppid()))
         # The file has no name, so it goes with this process however that ends.
@@ -87,13 +90,21 @@ class Worker:
             self._prober.warm_up(salt, self._order.stall_s)
         return startup
 
-    def probe(self, plan: Plan) -> Probe:
+    def probe(self, plan: Plan) -> Measurement:
         with self._running().blamed():
             self._prober.settle()
-            probe = self._prober.probe(replace(plan, stall_s=self._order.stall_s))
+            measurement = self._prober.measure(replace(plan, stall_s=self._order.stall_s))
+            probe = measurement.probe
             if probe.requests_failed > probe.requests_ok and "timed out" not in probe.errors:
                 self._check_still_serving()
-        return probe
+        return measurement
+
+    def reference(self, prompts: list[list[int]], calibrate: bool) -> Reference | None:
+        return quality.make_reference(self, self._tokens, prompts, calibrate) if self._tokens else None
+
+    def quality(self, reference: Reference, tolerance: float) -> Quality:
+        assert self._tokens, "a reference needs a tokenizer"
+        return quality.check(self, self._tokens, reference, tolerance)
 
     def texts(self, prompts: list[list[int]], tokens: int) -> list[str]:
         with self._running().blamed():
@@ -116,10 +127,11 @@ class Worker:
     def new_log(self) -> str:
         return self._server.new_log(whole=not self._server.process.alive) if self._server else ""
 
-    def stop(self) -> None:
-        """May be called while another call runs, which then fails."""
+    def stop(self) -> str:
+        """Gives the rest of the log. May be called while another call runs, which then fails."""
         if self._server:
             self._server.stop()
+        return self.new_log()
 
     def _check_still_serving(self) -> None:
         """An engine may refuse a load that is too high. If it fails single requests too, the launch is broken."""

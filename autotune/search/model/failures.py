@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from autotune.search.domain import Candidate, arithmetic
+from autotune.records import MEMORY_CAUSES
+from autotune.search.domain import Candidate
 from autotune.search.model import priors
 from autotune.sizing.roofline import Floats
-
-_MEMORY_CAUSES = ("kv_too_small", "out_of_memory", "context_truncated")
 
 
 @dataclass
@@ -46,11 +45,11 @@ class Failures:
         """The probability that what broke one would break the other."""
         old, new = failed.fit, candidate.fit
         if cause == "quality":
-            return float(arithmetic(failed.config, old.shape) == arithmetic(candidate.config, new.shape))
+            return float(failed.arithmetic == candidate.arithmetic)
         as_short = new.spare_gib <= old.spare_gib + priors.AS_SHORT * old.memory.total_gib
         tight = old.spare_gib < priors.TIGHT * old.memory.total_gib
         memory = 0.0
-        if old.spare_gib < self._least_spare_gib and cause in (*_MEMORY_CAUSES, "unknown"):
+        if old.spare_gib < self._least_spare_gib and cause in (*MEMORY_CAUSES, "unknown"):
             memory = priors.MEMORY_BLAME if tight or cause != "unknown" else priors.UNKNOWN_MEMORY_BLAME
         # A value that several failures had in common is far likelier to be the culprit.
         suspects = {each: self._accused[each] ** priors.ACCUSATION_POWER for each in _values(failed) - self._proven}

@@ -93,6 +93,12 @@ FRESH = 0.1  # Up to this staleness, an earlier study's trial need not be repeat
 CHANGE_FACTOR = 0.98  # Between equals, prefer the one that moves fewer knobs,
 COMPILED_FACTOR = 1.1  # and the one that hits the compile cache.
 
+# Whether a change earns its place, as logarithms of the ratio of scores. Tables.
+PLAIN_ADVANTAGE = 0.04  # Measured, it needs no other support.
+LEAST_ADVANTAGE, LEAST_EXPECTED = 0.0, 0.015  # A smaller one must be both measured and expected by the roofline,
+SHORTFALL = 0.06  # and fall no further short of that expectation than this.
+NEAR_LOAD = 1.3  # Probes this near the best load tell of it.
+
 # Failed starts and overloads. Tables.
 TIGHT = 0.05  # With less than this share of the GPU to spare, a failure of unknown cause is put down to memory.
 MEMORY_DOUBT, AS_SHORT = 0.04, 0.02  # Shares of the GPU: between likely and unlikely to start, and as good as equal.

@@ -1,0 +1,197 @@
+"""Runs trials side by side, a task for each, and books how each one ends."""
+
+import asyncio
+from collections import Counter
+from functools import partial
+from typing import Literal, Self
+
+import structlog
+
+from autotune.bench.base import Bench, NoRoom
+from autotune.engines.launch import launch_of
+from autotune.errors import AutotuneError
+from autotune.measure.prober import LaunchError
+from autotune.records import OUT_OF_TIME, Blame, Config, Finding, Probe, Trial
+from autotune.search.sampler import Sampler
+from autotune.store.folder import Folder
+from autotune.store.journal import Journal
+from autotune.study.bottleneck import bottleneck
+from autotune.study.budget import Budget
+from autotune.study.finalists import challengers
+from autotune.study.setup import Setup
+from autotune.study.trial import Examiner, true_config
+
+# All is held against the baseline, so it gets more launches than a candidate does.
+_ATTEMPTS, _BASELINE_ATTEMPTS = 3, 6
+_CLOSE = 0.95
+_NO_ROOM = Finding("gpu_busy", "The GPUs that are left to the study cannot hold it.", "Free them, and run again.")
+log = structlog.get_logger()
+
+
+class Runner:
+    """On leaving, whatever still runs is stopped and stays open, for a resumed study to run again."""
+
+    def __init__(self, bench: Bench, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler) -> None:
+        self._bench, self._setup, self._journal, self._budget = bench, setup, journal, budget
+        self.examiner = Examiner(setup, journal, budget, sampler, self._save)
+        # Trials that an interruption or a mishap cut off, to be run again under their numbers.
+        self.waiting = [trial for trial in journal.trials if trial.state == "running"]
+        self._tasks: dict[asyncio.Task[None], Trial] = {}
+        self._attempts: Counter[int] = Counter()
+        self._changed = asyncio.Event()
+        for trial in journal.trials:
+            self._refresh(trial)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.recall()
+
+    @property
+    def running(self) -> list[Trial]:
+        return list(self._tasks.values())
+
+    @property
+    def reserve_s(self) -> float:
+        return self._budget.reserve_s(self._journal.result().candidates > 0, bool(challengers(self._journal)))
+
+    def has_run(self, trial: Trial) -> bool:
+        """Whether it has been launched since this run began."""
+        return trial.number in self._attempts
+
+    def new_trial(self, config: Config, role: Literal["default", "candidate"]) -> Trial:
+        domain = self._setup.domain
+        candidate, flags = domain.candidate(config), domain.spaces[config.engine].flags_of(config)
+        trial = Trial(self._journal.next_trial, config, role, flags, candidate.gpus, candidate.replicas)
+        trial.lossy, trial.memory = domain.is_lossy(candidate), candidate.fit.memory
+        trial.started_s = self._budget.now
+        self._journal.add(trial)
+        self.waiting.append(trial)
+        self._save(trial)
+        return trial
+
+    async def start(self, trial: Trial) -> None:
+        """Returns once it has its GPUs, or waits for them."""
+        self.waiting.remove(trial)
+        task = asyncio.create_task(self._run(trial))
+        task.add_done_callback(lambda _: self._changed.set())
+        self._tasks[task] = trial
+        await asyncio.sleep(0)
+
+    async def changed(self) -> None:
+        """Returns when a probe has come in or a launch has ended. What stops the study is raised here."""
+        await self._changed.wait()
+        self._changed.clear()
+        for task in [task for task in self._tasks if task.done()]:
+            del self._tasks[task]
+            task.result()
+
+    async def recall(self) -> None:
+        """Stops every launch. Their trials wait again."""
+        tasks, self._tasks = self._tasks, {}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self.waiting += [trial for trial in tasks.values() if trial.state == "running" and trial not in self.waiting]
+
+    async def finish(self) -> None:
+        """Ends every trial with the probes that it has."""
+        await self.recall()
+        while self.waiting:
+            trial = self.waiting.pop()
+            self._conclude(trial, None if trial.probes and not trial.crashed_at else OUT_OF_TIME)
+
+    async def _run(self, trial: Trial) -> None:
+        space = self._setup.domain.spaces[trial.config.engine]
+        launch = launch_of(trial, self._journal.manifest).instrumented(space.flags or ())
+        trial.startup = None
+        self._attempts[trial.number] += 1
+        try:
+            write_log = partial(self._journal.append_log, trial)
+            async with self._bench.launch(launch, trial.gpus_per_replica, write_log) as replica:
+                trial.devices, trial.started_s = replica.place.devices, self._budget.now
+                self._journal.save(trial)
+                log.info("launching", trial=trial.number, engine=launch.engine, flags=trial.flags, on=trial.devices)
+                await self.examiner.admit(trial, replica)
+                await self.examiner.search_load(trial, replica, lambda: self.reserve_s)
+                self._conclude(trial, None)
+        except NoRoom:
+            self._conclude(trial, _NO_ROOM)
+        except LaunchError as error:
+            if self._deserves_another(trial, error.finding):
+                log.warning(
+                    "to be launched again",
+                    trial=trial.number,
+                    cause=error.finding.cause,
+                    evidence=error.finding.evidence,
+                )
+                self.waiting.append(trial)
+                self._save(trial)
+            else:
+                self._conclude(trial, error.finding)
+
+    def _deserves_another(self, trial: Trial, failure: Finding) -> bool:
+        """One crash may be chance. The baseline must be measured, so a load that kills it twice is just too high."""
+        attempts, is_baseline = self._attempts[trial.number], trial is self._journal.baseline
+        if failure.blame is Blame.ENVIRONMENT:
+            return attempts < (_BASELINE_ATTEMPTS if is_baseline else _ATTEMPTS)
+        if not is_baseline or not trial.startup or not failure.is_crash:
+            return failure.is_crash and bool(trial.startup) and len(trial.crashed_at) < 2 and attempts < _ATTEMPTS
+        if trial.crashed_at and trial.crashed_at.count(load := trial.crashed_at[-1]) > 1:
+            trial.probes = [*trial.probes, Probe(load, overloaded=True, notes=["The engine died twice at this load."])]
+        return attempts < _BASELINE_ATTEMPTS
+
+    def _conclude(self, trial: Trial, failure: Finding | None) -> None:
+        if failure and failure.blame is Blame.MODEL:
+            self._drop_engine(trial, failure)
+        if failure:
+            trial.state, trial.failure = "failed", failure
+            log.warning("failed", trial=trial.number, cause=failure.cause, evidence=failure.evidence)
+        else:
+            self._score(trial)
+            log.info(
+                trial.state,
+                trial=trial.number,
+                score=trial.score and round(trial.score, 2),
+                bottleneck=trial.bottleneck,
+            )
+        trial.config = true_config(trial)
+        self._save(trial)
+
+    def _drop_engine(self, trial: Trial, failure: Finding) -> None:
+        manifest, engine = self._journal.manifest, trial.config.engine
+        if any(each.probes and each.config.engine == engine for each in self._journal.trials):
+            return
+        reason = f"{engine} cannot serve this model: {failure.evidence} {failure.remedy}"
+        if self._setup.domain.spaces.keys() - manifest.dropped_engines.keys() == {engine}:
+            # The trial stays open, so that it runs again once the cause is mended.
+            raise AutotuneError(f"{reason} The log is {Folder(self._journal.path).log_path(trial)}.")
+        manifest.dropped_engines = manifest.dropped_engines | {engine: reason}
+
+    def _score(self, trial: Trial) -> None:
+        goal = self.examiner.goal
+        trial.best = goal.best(trial.probes, trial.replicas)
+        trial.score = goal.score(trial.best, trial.replicas) if trial.best else None
+        leading = max(each.score or 0 for each in self._journal.trials)
+        beaten = (trial.score or 0) < _CLOSE * leading and trial is not self._journal.baseline
+        trial.state = "dropped" if beaten else "complete"
+        if shown := trial.best or min(trial.probes, key=lambda probe: probe.load, default=None):
+            held = any(probe.load > shown.load or not goal.meets(probe) for probe in trial.probes)
+            trial.bottleneck = bottleneck(shown, self._setup.domain.candidate(trial.config), held_by_limits=held)
+
+    def _refresh(self, trial: Trial) -> None:
+        """Of a stored trial. The first release counted replicas over all the GPUs, as if they were of one node."""
+        domain = self._setup.domain
+        if trial.startup:
+            domain.correct(trial.config, trial.startup)
+        if trial.replicas != (replicas := domain.candidate(trial.config).replicas):
+            trial.replicas = replicas
+            trial.score = self.examiner.goal.score(trial.best, replicas) if trial.best else None
+            self._journal.save(trial)
+
+    def _save(self, trial: Trial) -> None:
+        trial.ended_s = self._journal.manifest.spent_s = self._budget.now
+        self._journal.save(trial)
+        self._journal.save(self._journal.manifest)
+        self._changed.set()

@@ -1,0 +1,191 @@
+"""Keeps the free GPUs at work: on the baseline first, and then on what the sampler asks for."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from autotune.bench.base import Bench
+from autotune.records import MEMORY_CAUSES, Blame, Config, Stop, Trial
+from autotune.search.domain import Candidate
+from autotune.search.params import config_of
+from autotune.search.sampler import Opening, Sampler
+from autotune.store.journal import Journal
+from autotune.study.budget import Budget, OutOfTime
+from autotune.study.finalists import challengers
+from autotune.study.runner import Runner
+from autotune.study.setup import Setup
+
+_FAILURES_WITHOUT_A_START = 6
+
+
+class Search:
+    def __init__(
+        self, bench: Bench, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler, runner: Runner
+    ) -> None:
+        self._bench, self._setup, self._journal, self._budget = bench, setup, journal, budget
+        self._sampler, self._runner, self._domain = sampler, runner, setup.domain
+
+    async def calibrate(self) -> Stop | None:
+        """Runs the baseline until it has fixed the standard. If it never does, this says why.
+
+        Candidates start beside it and wait. Should it fail, they make way for whatever is to take its place.
+        """
+        runner, examiner = self._runner, self._runner.examiner
+        first = True
+        while examiner.standard is None:
+            if examiner.calibrator not in runner.running:
+                if examiner.calibrator not in runner.waiting or examiner.calibrator.gpus_per_replica > self._bench.room:
+                    await runner.recall()
+                if isinstance(calibrator := self._next_calibrator(), str):
+                    if await self._bench.recover():
+                        continue
+                    return calibrator
+                examiner.calibrator = calibrator
+                await runner.start(calibrator)
+                if first:
+                    await self._fill(list)
+                first = False
+            await runner.changed()
+        return None
+
+    async def run(self, ablations: Callable[[], list[Config]] = list, defaults: bool = True) -> Stop:
+        """Until nothing is worth its time. `ablations` gives the untried simpler forms of the leader."""
+        runner = self._runner
+        while True:
+            stop = await self._fill(ablations, defaults)
+            if not runner.running:
+                if await self._bench.recover():
+                    continue
+                return stop
+            # A straggler may take the time that is kept for the confirmation only if there is nothing to confirm.
+            reserve_s = max(runner.reserve_s - self._budget.probe_s, 0) if challengers(self._journal) else 0
+            with suppress(OutOfTime):
+                async with self._budget.enforced(reserve_s):
+                    await runner.changed()
+                continue
+            return "budget"
+
+    async def _fill(self, ablations: Callable[[], list[Config]], defaults: bool = True) -> Stop:
+        """Starts launches until there is a reason not to."""
+        while isinstance(trial := self._next(ablations, defaults), Trial):
+            await self._runner.start(trial)
+        return trial
+
+    def _next(self, ablations: Callable[[], list[Config]], defaults: bool) -> Trial | Stop:
+        runner, room = self._runner, self._bench.room
+        if not room:
+            return "no_gpu"
+        if not self._budget.allows_launch(runner.reserve_s):
+            return "budget"
+        if again := next((trial for trial in runner.waiting if self._bench.replicas(trial.gpus_per_replica)), None):
+            return again if again.gpus_per_replica <= room else "no_gpu"
+        if self._is_full():
+            return "trials"
+        if defaults and (default := self._next_default()):
+            return self._new_default(default) if self._domain.candidate(default).gpus <= room else "no_gpu"
+
+        owed = [config for config in ablations() if self._domain.candidate(config).gpus <= room]
+        # They come last, unless that would leave them no time.
+        is_late = not self._budget.allows((len(owed) + 1) * self._budget.launch_s(), runner.reserve_s)
+        if not (owed and is_late) and (sampled := self._ask(Opening(self._allowed, self._must_try(), self._place))):
+            return sampled
+        if owed:
+            return runner.new_trial(owed[0], "candidate")
+        return "converged" if self._has_untried() else "exhausted"
+
+    def _next_calibrator(self) -> Trial | Stop:
+        """The baseline; or if none starts, the most promising candidate, lossless if possible."""
+        runner, journal = self._runner, self._journal
+        if not self._bench.replicas(1):
+            return "no_gpu"
+        if not self._budget.allows_launch() and journal.trials:
+            return "budget"
+        default, earlier = self._next_default(), runner.examiner.calibrator
+        open_defaults = [trial for trial in runner.waiting if trial.role == "default" and self._is_in(trial.config)]
+        if open_defaults and (default is None or self._rank(open_defaults[0].config) <= self._rank(default)):
+            journal.manifest.baseline = open_defaults[0].number
+            return open_defaults[0]
+        if earlier and earlier.blame is Blame.ENVIRONMENT:
+            return "environment" if self._bench.replicas(earlier.gpus_per_replica) else "no_gpu"
+        if sum(trial.blame is Blame.CONFIGURATION for trial in journal.trials) >= _FAILURES_WITHOUT_A_START:
+            return "exhausted"
+        if default:
+            return "trials" if self._is_full() else self._new_default(default)
+        if waiting := [trial for trial in runner.waiting if self._is_in(trial.config)]:
+            return min(waiting, key=lambda trial: trial.lossy)
+        if self._is_full():
+            return "trials"
+        return self._ask(Opening(self._allowed, True, partial(min, key=self._domain.is_lossy))) or "exhausted"
+
+    def _next_default(self) -> Config | None:
+        """Each engine starts from its own defaults, on more GPUs if they ran out of memory. A champion comes first."""
+        champion = self._setup.prior.champion if self._setup.prior else None
+        engines = [champion.engine] if champion else list(self._domain.spaces)
+        for engine in (name for name in engines if name not in self._journal.manifest.dropped_engines):
+            tried = [each for each in self._journal.trials if each.role == "default" and each.config.engine == engine]
+            judged = [trial for trial in tried if not self._is_owed_again(trial)]
+            if all(trial.failure and trial.failure.cause in MEMORY_CAUSES for trial in judged):
+                for config in [champion] if champion else self._domain.first_configs(engine):
+                    fits = self._bench.replicas(self._domain.candidate(config).gpus)
+                    if fits and all(trial.config != config for trial in judged):
+                        return config
+        return None
+
+    def _is_owed_again(self, default: Trial) -> bool:
+        """One that the environment broke in an earlier run gets a new trial."""
+        return default.blame is Blame.ENVIRONMENT and not self._runner.has_run(default)
+
+    def _new_default(self, config: Config) -> Trial:
+        baseline = self._journal.baseline
+        if baseline is None or baseline.config.engine == config.engine or not self._is_in(baseline.config):
+            self._journal.manifest.baseline = self._journal.next_trial
+        return self._runner.new_trial(config, "default")
+
+    def _ask(self, opening: Opening) -> Trial | None:
+        if not self._journal.consult(lambda study: self._sampler.has_next(study, opening)):
+            return None
+        return self._runner.new_trial(config_of(self._domain, self._journal.ask(self._sampler)), "candidate")
+
+    def _has_untried(self) -> bool:
+        tried = self._sampler.optimizer.tried
+        return any(not (each.ruled_out or tried(each.config)) and self._allowed(each) for each in self._domain.nearby())
+
+    def _must_try(self) -> bool:
+        """The baseline stays only after a rival was tried, and `trials` are run in full. Earlier nights count."""
+        trials, baseline = self._journal.trials, self._journal.baseline
+        is_alone = all(trial is baseline or trial.blame is Blame.ENVIRONMENT for trial in trials)
+        return self._setup.prior is None and (is_alone or self._setup.spec.trials is not None)
+
+    def _place(self, proposals: Sequence[Candidate]) -> Candidate | None:
+        chosen = self._bench.choose([proposal.gpus for proposal in proposals])
+        return None if chosen is None else proposals[chosen]
+
+    def _allowed(self, candidate: Candidate) -> bool:
+        setup, config, standard = self._setup, candidate.config, self._runner.examiner.standard
+        unchecked = standard.reference is None if standard else setup.quality_prompts is None
+        # An engine that fell back to another backend once will do so again.
+        starts = (trial.startup for trial in self._journal.trials[:20] if trial.config.engine == config.engine)
+        forced = next((start.actual["backend"] for start in starts if start and "backend" in start.actual), None)
+        return (
+            self._is_in(config)
+            and forced in (None, config.knobs.get("backend"))
+            and self._bench.replicas(candidate.gpus) > 0
+            and not ((unchecked or setup.spec.lossless) and self._loses_bits(candidate))
+            and (setup.real_text or not candidate.fit.shape.speculative)
+        )
+
+    def _loses_bits(self, candidate: Candidate) -> bool:
+        standard = self._runner.examiner.standard
+        return self._domain.is_lossy(candidate) and not (
+            standard and standard.source.arithmetic == candidate.arithmetic
+        )
+
+    def _is_in(self, config: Config) -> bool:
+        return config.engine not in self._journal.manifest.dropped_engines
+
+    def _is_full(self) -> bool:
+        counted = [trial for trial in self._journal.trials if trial.blame is not Blame.ENVIRONMENT]
+        return self._setup.spec.trials is not None and len(counted) >= self._setup.spec.trials
+
+    def _rank(self, config: Config) -> int:
+        return list(self._domain.spaces).index(config.engine)

@@ -1,0 +1,61 @@
+"""What every launch is held against. It is fixed once, on the first baseline that runs, and never moves."""
+
+from dataclasses import dataclass
+
+from autotune.bench.base import Replica
+from autotune.engines import ENGINES
+from autotune.measure.prober import LaunchError
+from autotune.records import Finding, Manifest, Quality, Reference, Trial
+from autotune.search.domain import Candidate
+from autotune.search.goal import Goal
+from autotune.study.setup import Setup
+
+
+@dataclass(frozen=True)
+class Standard:
+    goal: Goal
+    # The candidate that gave it.
+    source: Candidate
+    # None if no candidate computes differently, or if quality cannot be checked.
+    reference: Reference | None
+    tolerance: float
+
+    @classmethod
+    def stored(cls, setup: Setup, manifest: Manifest, trials: list[Trial]) -> "Standard | None":
+        goal = Goal.of(setup.spec, manifest.limits)
+        source = next((trial for trial in trials if trial.number == manifest.standard), None)
+        if source is None:
+            # The first release did not name it, and could leave a study with probes and no reference.
+            source = next((trial for trial in trials if trial.probes), None)
+            if source is None or (manifest.reference is None and needs_reference(setup, source)):
+                return None
+        candidate = setup.domain.candidate(source.config)
+        return None if goal.limits is None else cls(goal, candidate, manifest.reference, setup.spec.quality_tolerance)
+
+    async def check_quality(self, candidate: Candidate, replica: Replica) -> Quality | None:
+        """None if it computes as the standard does, or if there is no reference."""
+        if self.reference is None or candidate.arithmetic == self.source.arithmetic:
+            return None
+        return await replica.quality(self.reference, self.tolerance)
+
+    def refuse_if_damaged(self, quality: Quality | None, loses_bits: bool) -> None:
+        if quality is None and self.reference is None and loses_bits:
+            evidence = "It keeps fewer bits than the baseline, and there is no reference to check its outputs against."
+        elif quality and not quality.passed:
+            evidence = (
+                f"Its outputs are {quality.distance:.3f} from the baseline's by {quality.method.replace('_', ' ')}, "
+                f"and {self.tolerance:g} is allowed."
+            )
+        else:
+            return
+        raise LaunchError(Finding("quality", evidence, "Keep the baseline's precision, or raise --quality-tolerance."))
+
+
+def needs_reference(setup: Setup, source: Trial) -> bool:
+    own = setup.domain.candidate(source.config).arithmetic
+    return setup.quality_prompts is not None and any(each.arithmetic != own for each in setup.domain.nearby())
+
+
+async def make_reference(setup: Setup, replica: Replica) -> Reference | None:
+    calibrate = not all(ENGINES[name].always_scores for name in setup.domain.spaces)
+    return await replica.reference(setup.quality_prompts or [], calibrate)

@@ -1,0 +1,63 @@
+"""The product's whole study on its simulated bench."""
+
+import logging
+from collections.abc import Callable
+
+import structlog
+
+from autotune import __version__
+from autotune.bench.loop import simulate
+from autotune.bench.simulated import SimulatedBench, World
+from autotune.records import Installed, Manifest
+from autotune.search.params import axes_of
+from autotune.search.sampler import Sampler
+from autotune.store.folder import FORMAT
+from autotune.store.journal import Journal
+from autotune.store.result import Result
+from autotune.study.budget import Budget
+from autotune.study.setup import Setup
+from autotune.tune import sampler_for, tune
+
+
+def silence() -> None:
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
+
+
+def manifest_of(setup: Setup) -> Manifest:
+    spec, domain = setup.spec, setup.domain
+    return Manifest(
+        format=FORMAT,
+        autotune_version=__version__,
+        created="2026-01-01T00:00:00+00:00",
+        spec=spec.stored(),
+        model_revision=None,
+        workload="simulated",
+        workload_digest="",
+        device="simulated GPU",
+        gpus=sum(domain.nodes),
+        nodes=domain.nodes,
+        driver=None,
+        engines={name: Installed(name, space.setting.version) for name, space in domain.spaces.items()},
+        context=None,
+        space=axes_of(domain),
+        limits=spec.slo,
+    )
+
+
+def new_journal(setup: Setup) -> Journal:
+    return Journal(manifest_of(setup))
+
+
+async def study(
+    setup: Setup, world: World, journal: Journal, sampler: Callable[[Setup, Journal], Sampler] = sampler_for
+) -> Result:
+    bench = SimulatedBench(world, setup.domain.nodes, setup.domain.lengths.output_tokens, journal.note)
+    budget = Budget(setup.spec, bench.now, journal.manifest.spent_s, journal.trials + journal.confirmations)
+    outcome = await tune(bench, setup, journal, budget, sampler(setup, journal))
+    journal.manifest.spent_s = budget.now
+    journal.conclude(outcome)
+    return journal.result()
+
+
+def run_study(setup: Setup, world: World, sampler: Callable[[Setup, Journal], Sampler] = sampler_for) -> Result:
+    return simulate(study(setup, world, new_journal(setup), sampler))

@@ -1,0 +1,101 @@
+"""The standard, the budget and the simplest winner, through the real loop on the simulated bench."""
+
+import pytest
+
+from autotune.errors import AutotuneError
+from tests.standin.world import TP, Scripted, by_flavour, study
+
+FAST = {"flavour": ["fast"]}
+
+
+def test_a_budget_with_no_room_for_a_confirmation_is_still_spent_on_a_candidate():
+    result = study(FAST, Scripted(by_flavour(fast=1.65)), budget="8m")
+    assert (result.verdict, result.candidates, result.winner.knobs["flavour"]) == ("unfinished", 1, "fast")
+    assert result.manifest.spent_s <= 480
+    assert "measured 1." in result.outcome.reason
+    needed = result.outcome.reason.rpartition("--budget ")[2].rstrip(".")
+    assert study(FAST, Scripted(by_flavour(fast=1.65)), budget=needed).verdict == "better"
+
+
+@pytest.mark.parametrize("budget", ["1m", "4m"])
+def test_a_study_that_tried_no_candidate_is_unfinished_and_says_what_it_needs(budget):
+    result = study(FAST, Scripted(by_flavour(fast=2)), budget=budget)
+    assert (result.verdict, result.candidates, result.outcome.stopped) == ("unfinished", 0, "budget")
+    assert "No candidate ran" in result.outcome.reason
+    assert result.outcome.needed_s > result.manifest.spent_s
+
+
+def test_the_baseline_stays_only_after_a_rival_was_tried_or_if_there_is_none():
+    tried = study({"gpu-memory-utilization": [0.5]}, Scripted())
+    alone = study({}, Scripted())
+    assert [(each.verdict, each.candidates) for each in (tried, alone)] == [("no_clear_gain", 1), ("no_clear_gain", 0)]
+    assert alone.outcome.stopped == "exhausted"
+    asked = study(FAST, Scripted(), trials=1)
+    assert (asked.verdict, asked.outcome.stopped, asked.was_cut_short) == ("unfinished", "trials", False)
+
+
+@pytest.mark.parametrize("lost_at", [None, 1])
+def test_a_damaged_model_never_skips_the_gate_when_the_baselines_worker_is_lost(lost_at):
+    world = Scripted(
+        speed=lambda launch: 3 if "quantization" in launch.flags else 1,
+        damaged=lambda launch: "quantization" in launch.flags,
+        fails=lambda launch, load: "worker_lost" if launch is launch.world.launches[0] and load == lost_at else None,
+    )
+    result = study({"quantization": ["fp8"]}, world, nodes=[2], slo=None)
+    assert world.launches[1].at == 0, "it started beside the baseline"
+    assert (result.verdict, result.trials[1].failure.cause, result.trials[1].probes) == ("no_clear_gain", "quality", [])
+
+
+def test_candidates_make_way_for_a_baseline_that_needs_more_gpus():
+    world = Scripted(fails=lambda launch, _: None if launch.flags.get(TP) == 4 else "out_of_memory")
+    result = study({TP: [1, 4], "flavour": ["a", "b", "c"]}, world, nodes=[4])
+    assert (result.baseline.gpus_per_replica, result.manifest.standard) == (4, result.manifest.baseline)
+
+
+def test_knobs_without_effect_are_undone_and_nothing_lossy_is_kept_for_nothing():
+    space = FAST | {"enforce-eager": [False, True], "quantization": ["fp8"], "kv-cache-dtype": ["auto", "fp8"]}
+    for nodes in [1], [8]:
+        result = study(space, Scripted(by_flavour(fast=2)), nodes=nodes, budget="3h")
+        assert (result.verdict, result.changes, result.winner.lossy) == ("better", {"flavour": (None, "fast")}, False)
+
+
+def test_a_loss_that_buys_something_is_kept_beside_the_same_command_without_it():
+    def speed(launch):
+        return by_flavour(fast=2)(launch) * (1.3 if "quantization" in launch.flags else 1)
+
+    result = study(FAST | {"quantization": ["fp8"]}, Scripted(speed))
+    assert result.changes.keys() == {"flavour", "quantization"}
+    assert result.best_lossless.knobs == result.winner.knobs | {"quantization": None}
+
+
+def test_a_crash_gets_one_more_launch_and_the_environments_failures_teach_nothing():
+    def fails(launch, load):
+        script = {"once": ("crash", 1), "always": ("crash", 9), "port": ("port_in_use", 9)}
+        cause, times = script.get(launch.flags.get("flavour"), (None, 0))
+        return cause if launch.nth < times and (load or cause != "crash") else None
+
+    result = study({"flavour": ["once", "always", "port"]}, Scripted(fails=fails), sampler="grid")
+    causes = {trial.flags.get("flavour"): trial.failure and trial.failure.cause for trial in result.trials}
+    assert causes == {None: None, "once": None, "always": "crash", "port": "port_in_use"}
+    assert result.candidates == 2
+
+
+def test_trials_of_a_lost_node_run_again_on_the_others():
+    world = Scripted(by_flavour(b=2), fails=lambda launch, _: "node_lost" if launch.place.node == "node1" else None)
+    result = study({"flavour": ["a", "b", "c"]}, world, nodes=[2, 2])
+    assert (result.verdict, result.winner.knobs["flavour"]) == ("better", "b")
+    assert not any(trial.failure for trial in result.trials)
+
+
+def test_if_nothing_starts_the_first_failure_is_the_error():
+    with pytest.raises(AutotuneError, match="The first failed with bad_flag"):
+        study(FAST, Scripted(fails=lambda *_: "bad_flag"))
+
+
+@pytest.mark.parametrize("sampler", ["guided", "tpe", "random", "grid"])
+def test_every_sampler_finds_the_gain_and_repeats_no_configuration(sampler):
+    space = {"flavour": ["a", "b", "c"], TP: [1, 2, 3]}
+    result = study(space, Scripted(by_flavour(b=2)), nodes=[4], sampler=sampler, budget="3h")
+    assert result.changes == {"flavour": (None, "b")}
+    assert len({trial.config.key for trial in result.trials}) == len(result.trials)
+    assert all(trial.gpus_per_replica != 3 for trial in result.trials), "32 heads do not divide by 3"

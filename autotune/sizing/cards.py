@@ -11,6 +11,7 @@ from autotune.spec.files import read_settings, validate
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 PCIE_GB_S = 32.0
+_USUAL_PER_NODE = 8
 
 
 class Card(BaseModel):
@@ -25,6 +26,8 @@ class Card(BaseModel):
     capability: Annotated[float, Field(ge=0)]
     # To another GPU, one way.
     link_gb_s: Positive = PCIE_GB_S
+    # The most that one machine holds.
+    per_node: Annotated[int, Field(ge=1)] = _USUAL_PER_NODE
     # False where the speeds are a guess. Nothing is then ruled out.
     known: bool = True
 
@@ -70,16 +73,25 @@ _TABLE = [
     ("H100", "h100", 79.19, 3350, 989, 9.0, 450),
     ("H800", "h800", 79.19, 3350, 989, 9.0, 200),
     ("H200", "h200", 139.81, 4800, 989, 9.0, 450),
+    ("GH200-144GB", "gh200 144", 142.5, 4900, 989, 9.0, 450),
+    ("GH200", "gh200", 94.5, 4000, 989, 9.0, 450),
     ("B200", "b200", 178.35, 8000, 2250, 10.0, 900),
     ("GB200", "gb200", 184.0, 8000, 2500, 10.0, 900),
+    ("B300", "b300", 267.69, 8000, 2250, 10.3, 900),
+    ("GB300", "gb300", 276.5, 8000, 2500, 10.3, 900),
+    ("GB10", "gb10", 119.7, 273, 125, 12.1, 25),
+    ("RTX PRO 6000 Server", "pro 6000 server", 94.97, 1597, 480, 12.0, 64),
+    ("RTX PRO 6000", "pro 6000", 94.97, 1792, 500, 12.0, 64),
 ]
+# Cards that are not sold eight to a machine.
+_PER_NODE = {"GH200": 1, "GH200-144GB": 2, "GB200": 4, "GB300": 4, "GB10": 1}
 # These words mark another chip, so a spelling that holds one matches only a row that holds it too.
 _VARIANTS = {"laptop", "ti", "super", "mig"}
 
 
 def find_card(spelling: str) -> Card | None:
     text = re.sub(r"(\d)gi?b\b", r"\1", spelling.lower().replace("_", " ").replace("mobile", "laptop"))
-    words = set(re.findall(r"[a-z0-9]+", re.sub(r"(rtx|sxm\d?|pcie|laptop)", r" \1 ", text)))
+    words = set(re.findall(r"[a-z0-9]+", re.sub(r"(rtx|pro|sxm\d?|pcie|laptop)", r" \1 ", text)))
     words |= {word.removesuffix("g") for word in words if re.fullmatch(r"\d+g", word)}
     for name, needed, memory, bandwidth, tflops, capability, link in _TABLE:
         if words >= set(needed.split()) >= words & _VARIANTS:
@@ -90,6 +102,7 @@ def find_card(spelling: str) -> Card | None:
                 tflops=tflops,
                 capability=capability,
                 link_gb_s=link,
+                per_node=_PER_NODE.get(name, _USUAL_PER_NODE),
             )
     return None
 

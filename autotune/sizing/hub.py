@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError, InputError
+from autotune.sizing.draft import Draft, read_draft
 from autotune.sizing.model import Model, read_model
+from autotune.sizing.tensors import Tensor
 from autotune.spec.files import open_text
 
 _TIMEOUT_S = 10
@@ -48,8 +50,7 @@ def locate(name: str, revision: str | None = None) -> Source:
     if path.is_file() and path.name == "config.json":
         path = path.parent
     if path.is_dir():
-        shards = [file for file in path.glob("*.safetensors") if not file.name.startswith("consolidated")]
-        size = sum(file.stat().st_size for file in shards if file.exists())
+        size = sum(file.stat().st_size for file in _shards(path))
         return Source(str(path.absolute()), None, size or None)
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"The model {name} is neither a folder nor a hub id such as Qwen/Qwen3-8B. Check the path.")
@@ -93,9 +94,53 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def describe(source: Source) -> Model:
+    settings, scheme = _config(source), fetch(source, "hf_quant_config.json")
+    return read_model(settings, source.checkpoint_bytes, read_tensors(source), read_json(scheme) if scheme else None)
+
+
+def describe_draft(name: str, target: Model) -> Draft:
+    source = locate(name)
+    return read_draft(source.name, source.revision, _config(source), describe(source), target)
+
+
+def _config(source: Source) -> dict[str, Any]:
     if (path := fetch(source, "config.json")) is None:
         raise InputError(f"{source.name} has no config.json. Give a model in the Hugging Face format.")
-    return read_model(read_json(path), source.checkpoint_bytes)
+    return read_json(path)
+
+
+def read_tensors(source: Source) -> list[Tensor]:
+    """From the headers of its safetensors files; none where those cannot be read."""
+    from huggingface_hub import HfApi, parse_local_safetensors_file_metadata
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    folder = Path(source.name) if source.is_local else _cached(source.name, source.revision)
+    try:
+        with _hub_errors(source.name), disable_progress_bars():
+            if folder and _is_whole(folder):
+                files = list(map(parse_local_safetensors_file_metadata, _shards(folder)))
+            elif source.is_local:
+                files = []
+            else:
+                found = HfApi().get_safetensors_metadata(source.name, revision=source.revision, timeout=_TIMEOUT_S)
+                files = list(found.files_metadata.values())
+    except AutotuneError:
+        return []
+    tensors = {name: tensor for file in files for name, tensor in file.tensors.items()}
+    return [
+        Tensor(name, tensor.dtype, tensor.parameter_count, tensor.data_offsets[1] - tensor.data_offsets[0])
+        for name, tensor in tensors.items()
+    ]
+
+
+def _shards(folder: Path) -> list[Path]:
+    return [file for file in folder.glob("*.safetensors") if file.exists() and not file.name.startswith("consolidated")]
+
+
+def _is_whole(folder: Path) -> bool:
+    """Whether it holds weights, and as many shards as their names say."""
+    shards = _shards(folder)
+    return bool(shards) and all(int(n[1]) <= len(shards) for file in shards if (n := re.search(r"of-(\d+)", file.name)))
 
 
 def download(source: Source) -> str:

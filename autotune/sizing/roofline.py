@@ -1,6 +1,6 @@
 """How fast a launch can be: hard ceilings, and an estimate of its whole load curve."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,9 @@ _ROUTING_S = 25e-6
 _EAGER_LAYER_S = 450e-6
 _UNGRAPHED_LAYER_S = 130e-6
 _SEQUENCE_S = 8e-6  # Scheduling, sampling and streaming for one sequence in one step.
+# Guesses, not fits: the part of that which a saturated front end causes, and that process's time for one chunk.
+_STREAMING = 0.5
+_CHUNK_S = 60e-6
 _REQUEST_S = 0.02  # From the socket to the scheduler, and back with the first token.
 _NVLINK_LATENCY_S = 3e-6
 _PCIE_LATENCY_S = 35e-6
@@ -64,8 +67,9 @@ class Curve:
 
 
 def max_decode_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
-    """One stream must read every weight that it uses for each token. Pipeline stages take turns, so only TP helps."""
-    return float(shape.tp * card.bandwidth_gb_s * 1e9 / _weights_read(model, shape, np.ones(1))[0])
+    """One stream must read every weight that it uses for each step. Pipeline stages take turns, so only TP helps."""
+    one_token = np.ones(1) / shape.pooled_ranks
+    return float(shape.tp * card.bandwidth_gb_s * 1e9 / _weights_read(model, shape, one_token)[0])
 
 
 def max_prefill_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
@@ -74,7 +78,8 @@ def max_prefill_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
 
 
 def max_link_tok_per_s(model: Model, card: Card, shape: Shape) -> float | None:
-    return card.link_gb_s * 1e9 / _link_bytes(model, shape) if shape.tp > 1 else None
+    sent = _link_bytes(model, shape)
+    return shape.pooled_ranks * card.link_gb_s * 1e9 / sent if sent else None
 
 
 def load_curve(model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cache_gib: float, users: Floats) -> Curve:
@@ -82,28 +87,35 @@ def load_curve(model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cach
     cached = lengths.input_tokens * lengths.shared if shape.prefix_cache else 0
     prompt, output = max(lengths.input_tokens - cached, 1), lengths.output_tokens
     context = lengths.input_tokens + output / 2
+    kept, width = shape.tokens_per_step, _width(shape)
+    steps = output / kept
     per_rank = np.maximum(users / shape.dp, 1)
     room = max(kv_cache_gib / sequence_gib(model, shape, prompt + output), 1)
     # A step's token budget must cover the decodes, and the prompts that replace finished requests.
-    fed = max(shape.token_budget * output / (prompt + output), 1)
+    fed = max(shape.token_budget * steps / (prompt + steps * width), 1)
     running = np.minimum(per_rank, min(shape.batch, room, fed))
     batch = np.maximum(running / shape.pp, 1)
 
-    free_budget = np.maximum(shape.token_budget - batch, 1)
+    free_budget = np.maximum(shape.token_budget - batch * width, 1)
     chunk = np.minimum(free_budget, prompt)
     decode = _step(model, card, shape, batch, context, 0 * batch, 0)
-    mixed = _step(model, card, shape, batch, context, chunk, lengths.input_tokens)
     # A request's own prefill comes before its first token, so only the others' slow it down.
-    mixed_share = np.minimum((running - 1) / shape.pp * prompt / output / chunk, 1)
+    mixed_share = np.minimum((running - 1) / shape.pp * prompt / steps / chunk, 1)
+    prefilling: Floats | float = 1
+    if shape.pooled_ranks > 1:  # Every rank waits for any that prefills, though they share the experts' work.
+        own_share = np.maximum(mixed_share, 1e-9)
+        mixed_share = 1 - (1 - own_share) ** shape.pooled_ranks
+        prefilling = own_share / mixed_share
+    mixed = _step(model, card, shape, batch, context, chunk, lengths.input_tokens, prefilling)
     parts = (1 - mixed_share) * decode + mixed_share * mixed
-    tpot = parts.sum(axis=0) * shape.pp
+    tpot = parts.sum(axis=0) * shape.pp / kept
 
     # Requests that finish together come back together, and wait for as much of each other as a step can hold.
     wave = np.minimum(free_budget, prompt * batch**_WAVE)
     wave_s = _step(model, card, shape, batch, context, wave, lengths.input_tokens).sum(axis=0)
     prefill = wave_s * (np.maximum(prompt / wave, 1) + shape.pp - 1 / running)
     # However short the outputs, every running request's prompt is computed once in each request's time.
-    prefill = np.maximum(prefill, running * prompt / wave * wave_s - output * mixed.sum(axis=0) * shape.pp)
+    prefill = np.maximum(prefill, running * prompt / wave * wave_s - steps * mixed.sum(axis=0) * shape.pp)
     served = _REQUEST_S + prefill + (output - 1) * tpot
     waiting = served * (per_rank / running - 1)
     return Curve(
@@ -125,33 +137,53 @@ def _halvings(model: Model, card: Card, shape: Shape) -> int:
 
 
 def _weights_read(model: Model, shape: Shape, tokens: Floats) -> Floats:
+    """By one data-parallel rank, when each has this many tokens."""
     dense, experts = bytes_per_weight(model, shape)
     # Some experts are more popular than others, so a batch touches fewer than even routing would.
     odds = max(1 - model.active_share, 1e-9) ** (-1 / _EVENNESS) - 1
-    touched: Floats = 1 - (1 + odds * tokens) ** -_EVENNESS
+    touched: Floats = (1 - (1 + odds * tokens * shape.pooled_ranks) ** -_EVENNESS) / shape.pooled_ranks
     return model.dense * dense + model.experts * experts * touched + model.embedding * shape.value_bytes
 
 
 def _link_bytes(model: Model, shape: Shape) -> float:
-    """Two ring all-reduces a layer, for one token."""
-    return 2 * model.layers * model.hidden * shape.value_bytes * 2 * (shape.tp - 1) / shape.tp
+    """For one token: two ring all-reduces a layer, and the way to the experts of other ranks and back."""
+    copies = 2 * (shape.tp - 1) + min(model.experts_per_token, shape.pooled_ranks - 1)
+    return 2 * model.layers * model.hidden * shape.value_bytes * copies / shape.tp
+
+
+def _width(shape: Shape) -> int:
+    """The tokens that a step computes for each decoding sequence."""
+    return shape.speculation.width if shape.speculation else 1
 
 
 def _step(
-    model: Model, card: Card, shape: Shape, batch: Floats, context: float, chunk: Floats, prompt: float
+    model: Model,
+    card: Card,
+    shape: Shape,
+    batch: Floats,
+    context: float,
+    chunk: Floats,
+    prompt: float,
+    prefilling: Floats | float = 1,
 ) -> Floats:
-    """The seconds that each of PARTS takes in one step of one pipeline stage."""
-    tokens = batch + chunk
+    """The seconds that each of PARTS takes in one step of one pipeline stage, with the drafting for the next.
+
+    `prefilling` is the share of the pooled ranks that carry a chunk.
+    """
+    decoded = batch * _width(shape)
+    tokens, routed = decoded + chunk, decoded + chunk * prefilling
     bandwidth = card.bandwidth_gb_s * 1e9 * _BANDWIDTH
     flops = card.tflops * 1e12 * _COMPUTE * shape.tp * (1 if card.is_cpu else 2 / shape.value_bytes)
-    reading = _weights_read(model, shape, tokens) / shape.tp / bandwidth
+    reading = _weights_read(model, shape, routed) / shape.tp / bandwidth
     multiplying = 2 * (
-        tokens * (model.dense + model.experts * model.active_share / _EXPERT_COMPUTE) + batch * model.embedding
+        tokens * model.dense + routed * model.experts * model.active_share / _EXPERT_COMPUTE + decoded * model.embedding
     )
     multiplying /= flops * _HALVED_BITS ** _halvings(model, card, shape)
     both = (reading**_OVERLAP + multiplying**_OVERLAP) ** (1 / _OVERLAP)
     attended = sum(group.layers * min(prompt / 2, group.window or prompt) for group in model.attention)
-    attending = 4 * chunk * attended * model.heads * model.head_dim / flops
+    # A sequence's first token hides behind the reading of its cache, and its draft tokens do not.
+    behind = sum(group.layers * min(context, group.window or context) for group in model.attention)
+    attending = 4 * (chunk * attended + (decoded - batch) * behind) * model.heads * model.head_dim / flops
     # Norms, activations and residuals pass each token's hidden state through memory, on every GPU.
     passing = (
         tokens
@@ -163,11 +195,14 @@ def _step(
     kv = batch * sequence_gib(model, shape, context) * shape.pp * GIB / bandwidth
     kv *= 1 if shape.kv_bytes >= 2 else _KV_UNPACKING
 
-    hops = np.log2(shape.tp)
+    peers = shape.tp * shape.pooled_ranks
+    hops = np.log2(peers * shape.dcp)
     # Over PCIe, a group's GPUs share switches and cross sockets.
-    link = card.link_gb_s * 1e9 * (_NVLINK if card.has_nvlink else _PCIE / max(shape.tp - 1, 1))
+    link = card.link_gb_s * 1e9 * (_NVLINK if card.has_nvlink else _PCIE / max(peers - 1, 1))
     latency = 2 * model.layers * hops * (_NVLINK_LATENCY_S if card.has_nvlink else _PCIE_LATENCY_S)
-    talking = latency + tokens * _link_bytes(model, shape) / link
+    # Where the cache is spread, each GPU gets its peers' queries, and sends back what it found for them.
+    queries = sum(each.layers * each.width for each in model.attention) * model.heads / shape.tp * (shape.dcp - 1)
+    talking = latency + (tokens * _link_bytes(model, shape) + decoded * 2 * queries * shape.value_bytes) / link
 
     on_gpu = [
         both * (reading / both) ** _OVERLAP,
@@ -176,8 +211,20 @@ def _step(
         talking,
     ]
     fixed = model.layers * (_LAYER_S + (_ROUTING_S if model.expert_count else 0)) + batch * _SEQUENCE_S
+    if (relief := shape.stream_interval * shape.front_ends) > 1:
+        # The front end works beside the GPU, so relieving it helps only as it comes near to falling behind.
+        use = batch * _CHUNK_S / (sum(on_gpu) + fixed) * shape.pp
+        fixed -= batch * _SEQUENCE_S * _STREAMING * (np.minimum(use, 1) ** 2 - np.minimum(use / relief, 1) ** 2)
     # The host launches kernels while the GPU works, so only the excess shows.
     busy = sum(on_gpu) + fixed
     layer_s = _UNGRAPHED_LAYER_S if shape.graph_batch else _EAGER_LAYER_S
     launching = np.where(tokens > shape.graph_batch, np.hypot(model.layers * layer_s, busy) - busy, 0)
-    return np.stack([*on_gpu, fixed + launching]) / shape.pp
+    parts = np.stack([*on_gpu, fixed + launching]) / shape.pp
+    if (speculation := shape.speculation) and (drafter := speculation.drafter):
+        alone = replace(shape, speculation=None)
+        if speculation.method == "mtp":  # Its heads take turns, one for each draft token.
+            share = 1 / drafter.layers
+            drafter = replace(drafter, dense=drafter.dense * share, experts=drafter.experts * share, layers=1)
+        parts += _step(drafter, card, alone, batch, context, chunk, prompt, prefilling)
+        parts += (speculation.depth - 1) * _step(drafter, card, alone, batch, context, 0 * chunk, 0)
+    return parts

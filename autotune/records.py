@@ -80,6 +80,12 @@ class Telemetry(Struct, frozen=True, omit_defaults=True):
     preemptions: float | None = None
     prefix_hit_tokens: float | None = None
     prompt_tokens: float | None = None
+    generated_tokens: float | None = None
+    draft_tokens: float | None = None
+    accepted_tokens: float | None = None
+    # Under speculation: the share of the draft tokens that were kept, and the tokens that a step gave a sequence.
+    acceptance: float | None = None
+    tokens_per_step: float | None = None
 
 
 class Probe(Struct, frozen=True):
@@ -100,6 +106,8 @@ class Probe(Struct, frozen=True):
     errors: dict[str, int] = {}
     notes: list[str] = []
     telemetry: Telemetry = Telemetry()
+    # Each request's mean time between two chunks of its stream. It exceeds TPOT where tokens come in bursts.
+    gap_ms: Percentiles = Percentiles()
 
 
 class Startup(Struct, frozen=True):

@@ -48,6 +48,7 @@ def pooled(measurements: Sequence[Measurement], judged: Sequence[Statistic]) -> 
         ttft_ms=spread(latencies["ttft"]),
         tpot_ms=spread([ms for ms in latencies["tpot"] if ms]),
         e2e_ms=spread(latencies["e2e"]),
+        gap_ms=max((probe.gap_ms for probe in probes), key=lambda gap: gap.p95 or 0),
         judged_ms={each.name: judged_ms(each, latencies[each.metric], failed) for each in judged},
         requests_ok=sum(probe.requests_ok for probe in probes),
         requests_failed=failed,

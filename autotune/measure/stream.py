@@ -79,6 +79,10 @@ class Sample:
         later = self.tokens - self.opening_tokens
         return 1000 * (self.last - self.first) / later if later > 0 and self.chunks > 1 else None
 
+    @property
+    def gap_ms(self) -> float | None:
+        return 1000 * (self.last - self.first) / (self.chunks - 1) if self.chunks > 1 else None
+
 
 def take_in(sample: Sample, data: bytes, now: float) -> bytes:
     """Read the whole lines in `data`, and return what is left. This is the client's hot path."""

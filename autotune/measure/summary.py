@@ -56,6 +56,7 @@ def summarise(run: Run, telemetry: Telemetry) -> Probe:
             each.name: judged_ms(each, [least_ms(sample, each.metric, 0) for sample in ok], errors.total())
             for each in plan.statistics
         },
+        gap_ms=spread([gap for sample in ok if (gap := sample.gap_ms) is not None]),
         requests_ok=len(ok),
         requests_failed=errors.total(),
         output_tokens=sum(sample.tokens for sample in ok),

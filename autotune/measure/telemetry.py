@@ -20,7 +20,13 @@ _EVERY_S = 1.0
 # NVML gives power and use as their means over the last second, so an earlier reading holds the idle time before.
 _LAG_S = 1.0
 POWER_WINDOW_S = _LAG_S + 2 * _EVERY_S
-_COUNTERS = ("preemptions", "prefix_hit_tokens", "prompt_tokens")
+_COUNTERS = ("preemptions", "prefix_hit_tokens", "prompt_tokens", "generated_tokens", "draft_tokens", "accepted_tokens")
+# An engine has one of these for each rank, and they do not add up.
+_ACROSS_RANKS: dict[str, Callable[[list[float]], float]] = {
+    "kv_use": max,
+    "acceptance": statistics.fmean,
+    "tokens_per_step": statistics.fmean,
+}
 
 
 def scrape(url: str, engine: Engine, api_key: str | None = None) -> dict[str, float]:
@@ -37,7 +43,9 @@ def scrape(url: str, engine: Engine, api_key: str | None = None) -> dict[str, fl
                     found.setdefault(fields[sample.name], []).append(sample.value)
     except ValueError:
         return {}
-    return {field: max(values) if field == "kv_use" else sum(values) for field, values in found.items()}
+    if not any(found.get("tokens_per_step", ())):  # These gauges stand at 0 until a step has speculated.
+        found = {field: values for field, values in found.items() if field not in ("acceptance", "tokens_per_step")}
+    return {field: _ACROSS_RANKS.get(field, sum)(values) for field, values in found.items()}
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,7 @@ class Sampler:
         power_w = _mean(reading.power_w for reading in readings) if settled else None
         # In a container NVML reports the host's ids, and then ours cannot be told from a stranger's.
         pids, ours = {pid for reading in readings for pid in reading.pids}, self._own_pids()
+        acceptance, tokens_per_step = _speculated(counted, inside)
         return Telemetry(
             gpu_busy=_mean(reading.busy for reading in readings),
             memory_busy=_mean(reading.memory_busy for reading in readings),
@@ -91,6 +100,11 @@ class Sampler:
             preemptions=counted.get("preemptions"),
             prefix_hit_tokens=counted.get("prefix_hit_tokens"),
             prompt_tokens=counted.get("prompt_tokens"),
+            generated_tokens=counted.get("generated_tokens"),
+            draft_tokens=counted.get("draft_tokens"),
+            accepted_tokens=counted.get("accepted_tokens"),
+            acceptance=acceptance,
+            tokens_per_step=tokens_per_step,
         )
 
     def _sample(self) -> None:
@@ -104,6 +118,17 @@ class Sampler:
         endpoint = self._endpoint
         metrics = scrape(endpoint.url, ENGINES[endpoint.engine], endpoint.api_key)
         self._moments.append(_Moment(monotonic(), read_gpus(self._gpus), metrics, psutil.cpu_percent() / 100))
+
+
+def _speculated(counted: dict[str, float], moments: list[_Moment]) -> tuple[float | None, float | None]:
+    """The acceptance and the tokens per step, from counters where the engine has them, else from its gauges."""
+    if not counted.get("draft_tokens"):
+        acceptance = _mean(moment.metrics.get("acceptance") for moment in moments)
+        return acceptance, _mean(moment.metrics.get("tokens_per_step") for moment in moments)
+    drafted, accepted, generated = (counted.get(f"{kind}_tokens", 0) for kind in ("draft", "accepted", "generated"))
+    # Every step gives one token of its own. This counts the steps for which n-grams found no draft, too.
+    steps = generated - accepted
+    return accepted / drafted, generated / steps if steps > 0 else None
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from autotune.export.recipe import Recipe
 from autotune.export.shell import one_replica
-from autotune.records import Memory, Startup, Trial
+from autotune.records import Memory, Startup, Telemetry, Trial
 from autotune.report.effects import Effects, effects
 from autotune.report.front import Point, Tradeoff, latency_ms
 from autotune.report.words import MISSING, figure, statistic_name
@@ -103,11 +103,15 @@ class Facts:
             f"{statistic_name(statistic)}, ms": figure(latency_ms(probe, statistic) if probe else None)
             for statistic in self.tradeoff.statistics
         }
+        seen = probe.telemetry if probe else Telemetry()
         basis = f"{launches} relaunch{'es' * (launches > 1)}" if launches else "unconfirmed"
         return {
             "Output tokens/s": figure(deployment.output_tok_per_s),
             f"Load per replica, {self.result.load_unit}": f"{probe.load:g}" if probe else MISSING,
             **latencies,
+            "p95 gap between chunks, ms": figure(probe.gap_ms.p95 if probe else None),
+            "Draft tokens accepted": MISSING if seen.acceptance is None else f"{seen.acceptance:.0%}",
+            "Tokens per step": figure(seen.tokens_per_step),
             "Tokens per joule": figure(deployment.tokens_per_joule),
             "Cost per million tokens": figure(deployment.cost_per_million_tokens),
             "Replicas": f"{deployment.replicas}" + (f" of {size} GPU{'s' * (size > 1)}" if size else ""),

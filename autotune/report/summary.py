@@ -86,10 +86,17 @@ def list_table(results: Sequence[Result]) -> Table:
 
 
 def probe_summary(probe: Probe, meets_limits: bool | None) -> RenderableType:
-    latencies = {"TTFT": probe.ttft_ms, "TPOT": probe.tpot_ms, "End to end": probe.e2e_ms}
+    latencies = {
+        "TTFT": probe.ttft_ms,
+        "TPOT": probe.tpot_ms,
+        "Between chunks": probe.gap_ms,
+        "End to end": probe.e2e_ms,
+    }
     rows = ([name, *map(figure, (ms.p50, ms.p95, ms.p99, ms.mean))] for name, ms in latencies.items())
     lines = [f"{count} failed: {error}" for error, count in probe.errors.items()] + probe.notes
     lines += [] if meets_limits is None else [f"The limits are {'met' if meets_limits else 'NOT met'}."]
+    if (acceptance := probe.telemetry.acceptance) is not None:
+        lines.append(f"{acceptance:.0%} of the draft tokens were accepted.")
     counts = f"{probe.requests_ok} requests ok, {probe.requests_failed} failed, in a window of {probe.window_s:.1f} s"
     return Group(
         Text.assemble((f"{figure(probe.output_tok_per_s)} output tokens/s", "bold"), f" ({counts})"),

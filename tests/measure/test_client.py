@@ -46,6 +46,7 @@ def test_known_delays_are_measured_through_chunks_of_several_tokens_split_anywhe
         probe = server.probe(Plan(4, window_s=1.5))
     assert probe.ttft_ms.p50 == pytest.approx(300, rel=0.02)
     assert probe.tpot_ms.p50 == pytest.approx(20, abs=2)
+    assert probe.gap_ms.p50 == pytest.approx(80, abs=8)
     assert probe.output_tokens == 12 * probe.requests_ok
     assert (probe.requests_failed, probe.telemetry.waiting) == (0, 0)
 

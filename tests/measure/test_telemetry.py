@@ -1,6 +1,7 @@
 import pytest
 
-from autotune.measure.telemetry import POWER_WINDOW_S, Sampler, _Moment
+from autotune.engines import ENGINES
+from autotune.measure.telemetry import POWER_WINDOW_S, Sampler, _Moment, scrape
 from autotune.sizing.hardware import Reading
 
 
@@ -16,3 +17,35 @@ def test_power_leaves_out_the_readings_that_still_hold_idle_time():
     assert sampled(POWER_WINDOW_S).power_w == 700
     assert sampled(0.5).power_w is None
     assert sampled(0.5).gpu_busy == pytest.approx(0.9)
+
+
+COUNTERS = """{0}:generation_tokens_total 400
+{0}:spec_decode_num_draft_tokens_total{{engine="0"}} 300
+{0}:spec_decode_num_draft_tokens_total{{engine="1"}} 300
+{0}:spec_decode_num_accepted_tokens_total 240
+{0}:spec_decode_num_accepted_tokens_per_pos_total{{position="0"}} 120
+"""
+GAUGES = """sglang:spec_accept_rate{dp_rank="0"} 0.3
+sglang:spec_accept_rate{dp_rank="1"} 0.5
+sglang:spec_accept_length{dp_rank="0"} 2
+sglang:spec_accept_length{dp_rank="1"} 3
+"""
+
+
+@pytest.mark.parametrize(
+    ("engine", "page", "expected"),
+    [
+        ("vllm", COUNTERS.format("vllm"), (0.4, 2.5)),
+        ("lmdeploy", COUNTERS.format("lmdeploy"), (0.4, 2.5)),
+        ("sglang", GAUGES, (0.4, 2.5)),
+        ("vllm", "vllm:generation_tokens_total 400", (None, None)),
+        ("lmdeploy", "lmdeploy:generation_tokens_total 4\nlmdeploy:spec_decode_num_draft_tokens_total 0", (None, None)),
+        ("sglang", "sglang:spec_accept_rate 0\nsglang:spec_accept_length 0", (None, None)),
+    ],
+)
+def test_acceptance_is_read_from_each_engines_metrics(engine, page, expected, monkeypatch):
+    monkeypatch.setattr("autotune.measure.telemetry.call", lambda *_, **__: (200, page))
+    sampler = Sampler(None)
+    sampler._moments += [_Moment(0, [], {}, 0), *(_Moment(at, [], scrape("", ENGINES[engine]), 0) for at in (1, 2))]
+    seen = sampler.over(0, 2)
+    assert (seen.acceptance, seen.tokens_per_step) == expected

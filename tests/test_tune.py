@@ -123,7 +123,7 @@ def test_each_fault_costs_one_trial_and_none_of_them_wins(lab):
 
 def test_a_lossy_winner_must_pass_the_quality_gate(lab):
     rules = [
-        {"when": {"quantization": "fp8"}, "speed": 4, "fault": "damaged"},
+        {"when": {"quantization": "fp8_per_tensor"}, "speed": 4, "fault": "damaged"},
         {"when": {"kv-cache-dtype": "fp8"}, "speed": 3},
     ]
     lab.engine("vllm", rules=rules)

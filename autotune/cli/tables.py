@@ -43,7 +43,7 @@ def plan_parts(plan: Plan) -> list[RenderableType]:
         ),
         *([Text("\nTried first, after the baseline", "bold")] if plan.first_trials else []),
         *lines[: plan.first_trials],
-        *([Text("\nThe default at each parallel size", "bold")] if lines[plan.first_trials :] else []),
+        *([Text("\nThe default in each parallel layout", "bold")] if lines[plan.first_trials :] else []),
         *lines[plan.first_trials :],
         "",
         table(header, (row(*entry) for entry in entries)),

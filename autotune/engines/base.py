@@ -13,11 +13,12 @@ from packaging.version import InvalidVersion, Version
 from autotune.errors import InputError
 from autotune.records import Knobs, Memory, Startup, Value
 from autotune.sizing.cards import Card
+from autotune.sizing.draft import Draft, Method, Speculation
 from autotune.sizing.memory import Shape
 from autotune.sizing.model import Model
 from autotune.spec.command import Command, flags_to_knobs, knobs_to_argv, parse_command
 from autotune.spec.files import read_settings
-from autotune.spec.space import knob_name, knob_value
+from autotune.spec.space import Knob, knob_name, knob_value
 
 LOOPBACK = "127.0.0.1"
 
@@ -31,11 +32,17 @@ _DTYPES = {"half": "float16", "float": "float32"}
 
 @dataclass(frozen=True)
 class Setting:
-    """The model, the card and the engine's version: all that is fixed while the knobs vary."""
+    """The model, its drafts, the card and the engine's version: all that is fixed while the knobs vary."""
 
     model: Model
     card: Card
     version: str
+    drafts: tuple[Draft, ...] = ()
+
+    def speculation(self, method: Method, depth: int, draft: object = None, width: int | None = None) -> Speculation:
+        """`draft` is the checkpoint that a command names."""
+        drafter = next((each.model for each in self.drafts if each.name == draft), None)
+        return Speculation(method, depth, width or depth + 1, self.model.mtp if method == "mtp" else drafter)
 
     def since(self, version: str) -> bool:
         try:
@@ -73,6 +80,8 @@ class Engine(ABC):
     # Whether `--no-FLAG` turns a switch off.
     negates: ClassVar[bool] = False
     reads_config_file: ClassVar[bool] = True
+    # Whether `--FLAG.FIELD VALUE` sets a field of a JSON flag.
+    reads_dotted_flags: ClassVar[bool] = False
     help_flags: ClassVar[tuple[str, ...]] = ("--help",)
     ready_path: ClassVar[str] = "/health"
     image: ClassVar[str]
@@ -88,8 +97,9 @@ class Engine(ABC):
     # Only for tuning; never exported.
     tuning_environment: ClassVar[dict[str, str]] = {}
     tuning_flags: ClassVar[Knobs] = {}
-    # Its knobs by purpose: tp, batch, token_budget, memory, eager, kv_dtype, prefix_cache, and graph_batch or
-    # quantization where it has them.
+    # Its knobs by purpose: tp, batch, token_budget, memory, eager, kv_dtype, prefix_cache, and where it has them
+    # graph_batch, graph_tokens, quantization, speculation, dp_attention, dcp, attention, moe, all_to_all,
+    # stream_interval and front_ends.
     roles: ClassVar[dict[str, str]]
     # A new value of one of these misses its compile cache.
     compiled_knobs: ClassVar[tuple[str, ...]] = ()
@@ -131,6 +141,18 @@ class Engine(ABC):
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
+
+    def offers(self, setting: Setting) -> dict[str, Knob]:
+        """The knobs whose values follow the model, the card or the version. They replace those of its space file."""
+        return {}
+
+    def idle(self, knobs: Knobs) -> list[str]:
+        """The built-in knobs that the parallel layout leaves without effect."""
+        return []
+
+    def side_ports(self, flags: Knobs) -> range:
+        """The further ports that a launch takes, counted from the one that it serves on."""
+        return range(0)
 
     def companions(self, knobs: Knobs, setting: Setting) -> Knobs:
         """Flags that these knobs need beside them."""
@@ -201,6 +223,12 @@ def dtype_of(asked: Value, setting: Setting) -> str:
     if asked not in (None, "auto"):
         return _DTYPES.get(str(asked), str(asked))
     return "bfloat16" if setting.model.dtype != "float16" and not lacks(setting.card, 8.0) else "float16"
+
+
+def kv_dtype_of(asked: Value, model: Model) -> str:
+    """vLLM and SGLang keep the cache in fp8 unasked where a ModelOpt checkpoint says so."""
+    stored = model.quantization
+    return "fp8" if asked == "auto" and stored and stored.fp8_cache and "modelopt" in stored.method else str(asked)
 
 
 def lacks(card: Card, capability: float) -> bool:

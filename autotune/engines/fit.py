@@ -22,6 +22,11 @@ class Fit:
     spare_gib: float
     ruled_out: str | None
 
+    @property
+    def is_roomy(self) -> bool:
+        """Whether it fits by the estimate itself, without the benefit of the doubt."""
+        return not self.ruled_out and self.spare_gib >= 0
+
 
 def assess(engine: Engine, knobs: Knobs, setting: Setting, gpus: int, kv_correction_gib: float = 0.0) -> Fit:
     model, card, shape = setting.model, setting.card, engine.shape(knobs, setting)
@@ -38,6 +43,8 @@ def assess(engine: Engine, knobs: Knobs, setting: Setting, gpus: int, kv_correct
         reason = indivisible(model, shape)
         if reason is None and card.known:
             reason = _short_of_memory(memory, shape, needed_gib, doubt_gib)
+    elif reason is None and model.counted and card.known:  # Its weights are known, though its cache is not.
+        reason = _short_of_memory(memory, shape, 0, doubt_gib)
     spare_gib = min(memory.kv_cache_gib - needed_gib, memory.unused_gib + memory.overhead_gib / 2)
     return Fit(shape, memory, cache_tokens(model, shape, memory.kv_cache_gib), spare_gib, reason)
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from autotune.errors import InputError, suggest
 from autotune.records import Value
+from autotune.spec.space import ENV
 
 _OPTION_LINE = re.compile(r"^ {0,6}(--?[A-Za-z].*?)(?: {2,}.*)?$", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -33,9 +34,14 @@ def read_help(text: str) -> Flags:
 
 def complaint(flags: Flags, name: str, value: Value) -> str | None:
     """Why the engine would not take this knob. Names must match exactly, since a parser also accepts prefixes."""
-    flag = flags.get(name.partition(".")[0])
+    if name.startswith(ENV):
+        return None
+    name, _, fields = name.partition(".")
+    flag = flags.get(name)
     if flag is None:
         return f"has no flag --{name}. {suggest(name, flags, 'Check its --help.')}"
+    if fields:
+        return f"takes no JSON for --{name}, so it has no field {fields}." if flag.switch or flag.choices else None
     if flag.switch and not isinstance(value, bool | None):
         return f"has --{name} as a switch. Give true or false, not {value!r}."
     if flag.switch is False and value is True:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK
 from autotune.records import Installed, Knobs, Manifest, Trial
+from autotune.spec.command import fields_merged
+from autotune.spec.space import ENV
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,15 @@ class Launch:
 
 
 def render(engine: str, flags: Knobs, model: str, revision: str | None, installed: Installed) -> Launch:
-    """`flags` are the knobs that the command must name."""
+    """`flags` are the knobs that the launch must name. Those that are variables go into its environment."""
     pinned: Knobs = {"revision": revision} if revision else {}
-    return Launch(engine, model, pinned | flags, installed.environment)
+    named = {name: value for name, value in flags.items() if not name.startswith(ENV)}
+    variables = {
+        name.removeprefix(ENV): str(value) for name, value in flags.items() if name not in named and value is not None
+    }
+    # An engine that reads dotted flags lets them replace the whole flag, so beside that they are merged too.
+    named = fields_merged(named, only_beside_whole=ENGINES[engine].reads_dotted_flags)
+    return Launch(engine, model, pinned | named, installed.environment | variables)
 
 
 def launch_of(trial: Trial, manifest: Manifest) -> Launch:

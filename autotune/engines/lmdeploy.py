@@ -16,12 +16,21 @@ from autotune.engines.base import (
     last_number,
     number,
 )
+from autotune.engines.offers import DRAFT_DEPTHS, bundle, mtp_depths
 from autotune.records import Knobs, Memory, Startup
+from autotune.sizing.draft import Method, Speculation
 from autotune.sizing.memory import GIB, Shape, forward_gib, graphs_gib, weights_gib
+from autotune.spec.space import Knob
 
 _RUNTIME_GIB = 0.6  # The CUDA context, which is gone from the free memory that it measures.
 _NCCL_GIB = 1.0
 _KV_DTYPES = {"0": "auto", "none": "auto", "4": "int4", "8": "int8", "16": "fp8", "17": "fp8_e5m2", "42": "turbo_quant"}
+# The families for which it has each kind of speculation.
+_MTP_ALGORITHMS = dict.fromkeys(
+    ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"), "deepseek_mtp"
+)
+_MTP_ALGORITHMS |= {"qwen3_5": "qwen3_5_mtp", "qwen3_5_moe": "qwen3_5_mtp", "hy_v3": "hy3_mtp"}
+_EAGLE_FAMILIES = {"eagle": ("llama",), "eagle3": ("llama", "kimi_k2")}
 
 
 class LMDeploy(Engine):
@@ -48,6 +57,7 @@ class LMDeploy(Engine):
         "eager": "eager-mode",
         "kv_dtype": "quant-policy",
         "prefix_cache": "enable-prefix-caching",
+        "speculation": "speculation",
     }
     metrics: ClassVar = {
         "running": ("lmdeploy:num_requests_running",),
@@ -55,6 +65,9 @@ class LMDeploy(Engine):
         "kv_use": ("lmdeploy:gpu_cache_usage_perc",),
         "prefix_hit_tokens": ("lmdeploy:cached_tokens_total",),
         "prompt_tokens": ("lmdeploy:prompt_tokens_total",),
+        "generated_tokens": ("lmdeploy:generation_tokens_total",),
+        "draft_tokens": ("lmdeploy:spec_decode_num_draft_tokens_total",),
+        "accepted_tokens": ("lmdeploy:spec_decode_num_accepted_tokens_total",),
     }
     faults: ClassVar = {
         "kv_too_small": r"No enough gpu memory for kv cache|cache out of memory, no request can be admitted",
@@ -83,6 +96,27 @@ class LMDeploy(Engine):
             "enable-prefix-caching": False,
         }
 
+    def offers(self, setting: Setting) -> dict[str, Knob]:
+        family = setting.model.family
+        ways: list[Knobs] = [
+            {"speculative-algorithm": _MTP_ALGORITHMS[family], "speculative-num-draft-tokens": depth}
+            for depth in mtp_depths(setting.model)
+            if family in _MTP_ALGORITHMS
+        ]
+        ways += [
+            {
+                "speculative-algorithm": draft.method,
+                "speculative-draft-model": draft.name,
+                "speculative-num-draft-tokens": depth,
+            }
+            for draft in setting.drafts
+            for depth in DRAFT_DEPTHS
+            if family in _EAGLE_FAMILIES.get(draft.method, ()) and not draft.speculators_format
+        ]
+        return {
+            "speculation": bundle([{"backend": "pytorch", **way} for way in ways], ["real_text"], ["speculative-*"])
+        }
+
     def shape(self, knobs: Knobs, setting: Setting) -> Shape:
         knobs = self.defaults(setting) | knobs
         batch, policy = number(knobs, "max-batch-size", 128), str(knobs["quant-policy"])
@@ -97,7 +131,7 @@ class LMDeploy(Engine):
             # TurboMind launches its kernels from C++, so it has no eager mode to pay for.
             graph_batch=0 if knobs["eager-mode"] and knobs["backend"] == "pytorch" else batch,
             prefix_cache=bool(knobs["enable-prefix-caching"]),
-            speculative=bool(knobs.get("speculative-algorithm")),
+            speculation=_speculation(knobs, setting),
         )
 
     def memory(self, knobs: Knobs, setting: Setting) -> Memory:
@@ -121,6 +155,8 @@ class LMDeploy(Engine):
             return "bfloat16 needs compute capability 8.0, and LMDeploy would run float16 instead"
         if shape.kv_dtype.startswith("fp8") and knobs.get("backend") != "pytorch":
             return "TurboMind has no fp8 KV cache"
+        if shape.speculative and knobs.get("backend") != "pytorch":
+            return "TurboMind would ignore speculation: it needs the PyTorch backend"
         if shape.kv_dtype != "auto" and lacks(setting.card, 7.0):
             return "a quantized KV cache needs compute capability 7.0"
         return None
@@ -165,3 +201,11 @@ class LMDeploy(Engine):
         if "ppl" not in whole or "ppl" not in prompt:
             return None
         return float(prompt["ppl"] * (start - 1) - whole["ppl"] * (len(tokens) - 1))
+
+
+def _speculation(knobs: Knobs, setting: Setting) -> Speculation | None:
+    if not (algorithm := knobs.get("speculative-algorithm")):
+        return None
+    method: Method = "mtp" if str(algorithm).endswith("mtp") else "eagle" if algorithm == "eagle" else "eagle3"
+    depth = number(knobs, "speculative-num-draft-tokens", 1)
+    return setting.speculation(method, depth, knobs.get("speculative-draft-model"))

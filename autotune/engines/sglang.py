@@ -2,13 +2,29 @@
 
 from typing import ClassVar
 
-from autotune.engines.base import Engine, Post, Setting, context_of, dtype_of, fraction, lacks, last_count, number
+from autotune.engines.base import (
+    Engine,
+    Post,
+    Setting,
+    context_of,
+    dtype_of,
+    fraction,
+    kv_dtype_of,
+    lacks,
+    last_count,
+    number,
+)
+from autotune.engines.sglang_offers import offers
 from autotune.records import Knobs, Memory, Startup
+from autotune.sizing.draft import Method, Speculation
 from autotune.sizing.memory import Shape, forward_gib, graphs_gib, weights_gib
+from autotune.spec.space import Knob
 
 _RUNTIME_GIB = 0.6  # The CUDA context, which is gone from the free memory that it measures.
 _NCCL_GIB = 1.0
 _PREFILL_GRAPHS_MIB = 400  # It allows 8 MiB for each of about fifty prefill sizes.
+_DP_ATTENTION_PORTS = range(233, 240)
+_METHODS: dict[str, Method] = {"NGRAM": "ngram", "STANDALONE": "model", "EAGLE3": "eagle3"}
 
 
 class SGLang(Engine):
@@ -31,6 +47,8 @@ class SGLang(Engine):
         "data-parallel-size": "dp-size",
         "ep": "ep-size",
         "expert-parallel-size": "ep-size",
+        "attention-data-parallel-size": "attn-dp-size",
+        "decode-context-parallel-size": "dcp-size",
     }
     environment: ClassVar = {"SGLANG_HOST_IP": "127.0.0.1"}
     environment_prefixes = ("SGLANG_", "SGL_")
@@ -47,6 +65,14 @@ class SGLang(Engine):
         "kv_dtype": "kv-cache-dtype",
         "quantization": "quantization",
         "prefix_cache": "disable-radix-cache",
+        "speculation": "speculation",
+        "dp_attention": "data-parallel-attention",
+        "dcp": "dcp-size",
+        "attention": "attention-backend",
+        "moe": "moe-runner-backend",
+        "all_to_all": "moe-a2a-backend",
+        "stream_interval": "stream-interval",
+        "front_ends": "tokenizer-worker-num",
     }
     metrics: ClassVar = {
         "running": ("sglang:num_running_reqs",),
@@ -55,6 +81,8 @@ class SGLang(Engine):
         "preemptions": ("sglang:num_retracted_requests_total",),
         "prefix_hit_tokens": ("sglang:cached_tokens_total",),
         "prompt_tokens": ("sglang:prompt_tokens_total",),
+        "acceptance": ("sglang:spec_accept_rate",),
+        "tokens_per_step": ("sglang:spec_accept_length",),
     }
     faults: ClassVar = {
         "kv_too_small": r"increase --mem-fraction-static|leave no GPU memory for the KV cache",
@@ -70,6 +98,7 @@ class SGLang(Engine):
             "tp-size": 1,
             "pp-size": 1,
             "ep-size": 1,
+            "dcp-size": 1,
             "max-running-requests": None,
             "chunked-prefill-size": 2048 if gib < 20 else 4096 if gib < 60 else 8192 if gib < 160 else 16384,
             "mem-fraction-static": None,
@@ -80,39 +109,61 @@ class SGLang(Engine):
             "quantization": None,
             "disable-radix-cache": False,
             "speculative-algorithm": None,
+            "stream-interval": 1,
+            "tokenizer-worker-num": 1,
         }
+
+    def offers(self, setting: Setting) -> dict[str, Knob]:
+        return offers(setting)
+
+    def idle(self, knobs: Knobs) -> list[str]:
+        return ["moe-a2a-backend"] if number(knobs, "tp-size", 1) == 1 else []
+
+    def side_ports(self, flags: Knobs) -> range:
+        return _DP_ATTENTION_PORTS if _attention_ranks(flags) > 1 else range(0)
 
     def shape(self, knobs: Knobs, setting: Setting) -> Shape:
         knobs = self.defaults(setting) | knobs
         tp, context = number(knobs, "tp-size", 1), context_of(knobs, self.context_flag, setting.model)
-        speculative = bool(knobs["speculative-algorithm"])
-        batch = number(knobs, "max-running-requests", 48 if speculative else 2048)
+        speculation, ranks = _speculation(knobs, setting), _attention_ranks(knobs)
+        # Its limits are for all attention ranks together.
+        batch = max(number(knobs, "max-running-requests", 48 if speculation else 2048 * ranks) // ranks, 1)
         captured = batch if knobs["max-running-requests"] and setting.since("1.0") else _graph_batch(setting, tp)
-        eager = knobs.get("disable-cuda-graph") or knobs.get("cuda-graph-backend-decode") == "disabled"
+        eager = knobs.get("disable-cuda-graph") or knobs.get("disable-decode-cuda-graph")
+        eager = eager or knobs.get("cuda-graph-backend-decode") == "disabled"
+        lora_ranks = number(knobs, "max-loras-per-batch", 8) * number(knobs, "max-lora-rank", 16)
         unchunked = knobs["chunked-prefill-size"] == -1
         return Shape(
-            tp=tp,
+            tp=max(tp // ranks, 1),
             pp=number(knobs, "pp-size", 1),
-            dp=1 if knobs.get("enable-dp-attention") else number(knobs, "dp-size", 1),
-            expert_parallel=number(knobs, "ep-size", 1) > 1,
+            dp=ranks if ranks > 1 else number(knobs, "dp-size", 1),
+            dp_attention=ranks > 1,
+            dcp=number(knobs, "dcp-size", 1),
+            expert_parallel=number(knobs, "ep-size", 1) > 1 or knobs.get("moe-a2a-backend") not in (None, "none"),
             batch=batch,
-            token_budget=16384 if unchunked else number(knobs, "chunked-prefill-size", 8192),
+            token_budget=16384 if unchunked else max(number(knobs, "chunked-prefill-size", 8192) // ranks, 1),
             context=context,
             dtype=dtype_of(knobs["dtype"], setting),
-            kv_dtype=str(knobs["kv-cache-dtype"]),
+            kv_dtype=kv_dtype_of(knobs["kv-cache-dtype"], setting.model),
             weight_bits=8 if knobs["quantization"] == "fp8" and not setting.model.quantization else None,
             graph_batch=0
             if eager
             else number(knobs, "cuda-graph-max-bs-decode", number(knobs, "cuda-graph-max-bs", captured)),
             prefix_cache=not knobs["disable-radix-cache"],
-            speculative=speculative,
+            speculation=speculation,
+            lora_ranks=lora_ranks if knobs.get("enable-lora") or knobs.get("lora-paths") else 0,
+            stream_interval=number(knobs, "stream-interval", 1),
+            front_ends=number(knobs, "tokenizer-worker-num", 1),
         )
 
     def memory(self, knobs: Knobs, setting: Setting) -> Memory:
         model, total, shape = setting.model, setting.card.memory_gib, self.shape(knobs, setting)
-        reserve_mib = 512 + 1.5 * max(shape.token_budget, 2048) + 128 * shape.tp * shape.pp
+        ranks = shape.pooled_ranks
+        reserve_mib = 512 + 1.5 * max(shape.token_budget * ranks, 2048) + 128 * shape.tp * ranks * shape.pp
+        if shape.dp_attention:  # Each rank's graphs are padded for the tokens of all.
+            reserve_mib += shape.graph_batch * ranks * (4.5 if shape.graph_batch > 300 else 3)
         reserve_gib = max((reserve_mib + 2 * shape.graph_batch + _PREFILL_GRAPHS_MIB) / 1024, 10 if total > 60 else 0)
-        runtime = _RUNTIME_GIB + (_NCCL_GIB if shape.tp > 1 else 0)
+        runtime = _RUNTIME_GIB + (_NCCL_GIB if shape.tp * ranks > 1 else 0)
         weights = weights_gib(model, shape)
         kv_cache = (total - runtime) * fraction(knobs, "mem-fraction-static", 1 - reserve_gib / total) - weights
         activations = forward_gib(model, shape, shape.token_budget)
@@ -126,8 +177,17 @@ class SGLang(Engine):
             return "bfloat16 needs compute capability 8.0"
         if (shape.kv_dtype.startswith("fp8") or shape.weight_bits) and lacks(setting.card, 8.0):
             return "fp8 needs compute capability 8.0"
-        if shape.tp % number(knobs, "ep-size", 1):
+        tp = number(knobs, "tp-size", 1)
+        if tp % number(knobs, "ep-size", 1):
             return "ep-size must divide tp-size"
+        if tp % shape.pooled_ranks:
+            return "the data-parallel size of attention must divide tp-size"
+        if shape.speculation and shape.dcp > 1 and knobs.get("attention-backend") == "trtllm_mla":
+            return "trtllm_mla does not speculate with decode context parallelism"
+        if shape.speculation and shape.pp > 1:
+            return "SGLang does not speculate with pipeline parallelism"
+        if shape.speculation and shape.speculation.method in ("ngram", "model") and shape.dp_attention:
+            return "SGLang has neither n-gram speculation nor draft models with data-parallel attention"
         return None
 
     def read_log(self, log: str) -> Startup:
@@ -147,6 +207,19 @@ class SGLang(Engine):
             return float(sum(scored[at] for at in range(start, len(tokens))))
         except (LookupError, TypeError):
             return None
+
+
+def _attention_ranks(knobs: Knobs) -> int:
+    return number(knobs, "dp-size" if knobs.get("enable-dp-attention") else "attn-dp-size", 1)
+
+
+def _speculation(knobs: Knobs, setting: Setting) -> Speculation | None:
+    if not (algorithm := knobs["speculative-algorithm"]):
+        return None
+    draft = knobs.get("speculative-draft-model-path")
+    method = _METHODS.get(str(algorithm).upper(), "eagle" if draft else "mtp")
+    width = number(knobs, "speculative-num-draft-tokens", 12 if method == "ngram" else 4)
+    return setting.speculation(method, number(knobs, "speculative-num-steps", max(width - 1, 1)), draft, width)
 
 
 def _graph_batch(setting: Setting, tp: int) -> int:

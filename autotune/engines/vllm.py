@@ -9,32 +9,34 @@ from autotune.engines.base import (
     context_of,
     dtype_of,
     fraction,
+    kv_dtype_of,
     lacks,
     last_count,
     last_number,
     number,
 )
+from autotune.engines.vllm_offers import GRAPH_TOKENS, grows_cache, offers
 from autotune.records import Knobs, Memory, Startup
+from autotune.sizing.draft import Method, Speculation
 from autotune.sizing.memory import GIB, Shape, forward_gib, graphs_gib, weights_gib
+from autotune.spec.command import json_flag
+from autotune.spec.space import Knob
 
 _RUNTIME_GIB = 0.25
 _CPU_RUNTIME_GIB = 0.8  # On the CPU the worker's whole process counts.
 _LOAD_TIME_BITS = {"fp8": 8, "mxfp8": 8.25, "int8": 8, "nvfp4": 4.5, "bitsandbytes": 4.5}
-
-
-def _grows_cache(setting: Setting) -> bool:
-    """The extensible KV cache takes what is really free after the warm-up."""
-    return setting.since("0.34") and not setting.card.is_cpu
+_METHODS: dict[str, Method] = {"mtp": "mtp", "eagle3": "eagle3", "eagle": "eagle", "gram": "ngram", "suffix": "ngram"}
 
 
 class Vllm(Engine):
     name = "vllm"
-    version = "0.33.0"
+    version = "0.35.0"
     subcommand = ("serve",)
     module = "vllm.entrypoints.openai.api_server"
     context_flag = "max-model-len"
     default_port = 8000
     negates = True
+    reads_dotted_flags = True
     help_flags = ("--help=all", "--help")
     image = "vllm/vllm-openai"
     runs_on_cpu = True
@@ -42,6 +44,9 @@ class Vllm(Engine):
         "tp": "tensor-parallel-size",
         "pp": "pipeline-parallel-size",
         "dp": "data-parallel-size",
+        "dcp": "decode-context-parallel-size",
+        "asc": "api-server-count",
+        "ac": "attention-config",
         "ep": "enable-expert-parallel",
         "q": "quantization",
         "o": "optimization-level",
@@ -61,6 +66,15 @@ class Vllm(Engine):
         "kv_dtype": "kv-cache-dtype",
         "quantization": "quantization",
         "prefix_cache": "enable-prefix-caching",
+        "graph_tokens": GRAPH_TOKENS,
+        "speculation": "speculative-config",
+        "dp_attention": "data-parallel-attention",
+        "dcp": "decode-context-parallel-size",
+        "attention": "attention-backend",
+        "moe": "moe-backend",
+        "all_to_all": "all2all-backend",
+        "stream_interval": "stream-interval",
+        "front_ends": "api-server-count",
     }
     compiled_knobs = (
         "tensor-parallel-size",
@@ -70,6 +84,11 @@ class Vllm(Engine):
         "kv-cache-dtype",
         "dtype",
         "quantization",
+        "data-parallel-size",
+        "decode-context-parallel-size",
+        "enable-expert-parallel",
+        "speculative-config",
+        GRAPH_TOKENS,
     )
     metrics: ClassVar = {
         "running": ("vllm:num_requests_running",),
@@ -78,6 +97,9 @@ class Vllm(Engine):
         "preemptions": ("vllm:num_preemptions_total",),
         "prefix_hit_tokens": ("vllm:prefix_cache_hits_total",),
         "prompt_tokens": ("vllm:prompt_tokens_total",),
+        "generated_tokens": ("vllm:generation_tokens_total",),
+        "draft_tokens": ("vllm:spec_decode_num_draft_tokens_total",),
+        "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens_total",),
     }
     faults: ClassVar = {
         "gpu_busy": r"Error in memory profiling",
@@ -94,10 +116,12 @@ class Vllm(Engine):
         return {
             "tensor-parallel-size": 1,
             "pipeline-parallel-size": 1,
+            "data-parallel-size": 1,
+            "decode-context-parallel-size": 1,
             "enable-expert-parallel": False,
             "max-num-seqs": sequences,
             "max-num-batched-tokens": tokens if setting.since("0.8") else None,
-            "gpu-memory-utilization": 1.0 if _grows_cache(setting) else 0.92 if setting.since("0.20") else 0.9,
+            "gpu-memory-utilization": 1.0 if grows_cache(setting) else 0.92 if setting.since("0.20") else 0.9,
             "enforce-eager": False,
             "max-cudagraph-capture-size": None,
             "dtype": "auto",
@@ -105,29 +129,48 @@ class Vllm(Engine):
             "quantization": None,
             "enable-prefix-caching": setting.since("0.8"),
             "speculative-config": None,
+            "stream-interval": 1,
+            "api-server-count": None,
         }
+
+    def offers(self, setting: Setting) -> dict[str, Knob]:
+        return offers(setting)
+
+    def idle(self, knobs: Knobs) -> list[str]:
+        if number(knobs, "data-parallel-size", 1) > 1:
+            return ["api-server-count"]  # Each rank has one already.
+        alone = number(knobs, "tensor-parallel-size", 1) == 1
+        return ["all2all-backend", *(["enable-expert-parallel"] if alone else [])]
 
     def shape(self, knobs: Knobs, setting: Setting) -> Shape:
         knobs = self.defaults(setting) | knobs
         context = context_of(knobs, self.context_flag, setting.model)
         batch = number(knobs, "max-num-seqs", 256)
         captured = min(2 * batch, 1024 if 10 <= setting.card.capability < 12 else 512)
-        method = str(knobs["quantization"]).partition("_")[0]
+        captured = number(knobs, GRAPH_TOKENS, number(knobs, "max-cudagraph-capture-size", captured))
+        method, dp = str(knobs["quantization"]).partition("_")[0], number(knobs, "data-parallel-size", 1)
+        lora_ranks = number(knobs, "max-loras", 1) * number(knobs, "max-lora-rank", 16)
         return Shape(
             tp=number(knobs, "tensor-parallel-size", 1),
             pp=number(knobs, "pipeline-parallel-size", 1),
-            dp=number(knobs, "data-parallel-size", 1),
+            dp=dp,
+            # With or without expert parallelism, the experts are cut over all ranks.
+            dp_attention=dp > 1 and setting.model.expert_count > 0,
+            dcp=number(knobs, "decode-context-parallel-size", 1),
             expert_parallel=bool(knobs["enable-expert-parallel"]),
             batch=batch,
             # The V0 engine prefilled a whole context at once, unless that was over 32k.
             token_budget=number(knobs, "max-num-batched-tokens", max(context, 2048) if context <= 32768 else 2048),
             context=context,
             dtype=dtype_of(knobs["dtype"], setting),
-            kv_dtype=str(knobs["kv-cache-dtype"]),
+            kv_dtype=kv_dtype_of(knobs["kv-cache-dtype"], setting.model),
             weight_bits=None if setting.model.quantization else _LOAD_TIME_BITS.get(method),
-            graph_batch=0 if knobs["enforce-eager"] else number(knobs, "max-cudagraph-capture-size", captured),
+            graph_batch=0 if knobs["enforce-eager"] else captured,
             prefix_cache=bool(knobs["enable-prefix-caching"]),
-            speculative=any(name.startswith("spec") and value for name, value in knobs.items()),
+            speculation=_speculation(knobs, setting),
+            lora_ranks=lora_ranks if knobs.get("enable-lora") else 0,
+            stream_interval=number(knobs, "stream-interval", 1),
+            front_ends=number(knobs, "api-server-count", dp) / dp,
         )
 
     def memory(self, knobs: Knobs, setting: Setting) -> Memory:
@@ -146,7 +189,7 @@ class Vllm(Engine):
         if card.is_cpu:
             activations, graphs, runtime = 0, 0, _CPU_RUNTIME_GIB
         budget = card.memory_gib * fraction(self.defaults(setting) | knobs, "gpu-memory-utilization", 0.9)
-        if _grows_cache(setting):  # It keeps a margin free, whatever the fraction.
+        if grows_cache(setting):  # It keeps a margin free, whatever the fraction.
             budget = min(budget, card.memory_gib - max(1, 0.75 * activations))
         kv_cache = budget - weights - activations - runtime - (graphs if setting.since("0.21") else 0)
         if isinstance(fixed := knobs.get("kv-cache-memory-bytes"), int):
@@ -165,6 +208,11 @@ class Vllm(Engine):
             return "fp8 weights need compute capability 7.5"
         if shape.batch > shape.token_budget:
             return "max-num-seqs may not exceed max-num-batched-tokens"
+        if knobs.get("attention-backend") == "FLASH_ATTN" and shape.kv_bytes < 2 and card.capability < 9:
+            return "FlashAttention reads an fp8 KV cache only from compute capability 9.0"
+        drafter = shape.speculation.drafter if shape.speculation and shape.speculation.method == "model" else None
+        if drafter and drafter.vocabulary != setting.model.vocabulary:
+            return "a draft model's vocabulary must be exactly as large as the model's"
         return None
 
     def read_log(self, log: str) -> Startup:
@@ -183,3 +231,13 @@ class Vllm(Engine):
             return float(sum(scored[at][str(tokens[at])]["logprob"] for at in range(start, len(tokens))))
         except (LookupError, TypeError):
             return None
+
+
+def _speculation(knobs: Knobs, setting: Setting) -> Speculation | None:
+    if not any(name.startswith("spec") and value for name, value in knobs.items()):
+        return None
+    short = {"method": "spec-method", "model": "spec-model", "num_speculative_tokens": "spec-tokens"}
+    fields = {field: knobs.get(flag) for field, flag in short.items()} | json_flag(knobs, "speculative-config")
+    said = str(fields["method"] or fields["model"]).lower()  # Without a method, it goes by the draft's name.
+    method: Method = next((method for word, method in _METHODS.items() if word in said), "model")
+    return setting.speculation(method, number(fields, "num_speculative_tokens", 3), fields["model"])

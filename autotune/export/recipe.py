@@ -80,12 +80,17 @@ class Recipe:
         """The replicas on each."""
         return self.result.replicas_by_node(self.deployment)
 
+    @property
+    def port_step(self) -> int:
+        """From one replica's port to the next, so that the further ports that each takes do not overlap."""
+        return max(len(self.engine.side_ports(self.flags)), 1)
+
     @cached_property
     def replicas(self) -> list[Replica]:
         """Those of the largest machine. Several leave `port` to their balancer, so clients need not count them."""
         count, size = self.machines[0], self.deployment.gpus_per_replica
         first = self.port + (count > 1)
-        return [Replica([str(n * size + gpu) for gpu in range(size)], first + n) for n in range(count)]
+        return [Replica([str(n * size + gpu) for gpu in range(size)], first + n * self.port_step) for n in range(count)]
 
     @property
     def flags(self) -> Knobs:
@@ -150,6 +155,8 @@ class Recipe:
             notes.append("These figures are unconfirmed: they come from one launch in the search, and may be too high.")
         if deployment.lossy:
             notes.append("This configuration is lossy: it lowers precision, so its answers can differ.")
+        if side := self.engine.side_ports(self.flags):
+            notes.append(f"A replica also takes the loopback ports {side[0]} to {side[-1]} above its own.")
         if one_machine and len(machines := self.machines) > 1:
             notes.append(f"The study used {len(machines)} machines. Run this on each, and spread requests over them.")
             if machines[-1] < machines[0]:

@@ -9,7 +9,7 @@ from autotune.export.quoting import comments, shell_word, to_yaml
 from autotune.export.recipe import SHARED_MEMORY_GIB, Recipe
 from autotune.export.shell import host_balancer
 from autotune.records import Knobs, Value
-from autotune.spec.command import knobs_to_argv
+from autotune.spec.command import fields_merged, knobs_to_argv
 
 
 def plain_json(recipe: Recipe) -> str:
@@ -40,8 +40,8 @@ def plain_json(recipe: Recipe) -> str:
 
 def engine_yaml(recipe: Recipe) -> str:
     engine, notes = recipe.engine, recipe.notes()
-    # vLLM would read a null as the text None.
-    flags: Knobs = {name: value for name, value in recipe.flags.items() if value is not None}
+    # vLLM would read a null as the text None, and a dotted field that is true as a bare flag.
+    flags: Knobs = {name: value for name, value in fields_merged(recipe.flags).items() if value is not None}
     model: Knobs = {engine.model_flag or "model": recipe.result.model}
     environment = [f"{name}={shell_word(value)}" for name, value in recipe.deployment.environment.items()]
     if engine.reads_config_file:

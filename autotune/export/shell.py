@@ -59,7 +59,7 @@ def _several(recipe: Recipe) -> str:
   for gpus in {gpu_groups(recipe)}; do
 {continued(replica, "    ")}\
     set -- "$@" $!
-    port=$((port + 1))
+    port=$((port + {recipe.port_step}))
   done
   wait
   rm -r "$folder"

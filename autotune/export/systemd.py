@@ -55,7 +55,7 @@ def _supervisor(recipe: Recipe) -> str:
     """Runs its arguments once for each replica. When it ends, systemd ends whatever is left."""
     return (
         f"port={recipe.replicas[0].port}; for gpus in {gpu_groups(recipe)}; "
-        'do CUDA_VISIBLE_DEVICES=$gpus "$@" $port & port=$((port + 1)); done; '
+        f'do CUDA_VISIBLE_DEVICES=$gpus "$@" $port & port=$((port + {recipe.port_step})); done; '
         f'(cd "$RUNTIME_DIRECTORY" && {START}) & wait -n'
     )
 

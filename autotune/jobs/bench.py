@@ -11,6 +11,7 @@ import msgspec
 import structlog
 
 from autotune.engines import engine_of
+from autotune.engines.base import Setting
 from autotune.engines.help import check
 from autotune.engines.launch import render
 from autotune.engines.locate import find
@@ -25,6 +26,7 @@ from autotune.records import Probe
 from autotune.search.goal import Goal
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import locate
+from autotune.sizing.model import read_model
 from autotune.spec.command import parse_command
 from autotune.spec.limits import Statistic, parse_limits, parse_seconds
 from autotune.spec.study import TrafficSpec
@@ -114,8 +116,8 @@ def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, lis
     installed = msgspec.structs.replace(found.installed, environment=found.installed.environment | command.environment)
     launch = render(engine.name, own.knobs, own.model, own.revision, installed).instrumented(found.flags)
     machine = survey(environment)
-    size = own.knobs.get(engine.roles["tp"], 1)
-    gpus = [gpu.index for gpu in machine.gpus[: size if isinstance(size, int) else 1]]
+    size = engine.shape(own.knobs, Setting(read_model({}), machine.card(None), installed.version)).gpus
+    gpus = [gpu.index for gpu in machine.gpus[:size]]
     with tempfile.TemporaryFile() as log_file:
         server = Server(Order(launch, installed, environment, stall_s), log_file)
         log.info("launching", engine=engine.name, version=installed.version)

@@ -1,15 +1,19 @@
 """`autotune plan`: what is known before any launch. Every figure is an estimate."""
 
+import math
 import re
+from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct
 
 from autotune.engines.base import Engine
+from autotune.engines.fit import assess
+from autotune.engines.space import Space
 from autotune.errors import InputError
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import prepare, read_rows
-from autotune.records import Knobs, Percentiles, Probe
+from autotune.records import Config, Knobs, Percentiles, Probe, Value
 from autotune.search.domain import Candidate, Domain, is_lossy
 from autotune.search.goal import Goal
 from autotune.search.optimizer import Optimizer
@@ -18,10 +22,13 @@ from autotune.sizing.cards import Card, card_of_type
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import describe, locate
 from autotune.spec.limits import format_limits
+from autotune.spec.space import members
 from autotune.spec.study import StudySpec
+from autotune.spec.workload import PRESETS
 from autotune.study.request import Request
 
 _FIRST_TRIALS = 5
+_MANY_GPUS = 64
 
 
 class Entry(Struct):
@@ -33,6 +40,8 @@ class Entry(Struct):
     reason: str
     gpus_per_replica: int
     replicas: int
+    # The machines that one replica spans. autotune launches only what fits one.
+    nodes: int
     # For each GPU.
     weights_gib: float
     activations_gib: float
@@ -61,6 +70,9 @@ class Plan(Struct):
     # What the search would try first, then each parallel size with the other knobs left alone.
     candidates: list[Entry]
     first_trials: int
+    # For each engine, each knob that a study would vary and its values; and those that it moves together.
+    space: dict[str, dict[str, list[Value]]]
+    bundles: dict[str, dict[str, list[Knobs]]]
     notes: list[str]
 
 
@@ -79,8 +91,11 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         model, min(workload.longest_tokens, request.stated_context() or model.max_context or 10**9)
     )
     versions = {engine.name: _version(engine, request, engine_version) for engine in request.engines}
-    spaces = request.spaces(model, card, gpus, context, versions, {}, workload.real_text)
-    domain = Domain(spaces, workload.lengths, [gpus])
+    # A study gives a preset real text, which takes the model's weights to write.
+    real_text = workload.real_text or spec.workload in PRESETS
+    nodes = [min(card.per_node, gpus - taken) for taken in range(0, gpus, card.per_node)] or [0]
+    spaces = request.spaces(model, card, nodes[0], context, versions, {}, real_text)
+    domain = Domain(spaces, workload.lengths, nodes)
 
     default = domain.candidate(next(spaces[0].first_configs()))
     layouts = sorted(map(domain.candidate, domain.layouts()), key=lambda each: (bool(each.ruled_out), each.gpus))
@@ -92,12 +107,22 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         )
     optimizer = Optimizer(domain, goal, spec.seed)
     first = optimizer.proposals(insist=True)[:_FIRST_TRIALS]
-    ranked = {each.key: each for each in [*first, *layouts]}
+    wider = request.spaces(model, card, gpus, context, versions, {}, real_text) if len(nodes) > 1 else []
+    spanning = [domain.candidate(config) for config in _spanning(wider)]
+    ranked = {each.key: each for each in [*first, *layouts, *spanning]}
 
     notes = [f"For {name} {version}. --engine-version names another release." for name, version in versions.items()]
     if any(is_lossy(each.fit.shape, default.fit.shape) for each in first):
         notes.append("Candidates that quantize must pass the quality gate in a study. --lossless leaves them out.")
-    if not model.known:
+    notes += [note for space in spaces for note in space.notes]
+    if not any(each.fit.is_roomy for each in [*first, *layouts]):
+        notes += _beyond_one_node(request.spaces(model, card, _MANY_GPUS, context, versions, {}))
+    if not model.known and model.counted:
+        notes.append(
+            f"The architecture {model.family} is not known. Its weights were counted from the checkpoint; "
+            "its cache is a guess, for which nothing is ruled out."
+        )
+    elif not model.known:
         notes.append(
             f"The architecture {model.family} is not known: the figures are rough, and nothing is ruled out for size."
         )
@@ -118,8 +143,39 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         default=_entry(optimizer, default),
         candidates=[_entry(optimizer, each) for each in ranked.values()],
         first_trials=len(first),
+        space={space.engine.name: space.searched for space in spaces},
+        bundles={
+            space.engine.name: {name: list(map(members, space.knobs[name].values)) for name in space.bundles}
+            for space in spaces
+        },
         notes=notes,
     )
+
+
+def _spanning(spaces: list[Space]) -> Iterator[Config]:
+    """The layouts that are larger than a node."""
+    for space in spaces:
+        configs = map(space.config, space.layouts())
+        per_node = space.setting.card.per_node
+        yield from (each for each in configs if space.engine.shape(each.knobs, space.setting).gpus > per_node)
+
+
+def _beyond_one_node(spaces: list[Space]) -> list[str]:
+    """For a model that fits none of the layouts at hand: says so if not even a whole node would do."""
+    fits = [
+        assess(space.engine, space.config(layout).knobs, space.setting, _MANY_GPUS)
+        for space in spaces
+        for layout in space.layouts()
+    ]
+    card, least = spaces[0].setting.card, min((fit.shape.gpus for fit in fits if fit.is_roomy), default=0)
+    if least <= card.per_node:
+        return []
+    return [f"The smallest layout that fits has {least} GPUs: {_needs_nodes(least, card)}. Try a quantized checkpoint."]
+
+
+def _needs_nodes(gpus: int, card: Card) -> str:
+    nodes = math.ceil(gpus / card.per_node)
+    return f"it needs {nodes} nodes of {card.per_node} x {card.name}, and autotune launches a replica on one node only"
 
 
 def _hardware(spec: StudySpec) -> tuple[Card, int]:
@@ -129,7 +185,8 @@ def _hardware(spec: StudySpec) -> tuple[Card, int]:
     if spec.gpus and not machine.gpus:
         raise InputError(f"There is no GPU here. Say which {spec.gpus} to plan for, as in --gpu-type H100.")
     gpus = len(machine.gpus) if spec.gpus is None else spec.gpus
-    return machine.card(machine.gpus[0] if gpus else None), gpus
+    card = machine.card(machine.gpus[0] if gpus else None)
+    return card.model_copy(update={"per_node": max(card.per_node, len(machine.gpus))}), gpus
 
 
 def _version(engine: Engine, request: Request, given: str | None) -> str:
@@ -141,14 +198,19 @@ def _entry(optimizer: Optimizer, candidate: Candidate) -> Entry:
     space, fit = optimizer.domain.spaces[candidate.config.engine], candidate.fit
     model, card, memory = space.setting.model, space.setting.card, fit.memory
     tight = "memory is tight, so it may not start" if fit.spare_gib < 0 else "fits"
+    reason, nodes = candidate.ruled_out or tight, math.ceil(candidate.gpus / card.per_node)
+    if nodes > 1 and candidate.gpus <= sum(optimizer.domain.nodes):
+        otherwise = assess(space.engine, candidate.config.knobs, space.setting, candidate.gpus).ruled_out
+        reason = f"{_needs_nodes(candidate.gpus, card)}; there, {otherwise or 'it would fit'}"
     return Entry(
         engine=space.engine.name,
         knobs=candidate.config.knobs,
         flags=space.flags_of(candidate.config),
         fits=not candidate.ruled_out,
-        reason=candidate.ruled_out or tight,
+        reason=reason,
         gpus_per_replica=candidate.gpus,
         replicas=candidate.replicas,
+        nodes=nodes,
         weights_gib=memory.weights_gib,
         activations_gib=memory.activations_gib,
         graphs_gib=memory.graphs_gib,

@@ -19,7 +19,7 @@ from autotune.records import Manifest
 from autotune.report import render
 from autotune.search.goal import DERIVED_LIMITS, Goal
 from autotune.spec.limits import format_seconds
-from autotune.spec.study import StudySpec
+from autotune.spec.study import StudySpec, identity
 from autotune.store.folder import Folder, locked, write_atomically
 from autotune.store.journal import Journal
 from autotune.store.result import Result, load
@@ -62,7 +62,9 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
                 pass
         earlier = folder.manifest() if folder.exists else None
         same_model = earlier and (earlier.spec["model"], earlier.spec.get("revision")) == (spec.model, spec.revision)
-        prepared = prepare(request, cluster, earlier.model_revision if earlier and same_model else None)
+        revision = earlier.model_revision if earlier and same_model else None
+        same_study = earlier and identity(earlier.spec) == identity(spec.stored())
+        prepared = prepare(request, cluster, revision, earlier.space if earlier and same_study else None)
         setup = replace(prepared.setup, prior=tonight.recall(prepared) if tonight else None)
         with locked(folder.path, "The study"):
             name = tonight.database_name if tonight else folder.path.name
@@ -71,7 +73,7 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
                 if _reopen(spec, journal):
                     _announce(spec, journal.manifest, folder.path, len(journal.trials))
                     for node in cluster.nodes.values():
-                        node.weights[prepared.source.name] = cluster.download(node, prepared.source)
+                        node.weights.update({each.name: cluster.download(node, each) for each in prepared.sources})
                     cluster.connect()
                     journal.manifest.spent_s += monotonic() - tonight.began if tonight else 0
                     spares = partial(_spares, request, prepared, cluster)
@@ -126,7 +128,7 @@ async def _spares(request: Request, prepared: Prepared, cluster: Cluster, lost: 
         node for node in found if not any(unusable(request, [lost, node], name) for name in prepared.manifest.engines)
     ]
     for node in fit:
-        node.weights[prepared.source.name] = await cluster.download_on(node, prepared.source)
+        node.weights.update({each.name: await cluster.download_on(node, each) for each in prepared.sources})
     return fit
 
 

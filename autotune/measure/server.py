@@ -5,8 +5,8 @@ import random
 import signal
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
@@ -58,21 +58,26 @@ def launch_environment(order: Order) -> dict[str, str]:
     return environment | {"PYTHONUNBUFFERED": "1"}
 
 
-def claim_port(claim: socket.socket) -> int:
+def claim_port(claims: ExitStack, side_ports: Sequence[int] = ()) -> int:
     """A free port from below the range that the kernel hands out, so that no outgoing connection can take it.
 
-    An engine may bind it only minutes later. Until `claim` is closed, its name keeps other launches off the port.
+    The ports at the distances `side_ports` are free too. An engine may bind them only minutes later. Until `claims` is
+    closed, the names of its sockets keep other launches off them.
     """
     while True:
-        with socket.socket() as trial, suppress(OSError):
-            trial.bind((LOOPBACK, port := random.SystemRandom().randrange(20000, 32000)))
-            claim.bind(f"\0autotune-port-{port}")
+        port = random.SystemRandom().randrange(20000, 32000)
+        with ExitStack() as attempt, suppress(OSError):
+            for taken in (port + distance for distance in (0, *side_ports)):
+                with socket.socket() as trial:
+                    trial.bind((LOOPBACK, taken))
+                attempt.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0autotune-port-{taken}")
+            claims.push(attempt.pop_all())
             return port
 
 
 def free_port() -> int:
-    with socket.socket(socket.AF_UNIX) as claim:
-        return claim_port(claim)
+    with ExitStack() as claims:
+        return claim_port(claims)
 
 
 def wait_for_memory(gpus: tuple[Gpu, ...], timeout_s: float = _MEMORY_WAIT_S) -> None:
@@ -93,8 +98,9 @@ def wait_for_memory(gpus: tuple[Gpu, ...], timeout_s: float = _MEMORY_WAIT_S) ->
 class Server:
     def __init__(self, order: Order, log: IO[bytes]) -> None:
         self._order, self._engine, self._log = order, ENGINES[order.launch.engine], log
-        self._claim = socket.socket(socket.AF_UNIX)
-        self._url = f"http://{LOOPBACK}:{(port := claim_port(self._claim))}"
+        self._claim = ExitStack()
+        port = claim_port(self._claim, self._engine.side_ports(order.launch.flags))
+        self._url = f"http://{LOOPBACK}:{port}"
         self._began = monotonic()
         self._sent_bytes = 0
         self.command = order.launch.argv(order.installed.executable, LOOPBACK, port)

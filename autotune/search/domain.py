@@ -3,22 +3,26 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
+from autotune.engines.base import number
 from autotune.engines.fit import Fit, assess
 from autotune.engines.space import Space
-from autotune.records import Config, Startup, Value
+from autotune.records import Config, Knobs, Probe, Startup, Value
 from autotune.search.model import priors
 from autotune.sizing.memory import Shape, sequence_gib
 from autotune.sizing.roofline import Curve, Floats, Lengths, load_curve
 
 # Concurrencies about 12% apart.
 LADDER: Floats = np.unique(np.round(np.geomspace(1, 4096, 73)))
+# The longest that a stream interval of the search's choosing may keep a reader waiting between two chunks.
+MAX_GAP_MS = 250
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,7 @@ class Domain:
         self._candidates: dict[str, Candidate] = {}
         self._errors: dict[tuple[str, int], list[float]] = {}
         self._corrections: dict[tuple[str, int], float] = {}
+        self._acceptances: dict[object, float] = {}
         self.dimensions = [Dimension("", "engine", list(self.spaces), priors.ENGINE_SCALE)] + [
             Dimension(space.engine.name, name, knob.values, _prior_scale(space, name, lengths), _required(space, name))
             for space in spaces
@@ -106,10 +111,16 @@ class Domain:
             tp = space.engine.shape(config.knobs, space.setting).tp
             correction = self._corrections.get((config.engine, tp), self._corrections.get((config.engine, 0), 0))
             fit = assess(space.engine, config.knobs, space.setting, max(self.nodes), correction)
+            if (acceptance := self._acceptances.get(_drafter(config, fit.shape))) is not None:
+                fit = replace(fit, shape=replace(fit.shape, acceptance=acceptance))
             users = self._users_of(config)
             users = users[: np.searchsorted(users, fit.shape.batch * fit.shape.dp) + 1]  # Any more would only queue.
             ruled_out = fit.ruled_out or (None if len(users) else "it is not among the configurations offered")
-            codes = np.array([_code(dimension, config) for dimension in self.dimensions])
+            if self._gap_is_bounded(config) and not ruled_out:
+                gaps_ms = fit.shape.stream_interval * self._curve(config, fit, users).tpot_ms
+                users = users[: max(np.count_nonzero(gaps_ms <= MAX_GAP_MS), 1)]
+            choices = config.knobs | space.choices(config)
+            codes = np.array([_code(dimension, config.engine, choices) for dimension in self.dimensions])
             replicas = max(sum(gpus // fit.shape.gpus for gpus in self.nodes), 1)
             roofline = partial(self._curve, config, fit)
             self._candidates[key] = Candidate(config, key, fit, replicas, users, roofline, codes, ruled_out)
@@ -151,6 +162,34 @@ class Domain:
                 self._corrections[group] = median
                 self._candidates.clear()
 
+    def learn_acceptance(self, launches: Iterable[tuple[Config, Sequence[Probe]]]) -> None:
+        """What a drafter's probes measured stands for all its candidates, at any number of draft tokens."""
+        seen: dict[object, list[float]] = {}
+        for config, probes in launches:
+            shape = self.candidate(config).fit.shape
+            for tokens in filter(None, (probe.telemetry.tokens_per_step for probe in probes)):
+                if shape.speculation:
+                    seen.setdefault(_drafter(config, shape), []).append(shape.speculation.acceptance(tokens))
+        learned = {drafter: round(statistics.median(values), 2) for drafter, values in seen.items()}
+        if learned != self._acceptances:
+            self._acceptances = learned
+            self._candidates.clear()
+
+    def held_to_gap(self, config: Config, probe: Probe) -> Probe:
+        """A load at which a stream interval keeps readers waiting too long is too high a load."""
+        if (probe.gap_ms.p95 or 0) <= MAX_GAP_MS or not self._gap_is_bounded(config):
+            return probe
+        note = f"Its stream interval left more than {MAX_GAP_MS} ms between chunks, so this load does not count."
+        return structs.replace(probe, overloaded=True, notes=[*probe.notes, note])
+
+    def _gap_is_bounded(self, config: Config) -> bool:
+        """Whether the search, and not the user, chose to stream its tokens in larger bursts."""
+        space = self.spaces[config.engine]
+        knob = space.engine.roles.get("stream_interval", "")
+        if knob not in space.knobs or knob in space.added:
+            return False
+        return number(config.knobs, knob, 1) > number(space.start, knob, 1)
+
     @property
     def size(self) -> int:
         sizes = (math.prod(len(knob.values) for knob in space.knobs.values()) for space in self.spaces.values())
@@ -163,12 +202,10 @@ class Domain:
                 yield space.config(dict(zip(space.knobs, values, strict=True)))
 
     def layouts(self) -> Iterator[Config]:
-        """Each engine's start at each tensor parallel size. A knob whose start is not on offer has its first value."""
+        """Each engine's start in each parallel layout. A knob whose start is not on offer has its first value."""
         for space in self.spaces.values():
-            tp = space.engine.roles["tp"]
             first = {name: knob.values[0] for name, knob in space.knobs.items() if space.start[name] not in knob.values}
-            sizes = space.knobs[tp].values if tp in space.knobs else [None]
-            yield from (space.config(first if size is None else first | {tp: size}) for size in sizes)
+            yield from (space.config(first | layout) for layout in space.layouts())
 
     def nearby(self) -> Iterator[Candidate]:
         """Each layout as it is, and with any one knob moved."""
@@ -185,8 +222,7 @@ class Domain:
         return [each.config for each in sorted(possible, key=lambda each: (each.fit.spare_gib < 0, each.gpus))]
 
     def changed(self, config: Config, changes: dict[str, Value]) -> Config:
-        space = self.spaces[config.engine]
-        return space.config({name: config.knobs[name] for name in space.knobs if name in config.knobs} | changes)
+        return self.spaces[config.engine].changed(config, changes)
 
     def at_random(self, rng: np.random.Generator) -> Config:
         if self._offered:
@@ -196,14 +232,22 @@ class Domain:
 
     def changes(self, config: Config) -> int:
         """How many knobs it moves from where the user has them."""
-        return sum(config.knobs.get(name) != value for name, value in self.spaces[config.engine].start.items())
+        space = self.spaces[config.engine]
+        return len(space.differences(config, space.start))
 
     def compile_key(self, config: Config) -> str:
         return repr([config.engine, *map(config.knobs.get, self.spaces[config.engine].engine.compiled_knobs)])
 
 
+def _drafter(config: Config, shape: Shape) -> object:
+    """By identity, since two heads of the same size are equal as models."""
+    return shape.speculation and (config.engine, shape.speculation.method, id(shape.speculation.drafter))
+
+
 def _role(space: Space, knob: str) -> str:
-    return next((role for role, name in space.engine.roles.items() if name == knob), "")
+    """A lever whose values the user chose counts as a knob of the user's own."""
+    role = next((role for role, name in space.engine.roles.items() if name == knob), "")
+    return "" if knob in space.added and role in priors.LEVER_SCALES else role
 
 
 def _required(space: Space, knob: str) -> list[Value]:
@@ -217,9 +261,8 @@ def _required(space: Space, knob: str) -> list[Value]:
 
 def _prior_scale(space: Space, knob: str, lengths: Lengths) -> float:
     role, card = _role(space, knob), space.setting.card
-    prior_scale = priors.KNOB_SCALES.get(role, priors.OPAQUE_KNOB_SCALE) * (
-        1 if card.known else priors.UNKNOWN_CARD_FACTOR
-    )
+    prior_scale = (priors.KNOB_SCALES | priors.LEVER_SCALES).get(role, priors.OPAQUE_KNOB_SCALE)
+    prior_scale *= 1 if card.known else priors.UNKNOWN_CARD_FACTOR
     if knob == "dtype":
         prior_scale = priors.CPU_DTYPE_SCALE if card.is_cpu else 0
     if role == "tp" and (space.setting.model.expert_count or not card.has_nvlink):
@@ -230,7 +273,7 @@ def _prior_scale(space: Space, knob: str, lengths: Lengths) -> float:
     return max(prior_scale, priors.LEAST_KNOB_SCALE) if knob in space.added else prior_scale
 
 
-def _code(dimension: Dimension, config: Config) -> int:
-    value = config.knobs.get(dimension.knob) if dimension.engine else config.engine
-    mine = dimension.engine in ("", config.engine) and value in dimension.values
+def _code(dimension: Dimension, engine: str, choices: Knobs) -> int:
+    value = choices.get(dimension.knob) if dimension.engine else engine
+    mine = dimension.engine in ("", engine) and value in dimension.values
     return dimension.values.index(value) if mine else len(dimension.values)

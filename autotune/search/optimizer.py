@@ -56,6 +56,7 @@ class Optimizer:
                 failures.worked(candidate)
         if launches != self._launches:
             self._launches, self._failures, self._view = launches, failures, None
+            self.domain.learn_acceptance((each.config, each.probes) for each in launches.values())
 
     def recall(self, config: Config, probes: list[Probe], staleness: float) -> None:
         """Take an earlier study's probes as a prior. They can suggest a launch, but never be the pick."""
@@ -218,8 +219,9 @@ class Optimizer:
         leaders = [each for each in self._history().leaders if each.staleness <= priors.FRESH]
         for dimension in (each for each in self.domain.dimensions[1:] if each.prior_scale >= least_scale):
             mine = [each.config for each in [*leaders, *fair] if each.config.engine == dimension.engine]
-            had = [config.knobs.get(dimension.knob) for config in mine]
-            needs = self.domain.spaces[dimension.engine].knobs[dimension.knob].only_with
+            space = self.domain.spaces[dimension.engine]
+            had = [space.choice(config.knobs, dimension.knob) for config in mine]
+            needs = space.knobs[dimension.knob].only_with
             for value in (each for each in dimension.required if mine and each not in had):
                 candidate = self.domain.candidate(self.domain.changed(mine[0], needs | {dimension.knob: value}))
                 if self._failures.chance(candidate) > priors.LIKELY_TO_START:

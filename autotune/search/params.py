@@ -9,6 +9,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from autotune.records import Blame, Config, Trial, Value
 from autotune.search.domain import Domain
+from autotune.spec.space import bundle_choice, members
 
 # Each knob's values, as `engine/knob`.
 Axes = dict[str, list[Value]]
@@ -32,7 +33,14 @@ def distributions(axes: Axes) -> dict[str, BaseDistribution]:
 def params(axes: Axes, config: Config) -> Params:
     """The user's own command may hold values that are not in the space, and those are left out."""
     values = {f"{config.engine}/{name}": value for name, value in config.knobs.items()} | {"engine": config.engine}
+    for name, offered in axes.items():  # A bundle is not among a configuration's knobs, and its values are mappings.
+        if name.startswith(f"{config.engine}/") and name not in values and all(map(_is_mapping, offered)):
+            values[name] = bundle_choice({value: members(value) for value in offered}, config.knobs)
     return {name: choice(value) for name, value in values.items() if value in axes.get(name, [])}
+
+
+def _is_mapping(value: Value) -> bool:
+    return value is None or str(value).startswith('{"')
 
 
 def config_of(domain: Domain, chosen: Mapping[str, CategoricalChoiceType]) -> Config:

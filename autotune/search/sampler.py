@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from autotune.records import Config, Trial
+from autotune.records import Trial
 from autotune.search.domain import Candidate
 from autotune.search.optimizer import Allowed, Optimizer
 from autotune.search.params import Params, axes_of, config_of, distributions, params, record_of
@@ -38,12 +38,13 @@ class Sampler(BaseSampler):
         self._axes = axes_of(self.domain)
         self._distributions = distributions(self._axes)
         self._finished: dict[int, Trial | None] = {}
+        self._nameable: dict[str, bool] = {}
         self._next: Candidate | None = None
 
     def has_next(self, study: optuna.Study, opening: Opening) -> bool:
         def allowed(candidate: Candidate) -> bool:
             # A champion may carry values that the space no longer has, and no parameters can name those.
-            return opening.allowed(candidate) and candidate.config == self._named(candidate.config)
+            return opening.allowed(candidate) and self._has_params(candidate)
 
         self.read(study)
         proposals = self._proposals(study, allowed, opening.insist)
@@ -77,8 +78,11 @@ class Sampler(BaseSampler):
         """Reached only for a knob that has no effect in this configuration."""
         return param_distribution.to_external_repr(0)
 
-    def _named(self, config: Config) -> Config:
-        return config_of(self.domain, params(self._axes, config))
+    def _has_params(self, candidate: Candidate) -> bool:
+        if candidate.key not in self._nameable:
+            named = config_of(self.domain, params(self._axes, candidate.config))
+            self._nameable[candidate.key] = named == candidate.config
+        return self._nameable[candidate.key]
 
     @abstractmethod
     def _proposals(self, study: optuna.Study, allowed: Allowed, insist: bool) -> list[Candidate]: ...

@@ -1,8 +1,11 @@
 """Converts between a launch command as typed and its parts."""
 
+import json
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from autotune.errors import InputError
 from autotune.records import Knobs
@@ -64,9 +67,8 @@ def flags_to_knobs(flags: list[tuple[str, list[str]]], aliases: dict[str, str]) 
     for flag, values in flags:
         if level := re.fullmatch(r"-O(\d)", flag):
             flag, values = "-O", [level[1]]
-        head, dot, key = flag.partition(".")  # The keys of a JSON flag, as in -cc.mode, keep their spelling.
-        name = knob_name(head)
-        name = aliases.get(name, name) + dot + key
+        head, dot, key = flag.partition(".")
+        name = unaliased(knob_name(head) + dot + key, aliases)
         if values:
             knobs[name] = knob_value(values[0]) if len(values) == 1 else values
         else:
@@ -74,10 +76,53 @@ def flags_to_knobs(flags: list[tuple[str, list[str]]], aliases: dict[str, str]) 
     return knobs
 
 
+def unaliased(name: str, aliases: dict[str, str]) -> str:
+    flag, dot, fields = name.partition(".")
+    return aliases.get(flag, flag) + dot + fields
+
+
+def json_flag(knobs: Knobs, flag: str) -> dict[str, Any]:
+    """The object that a flag holds, with the fields that dotted knobs such as `flag.a.b` give it."""
+    whole = _json_value(knobs.get(flag))
+    settings: dict[str, Any] = whole if isinstance(whole, dict) else {}
+    for name, value in knobs.items():
+        if name.startswith(f"{flag}.") and value is not None:
+            *path, last = name.split(".")[1:]
+            inner = settings
+            for key in path:
+                inner[key] = inner[key] if isinstance(inner.get(key), dict) else {}
+                inner = inner[key]
+            if last.endswith("+"):  # In vLLM's spelling, these are the items of a list.
+                inner[last[:-1]] = value if isinstance(value, list) else str(value).split(",")
+            else:
+                inner[last] = _json_value(value)
+    return settings
+
+
+def _json_value(value: object) -> object:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+def fields_merged(knobs: Knobs, only_beside_whole: bool = False) -> Knobs:
+    """With dotted knobs folded into their flag's JSON: all, or only those whose flag is also given whole."""
+    dotted = dict.fromkeys(name.partition(".")[0] for name in knobs if "." in name)
+    merged = [flag for flag in dotted if knobs.get(flag) is not None or not only_beside_whole]
+    for flag in merged:
+        if knobs.get(flag) is not None and not isinstance(_json_value(knobs[flag]), dict):
+            raise InputError(f"{flag} has dotted fields, so it must be a JSON object, not {knobs[flag]!r}.")
+    rest = {name: value for name, value in knobs.items() if name.partition(".")[0] not in merged}
+    return rest | {flag: knob_value(json_flag(knobs, flag)) for flag in merged}
+
+
 def knobs_to_argv(knobs: Knobs) -> list[str]:
     argv: list[str] = []
     for name, value in knobs.items():
-        if isinstance(value, bool):
+        if isinstance(value, bool) and "." in name:
+            argv += [f"--{name}", json.dumps(value)]
+        elif isinstance(value, bool):
             argv.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, list):
             argv += [f"--{name}", *value]

@@ -3,6 +3,8 @@
 import json
 import math
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,13 @@ from pydantic import BaseModel, ConfigDict
 
 from autotune.errors import InputError
 from autotune.records import Knobs, Value
-from autotune.secrets import is_secret
+from autotune.secrets import is_secret, redact
 from autotune.spec.files import field_names, read_settings, validate
 
 MAX_VALUES = 256
-_NAME = re.compile(r"([a-z]+:)?[a-z0-9][a-z0-9.-]*")
+ENV = "env:"
+_FLAG = re.compile(r"([a-z]+:)?[a-z0-9][a-z0-9-]*(\.[\w+-]+)*", re.ASCII)
+_VARIABLE = re.compile(r"((?:[a-z]+:)?env:)(.*)", re.IGNORECASE | re.DOTALL)
 _WORDS: dict[str, Value] = {"true": True, "false": False, "null": None}
 
 
@@ -26,12 +30,53 @@ class Knob(BaseModel):
     needs: list[str] = []
     # Values that other knobs must have for this one to take effect.
     only_with: Knobs = {}
+    # Whether its name is only a label, and each value sets several knobs at once. `members` reads such a value.
+    bundle: bool = False
+    # Patterns for the other flags that set the same thing.
+    overlaps: list[str] = []
+
+    def sets(self, name: str, value: Value) -> Knobs:
+        """The ordinary knobs that one of its values amounts to."""
+        return members(value) if self.bundle else {name: value}
+
+    def settings(self, name: str) -> dict[str, list[Value]]:
+        """Each ordinary knob that it sets, with the values that it gives it."""
+        found: dict[str, list[Value]] = {}
+        for value in self.values:
+            for member, given in self.sets(name, value).items():
+                found.setdefault(member, []).append(given)
+        return found
+
+
+def members(value: Value) -> Knobs:
+    """The knobs that a bundle's value sets."""
+    return {} if value is None else dict(json.loads(str(value)))
+
+
+def bundle_choice(bundle: Mapping[Value, Knobs], knobs: Knobs) -> Value:
+    """Of a bundle's values and what they set, the largest that these knobs hold."""
+    held = [value for value, set_by_it in bundle.items() if set_by_it.items() <= knobs.items()]
+    return max(held, key=lambda value: len(bundle[value]), default=None)
+
+
+def split_engine(name: str) -> tuple[str, str]:
+    """The engine that a knob is kept to, if any, and the knob."""
+    engine, colon, knob = name.partition(":")
+    return (engine, knob) if colon and not name.startswith(ENV) else ("", name)
 
 
 def knob_name(text: object) -> str:
-    """`--Max_Num_Seqs` is `max-num-seqs`. A prefix such as `vllm:` keeps a knob to one engine."""
-    name = "-".join(str(text).strip().lstrip("-").lower().replace("_", " ").split())
-    if not _NAME.fullmatch(name):
+    """`--Max_Num_Seqs` is `max-num-seqs`. A prefix such as `vllm:` keeps a knob to one engine.
+
+    A variable, as in `env:NAME`, and the fields of a JSON flag, after the dot, keep their spelling.
+    """
+    if variable := _VARIABLE.fullmatch(str(text).strip()):
+        if not re.fullmatch(r"[A-Za-z_]\w*", variable[2], re.ASCII):
+            raise InputError(f"{str(text)[:60]!r} names no environment variable. Write it as env:NAME.")
+        return variable[1].lower() + variable[2]
+    flag, dot, fields = str(text).strip().lstrip("-").partition(".")
+    name = "-".join(flag.lower().replace("_", " ").split()) + dot + fields
+    if not _FLAG.fullmatch(name):
         raise InputError(f"{str(text)[:60]!r} is not a knob. Use the engine's long flag, as in max-num-seqs.")
     return name
 
@@ -56,21 +101,37 @@ def knob_value(raw: object) -> Value:
 
 def _public_name(text: object) -> str:
     name = knob_name(text)
-    if is_secret(name):
+    if any(map(is_secret, re.split("[:.]", name))):
         raise InputError(f"{name} is a secret, and knobs are stored with the study. Put it in the environment instead.")
     return name
+
+
+def _value_of(name: str, raw: object) -> Value:
+    """A variable's value is text, as it was typed. A field's list keeps its items' types, as JSON."""
+    if isinstance(raw, list) and "." in name:
+        return json.dumps(raw, separators=(",", ":"), default=str)
+    value = knob_value(raw)
+    if value is None or not _VARIABLE.match(name):
+        return value
+    if isinstance(value, list):
+        raise InputError(f"{name} takes one text, not a list. Put the value in quotes.")
+    text = raw if isinstance(raw, str) else value if isinstance(value, str) else json.dumps(value)
+    if redact(text) != text:
+        raise InputError(f"{name} holds a secret, and knobs are stored with the study. Put it in the environment.")
+    return text
 
 
 def parse_pins(raw: object) -> Knobs:
     """From a mapping, or from a list of KNOB=VALUE, where a bare KNOB turns a switch on."""
     if isinstance(raw, dict):
-        return {_public_name(name): knob_value(value) for name, value in raw.items()}
+        return {(name := _public_name(key)): _value_of(name, value) for key, value in raw.items()}
     pins: Knobs = {}
     for item in raw if isinstance(raw, list | tuple) else [raw]:
-        name, equals, value = str(item).partition("=")
-        if (equals and not value) or " " in name.strip():
-            raise InputError(f"set: {_public_name(name)} has no value. Write KNOB=VALUE, as in max-num-seqs=256.")
-        pins[_public_name(name)] = knob_value(value) if equals else True
+        typed, equals, value = str(item).partition("=")
+        name = _public_name(typed)
+        if (not value and (equals or _VARIABLE.match(name))) or " " in typed.strip():
+            raise InputError(f"set: {name} has no value. Write KNOB=VALUE, as in max-num-seqs=256.")
+        pins[name] = _value_of(name, value) if equals else True
     return pins
 
 
@@ -84,9 +145,12 @@ def parse_space(raw: object) -> dict[str, Knob]:
             raise InputError(f"{raw}: {error}") from None
     if not isinstance(raw, dict):
         raise InputError("A space maps knobs to their values, as in `max-num-seqs: [64, 256]`.")
-    if list(field_names(raw)) == ["knobs"]:
+    if len(raw) == 1 and list(field_names(raw)) == ["knobs"]:
         return parse_space(*raw.values())
-    return {_public_name(name): _knob(str(name), entry) for name, entry in raw.items()}
+    knobs = {(name := _public_name(key)): _knob(name, entry) for key, entry in raw.items()}
+    if len(knobs) < len(raw):
+        raise InputError(f"One of these knobs is given twice, in two spellings: {', '.join(map(str, raw))}.")
+    return knobs
 
 
 def _knob(name: str, entry: object) -> Knob:
@@ -98,12 +162,24 @@ def _knob(name: str, entry: object) -> Knob:
     listed = fields.get("values")
     if isinstance(listed, str) and re.search(r"[,;]", listed) and not listed.startswith("{"):
         raise InputError(f"{name}: {listed!r} is one text, not a list. Put the values in brackets, as in [64, 256].")
-    values = [knob_value(value) for value in (listed if isinstance(listed, list) else [listed])]
+    read = _bundle_value if knob_value(fields.get("bundle")) is True else _value_of
+    values = [read(name, value) for value in (listed if isinstance(listed, list) else [listed])]
     if listed is None or not 0 < len(values) <= MAX_VALUES:
         raise InputError(f"{name} needs 1 to {MAX_VALUES} values: a list, or low, high and step.")
     fields["values"] = list({json.dumps(value): value for value in values}.values())
     fields["only_with"] = parse_pins(fields.get("only_with", {}))
     return validate(Knob, fields, name)
+
+
+def _bundle_value(name: str, raw: object) -> Value:
+    if isinstance(raw, str):  # As a study stores it.
+        with suppress(ValueError):
+            raw = json.loads(raw)
+    if raw is None or raw == {}:
+        return None
+    if not isinstance(raw, dict):
+        raise InputError(f"{name} is a bundle, so each value maps knobs to values, as in {{tp-size: 8, ep-size: 8}}.")
+    return knob_value(parse_pins(raw))
 
 
 def _steps(name: str, *bounds: Any) -> list[float]:

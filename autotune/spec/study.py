@@ -100,6 +100,7 @@ class StudySpec(TrafficSpec):
     latency: str = "e2e_p50"
     context: Tokens | None = None
     baseline: str | None = None
+    draft: list[Annotated[str, Field(min_length=1)]] = []
     set: Annotated[Knobs, BeforeValidator(parse_pins)] = {}
     space: Annotated[dict[str, Knob], BeforeValidator(parse_space)] = {}
     sampler: Annotated[Literal["guided", "tpe", "random", "grid"], Word] = "guided"
@@ -123,6 +124,11 @@ class StudySpec(TrafficSpec):
         if isinstance(value, dict):
             return [f"{_lower(name)}={path}" for name, path in value.items()]
         return list(map(str, value if isinstance(value, list | tuple) else [value]))
+
+    @field_validator("draft", mode="before")
+    @classmethod
+    def _drafts(cls, value: object) -> list[str]:
+        return list(dict.fromkeys(map(str, value if isinstance(value, list | tuple) else [value])))
 
     @field_validator("latency")
     @classmethod
@@ -175,10 +181,8 @@ class StudySpec(TrafficSpec):
             "tokenizer": self.tokenizer,
             "workload": self.workload not in PRESETS and self.workload,
         }
-        paths = {name: Path(value).expanduser() for name, value in given.items() if value}
-        return self.model_copy(
-            update={name: os.path.normpath(path.absolute()) for name, path in paths.items() if path.exists()}
-        )
+        paths = {name: _absolute(value) for name, value in given.items() if isinstance(value, str) and value}
+        return self.model_copy(update={**paths, "draft": list(map(_absolute, self.draft))})
 
     @property
     def budget_s(self) -> float:
@@ -194,6 +198,12 @@ class StudySpec(TrafficSpec):
     def stored(self) -> dict[str, Any]:
         """The settings that differ from the defaults, so that a new setting leaves old studies as they are."""
         return self.model_dump(mode="json", exclude_defaults=True, exclude={"dir"})
+
+
+def _absolute(name: str) -> str:
+    """A name that is no path here, such as a hub id, stays as it is."""
+    path = Path(name).expanduser()
+    return os.path.normpath(path.absolute()) if path.exists() else name
 
 
 def identity(stored: dict[str, Any]) -> dict[str, Any]:
@@ -212,4 +222,7 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         value = settings.get(name)
         if isinstance(value, str) and value and _lower(value) not in list(PRESETS) and (folder / value).exists():
             settings[name] = str((folder / value).resolve())
+    if drafts := settings.get("draft"):
+        names = map(str, drafts if isinstance(drafts, list) else [drafts])
+        settings["draft"] = [str((folder / n).resolve()) if n and (folder / n).exists() else n for n in names]
     return settings

@@ -15,7 +15,7 @@ from autotune.measure.workload import Workload, read_rows
 from autotune.measure.workload import prepare as prepare_workload
 from autotune.records import Installed, Manifest
 from autotune.search.domain import Domain
-from autotune.search.params import axes_of
+from autotune.search.params import Axes, axes_of
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.hub import Source, describe, locate
 from autotune.spec.workload import PRESETS
@@ -34,8 +34,16 @@ class Prepared:
     # As a new study would have it.
     manifest: Manifest
 
+    @property
+    def sources(self) -> list[Source]:
+        """Every checkpoint that a launch may load."""
+        drafts = (draft for space in self.setup.domain.spaces.values() for draft in space.setting.drafts)
+        return list(dict.fromkeys([self.source, *(Source(draft.name, draft.revision) for draft in drafts)]))
 
-def prepare(request: Request, cluster: Cluster, pinned_revision: str | None = None) -> Prepared:
+
+def prepare(
+    request: Request, cluster: Cluster, pinned_revision: str | None = None, stored_space: Axes | None = None
+) -> Prepared:
     """Mistakes in the user's input are reported first, then the machine's faults, then a missing engine or weights."""
     spec, notes = request.spec, list(request.notes)
     rows = read_rows(spec)
@@ -63,6 +71,7 @@ def prepare(request: Request, cluster: Cluster, pinned_revision: str | None = No
     versions = {name: each.installed.version for name, each in found.items()}
     flags = {name: each.flags for name, each in found.items()}
     spaces = request.spaces(model, card, largest, context, versions, flags, workload.real_text)
+    spaces = [space.as_stored(stored_space) for space in spaces] if stored_space else spaces
     for space in spaces:
         if reason := _hopeless(space, Domain([space], workload.lengths, sizes)):
             dropped[space.engine.name] = reason
@@ -74,8 +83,10 @@ def prepare(request: Request, cluster: Cluster, pinned_revision: str | None = No
     preflight.check_disk(spec.dir.expanduser())
     for node in nodes:
         notes += preflight.check_host(node.found.machine, len(node.gpus))
+    notes += [note for space in spaces for note in space.notes]
     if not model.known:
-        notes.append(f"The architecture {model.family} is not known, so nothing is ruled out before a launch.")
+        little = "only weights that do not fit are" if model.counted else "nothing is"
+        notes.append(f"The architecture {model.family} is not known, so {little} ruled out before a launch.")
     if not card.known and not card.is_cpu:
         notes.append(
             f"The GPU {card.name} is not known, so nothing is ruled out for memory. --gpu-type can describe it."

@@ -108,7 +108,8 @@ class _Group:
             return
         self._budget.probed(self._budget.now - began)
         scores = (goal.score(each.probe, launch.replicas) for each in measurements if not each.probe.overloaded)
-        launch.probes = [*launch.probes, pooled(measurements, goal.statistics)]
+        probe = self._setup.domain.held_to_gap(launch.config, pooled(measurements, goal.statistics))
+        launch.probes = [*launch.probes, probe]
         launch.replica_scores = [*launch.replica_scores, list(filter(None, scores))]
         self._save()
 

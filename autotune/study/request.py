@@ -12,8 +12,10 @@ from autotune.engines.space import Overrides, Space, build_space
 from autotune.errors import InputError
 from autotune.records import Knobs
 from autotune.sizing.cards import Card
+from autotune.sizing.hub import describe_draft
 from autotune.sizing.model import Model
-from autotune.spec.command import parse_command
+from autotune.spec.command import parse_command, unaliased
+from autotune.spec.space import ENV, Knob, split_engine
 from autotune.spec.study import StudySpec
 
 DEFAULT_CONTEXT = 32768
@@ -58,7 +60,7 @@ class Request:
                 raise InputError(f"engine_path: say which engine {entry} is, as in {engines[0].name}={entry}.")
             paths |= {name: path} if equals and name in paths else {engines[0].name: entry}
         for knob in *spec.set, *spec.space:
-            if ":" in knob and engine_named(knob.partition(":")[0]) not in engines:
+            if (owner := split_engine(knob)[0]) and engine_named(owner) not in engines:
                 raise InputError(f"{knob} is for an engine that is not in this study. Add it to --engine.")
         return cls(spec, engines, paths, own, environment, notes)
 
@@ -101,7 +103,7 @@ class Request:
         real_text: bool = False,
     ) -> list[Space]:
         """One for each engine in `versions`."""
-        spaces = []
+        spaces, drafts = [], tuple(describe_draft(name, model) for name in self.spec.draft)
         for engine in (engine for engine in self.engines if engine.name in versions):
             own = self.own.knobs if self.own and engine is self.engines[0] else None
             if own is not None and self.stated_context():
@@ -114,15 +116,25 @@ class Request:
             known = flags.get(engine.name)
             host = {name: value for name, value in host.items() if known is None or name in known}
             overrides = Overrides(host | pinned, added, own, context, self.spec.lossless, real_text)
-            spaces.append(build_space(engine, Setting(model, card, versions[engine.name]), gpus, overrides, known))
+            setting = Setting(model, card, versions[engine.name], drafts)
+            spaces.append(build_space(engine, setting, gpus, overrides, known))
         return spaces
 
     def _for(self, engine: Engine, entries: Mapping[str, Entry], flags: Mapping[str, Flags]) -> dict[str, Entry]:
         """An entry without a prefix is for each engine that has such a flag; for all if none has, to be refused."""
         mine = {}
         for name, entry in entries.items():
-            owner, _, knob = name.rpartition(":")
-            having = [each for each in flags if ENGINES[each].aliases.get(knob, knob) in flags[each]]
-            if owner == engine.name or (not owner and (engine.name in having or not having)):
-                mine[engine.aliases.get(knob, knob)] = entry
+            owner, knob = split_engine(name)
+            named = list(entry.settings(knob)) if isinstance(entry, Knob) else [knob]
+            having = [each for each in self.engines if all(_has(each, one, flags.get(each.name)) for one in named)]
+            if owner == engine.name or (not owner and (engine in having or not having)):
+                mine[unaliased(knob, engine.aliases)] = entry
         return mine
+
+
+def _has(engine: Engine, knob: str, flags: Flags | None) -> bool:
+    """A variable is every engine's, unless its prefix is that of one."""
+    if knob.startswith(ENV):
+        owners = [each for each in ENGINES.values() if knob.removeprefix(ENV).startswith(each.environment_prefixes)]
+        return engine in owners or not owners
+    return unaliased(knob, engine.aliases).partition(".")[0] in (flags or ())

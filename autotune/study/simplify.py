@@ -29,7 +29,7 @@ class Simplifier:
             for trial in self._measured
             if trial.config.engine == leader.config.engine
             and (theirs := self._changes(trial.config)) < mine
-            and all(trial.config.knobs.get(name) == leader.config.knobs.get(name) for name in theirs)
+            and all(self._agree(trial.config, leader.config, name) for name in theirs)
             and trial.score
             and not self._earns(leader, trial)
         ]
@@ -55,7 +55,7 @@ class Simplifier:
         # What a loss of precision buys must be seen in the leader itself.
         having = [trial for trial in self._measured if trial.config == config or not costs_bits]
         having = [trial for trial in having if trial.config.engine == config.engine]
-        having = [trial for trial in having if trial.config.knobs.get(name) == config.knobs.get(name)]
+        having = [trial for trial in having if self._agree(trial.config, config, name)]
         pairs = [(trial, by_key.get(self._undone(trial.config, [name]).key)) for trial in having]
         if votes := [self._earns(trial, other) for trial, other in pairs if other and other is not trial]:
             return 2 * sum(votes) > len(votes)
@@ -77,13 +77,17 @@ class Simplifier:
             return self._baseline.config
         return self._domain.spaces[engine].config({})
 
+    def _agree(self, config: Config, other: Config, name: str) -> bool:
+        space = self._domain.spaces[config.engine]
+        return space.choice(config.knobs, name) == space.choice(other.knobs, name)
+
     def _changes(self, config: Config) -> set[str]:
-        home, knobs = self._home(config.engine).knobs, self._domain.spaces[config.engine].knobs
-        return {name for name in knobs if config.knobs.get(name) != home.get(name)}
+        space = self._domain.spaces[config.engine]
+        return space.differences(config, space.choices(self._home(config.engine)))
 
     def _undone(self, config: Config, names: Iterable[str]) -> Config:
-        home = self._home(config.engine).knobs
-        return self._domain.changed(config, {name: home.get(name) for name in names})
+        space = self._domain.spaces[config.engine]
+        return space.undone(config, names, space.choices(self._home(config.engine)))
 
     def _untried(self, configs: Iterable[Config]) -> list[Config]:
         return [each for each in configs if each.key not in self._known and not self._domain.candidate(each).ruled_out]

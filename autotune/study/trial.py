@@ -118,7 +118,7 @@ class Examiner:
         began = self._budget.now
         measurement = await replica.probe(plan)
         self._budget.probed(self._budget.now - began)
-        return measurement.probe
+        return self._setup.domain.held_to_gap(trial.config, measurement.probe)
 
     def _record(self, trial: Trial, probe: Probe) -> None:
         trial.probes = [*trial.probes, probe]

@@ -12,6 +12,10 @@ import yaml
 
 from autotune.errors import InputError
 from autotune.export import FILE_NAMES, FORMATS, export
+from autotune.export.recipe import Recipe
+from autotune.export.settings import engine_yaml
+from autotune.export.shell import shell
+from autotune.export.systemd import systemd
 from autotune.records import Config, Installed
 from tests import samples
 
@@ -206,3 +210,20 @@ print(json.dumps([vars(parser.parse_args(argv)) for argv in json.loads(sys.argv[
     assert from_file["model"] == from_command["model_tag"] == "org/model"
     assert from_file["served_model_name"] == flags["served-model-name"]
     assert {name for name in from_file if from_file[name] != from_command[name]} <= {"model", "model_tag", "config"}
+
+
+def test_replicas_with_data_parallel_attention_keep_their_ports_apart(tmp_path):
+    result, deployment = made(tmp_path, replicas=4, engine="sglang", flags={"tp-size": 2, "attn-dp-size": 2})
+    recipe = Recipe(result, deployment)
+    taken = [replica.port + offset for replica in recipe.replicas for offset in (0, *range(233, 240))]
+    assert len(set(taken)) == len(taken) == 32
+    assert "port=$((port + 7))" in shell(recipe)
+    assert "((port + 7))" in systemd(recipe)
+
+
+def test_a_variable_and_a_dotted_field_reach_the_exports(tmp_path):
+    result, deployment = made(tmp_path, flags={"env:My_Switch": "1", "compilation-config.pass_config.fuse": False})
+    recipe = Recipe(result, deployment)
+    assert "My_Switch=1" in shell(recipe)
+    assert "env:" not in shell(recipe)
+    assert json.loads(yaml.safe_load(engine_yaml(recipe))["compilation-config"]) == {"pass_config": {"fuse": False}}

@@ -26,6 +26,7 @@ H100, CHAT = card_of_type("H100"), Lengths(1024, 256)
 # Leaves a space that is small enough to know the best of.
 PINS = {"max-cudagraph-capture-size": 1024, "gpu-memory-utilization": 0.9, "enable-prefix-caching": True}
 PINS |= {"dtype": "auto", "enforce-eager": False, "quantization": None, "max-num-seqs": 512}
+PINS |= {"stream-interval": 1, "api-server-count": None, "attention-backend": None}
 ONE_CONFIG = PINS | {"max-num-batched-tokens": 8192, "kv-cache-dtype": "auto"}
 ONLY_BATCH = {name: value for name, value in ONE_CONFIG.items() if name != "max-num-seqs"}
 
@@ -154,11 +155,11 @@ def test_it_finds_the_best_under_two_limits_and_stops():
 def test_in_the_built_in_space_no_knob_moves_without_a_reason():
     study = Simulation(domain_of(pins={}), limited("tpot_p95=12ms")).run()
     assert len(study.log) <= 10
-    assert study.optimizer.pick()[0].knobs["quantization"] == "fp8"
+    assert study.optimizer.pick()[0].knobs["quantization"] == "fp8_per_tensor"
     # The engine refuses a batch cap above its token budget.
     caps = [min(budget, study.default.knobs["max-num-seqs"]) for budget in study.values("max-num-batched-tokens")]
     assert study.values("max-num-seqs") == caps
-    for knob in ("gpu-memory-utilization", "dtype", "enable-prefix-caching"):
+    for knob in ("stream-interval", "dtype", "enable-prefix-caching"):
         assert set(study.values(knob)) == {study.default.knobs[knob]}
 
 

@@ -37,7 +37,7 @@ DEFAULTS = {
 }
 DIALECTS = {
     "vllm": {
-        "version": "0.33.0",
+        "version": "0.35.0",
         "port": "port",
         "tp": "tensor-parallel-size",
         "batch": "max-num-seqs",

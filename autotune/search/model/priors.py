@@ -22,6 +22,18 @@ KNOB_SCALES = {
     "graph_batch": 0,
     "prefix_cache": 0,
 }
+# The same for the built-in levers, which the tables do not hold. Heuristic, after the ranges of published gains.
+LEVER_SCALES = {
+    "speculation": 0.2,
+    "dp_attention": 0.2,
+    "dcp": 0.08,
+    "attention": 0.03,
+    "moe": 0.04,
+    "all_to_all": 0.05,
+    "graph_tokens": 0,
+    "stream_interval": 0,
+    "front_ends": 0,
+}
 OPAQUE_KNOB_SCALE = 0.12  # Of a knob that the roofline does not know.
 LEAST_KNOB_SCALE = 0.015  # Of a knob that the user asked to have searched.
 UNEVEN_SCALING_FACTOR = 2  # Expert kernels and PCIe scale less predictably.

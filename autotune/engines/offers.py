@@ -1,0 +1,34 @@
+"""What the adapters share when they work out the knobs that follow the model and the card."""
+
+from collections.abc import Sequence
+
+from autotune.records import Knobs
+from autotune.sizing.model import Model
+from autotune.spec.space import Knob, knob_value
+
+DRAFT_DEPTHS = (2, 3, 5)
+NGRAM_DEPTH = 4
+DP_SIZES = (2, 4, 8, 16)
+
+
+def mtp_depths(model: Model) -> list[int]:
+    """Past the heads that it has, an engine reuses them, but only in whole rounds."""
+    heads = model.mtp.layers if model.mtp else 0
+    return [depth for depth in (1, 2, 3) if heads and (depth <= heads or depth % heads == 0)]
+
+
+def bundle(ways: Sequence[Knobs], needs: list[str], overlaps: list[str]) -> Knob:
+    return Knob(values=list(map(knob_value, ways)), bundle=True, needs=needs, overlaps=overlaps)
+
+
+def expert_format(model: Model) -> str:
+    """How its experts are stored, which decides the kernels that can run them."""
+    if (stored := model.quantization) is None:
+        return "plain"
+    if stored.bits == 8 and stored.activation_bits == 8:
+        return "block_fp8" if stored.block else "fp8"
+    return "nvfp4" if stored.activation_bits == 4 else "mxfp4" if stored.method == "mxfp4" else "integer"
+
+
+def attention_kind(model: Model) -> str:
+    return "sparse" if model.sparse_attention else "latent" if model.latent_attention else "plain"

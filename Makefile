@@ -34,7 +34,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-engines: .engines/vllm/README .engines/parsers/installed
+engines: .engines/vllm/README .engines/vllm-current/installed .engines/parsers/installed
 
 tools:
 	@for tool in $(TOOLS); do command -v $$tool >/dev/null || missing=1; done; \
@@ -56,6 +56,11 @@ requirements: .venv/installed
 # A community build of vLLM for the CPU, not its makers'. The command says so too.
 .engines/vllm/README: | .venv/installed
 	$(BIN)/autotune engine install vllm --community-build
+
+# vLLM's current release without its dependencies, laid over the CPU build: enough for its parser and configuration.
+.engines/vllm-current/installed: | .engines/vllm/README
+	$(PIP) --python .engines/vllm --no-deps --target $(@D) vllm==0.35.0 orjson==3.13.0
+	touch $@
 
 # LMDeploy and SGLang without their kernels: enough for their parsers and LMDeploy's HTTP layer.
 .engines/parsers/installed: requirements/parsers.txt | .venv/installed

@@ -6,6 +6,7 @@
 import argparse
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import importlib.abc
 import importlib.machinery
@@ -17,14 +18,19 @@ from unittest import mock
 def vllm(asked):
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = make_arg_parser(FlexibleArgumentParser())
+    parser._search_keyword = "all"
     parsed = [parser.parse_args(argv[2:]) for argv in asked["commands"]]
-    for each in parsed:
-        each.model = each.model_tag
-        AsyncEngineArgs.from_cli_args(each)
-    return "", list(map(vars, parsed))
+    # What is left out is the CPU platform's own part, which would refuse or rewrite the flags that are for a GPU.
+    with mock.patch.object(type(current_platform), "check_and_update_config"):
+        for argv, each in zip(asked["commands"], parsed, strict=True):
+            print(argv, file=sys.stderr)
+            each.model = each.model_tag
+            AsyncEngineArgs.from_cli_args(copy.deepcopy(each)).create_engine_config()
+    return parser.format_help(), list(map(vars, parsed))
 
 
 def lmdeploy(asked):
@@ -49,7 +55,7 @@ def lmdeploy(asked):
 def sglang(asked):
     import transformers  # noqa: F401  It must find torchvision missing before that is stubbed.
 
-    sys.meta_path.append(StubTorchvision())
+    sys.meta_path.append(StubKernels())
     from sglang.srt.entrypoints.openai.protocol import CompletionRequest
     from sglang.srt.server_args import ServerArgs
 
@@ -57,14 +63,35 @@ def sglang(asked):
     CompletionRequest(**asked["request"])
     parser = argparse.ArgumentParser(allow_abbrev=False)
     ServerArgs.add_cli_args(parser)
+    for argv, card in zip(asked["commands"], asked["cards"], strict=True):
+        print(argv, file=sys.stderr)
+        arguments = ServerArgs.from_cli_args(parser.parse_args([*argv[2:], "--device", "cuda"]))
+        with as_if_on(card):
+            arguments.resolve_once()
+            arguments.check_server_args()
     return parser.format_help(), [vars(parser.parse_args(argv[2:])) for argv in asked["commands"]]
 
 
-class StubTorchvision(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """SGLang imports it on the way to its parser, and it has no build for this torch."""
+def as_if_on(card):
+    """Tells SGLang what it would have found out from the GPU."""
+    from sglang.srt.runtime_context import override_platform
+
+    major, minor = divmod(sm := round(10 * card["capability"]), 10)
+    hopper = dict.fromkeys(("is_sm90", "is_hopper_with_cuda_12_3"), major == 9)
+    blackwell = dict.fromkeys(("is_sm100", "is_sm100_or_sm110", "is_blackwell"), major == 10)
+    facts = {"is_cuda": True, "has_flashinfer": True, "device_sm": sm, "device_capability": (major, minor)}
+    stack, capacity = contextlib.ExitStack(), "sglang.srt.arg_groups.memory_hook.get_device_memory_capacity"
+    stack.enter_context(override_platform(**facts, **hopper, **blackwell))
+    stack.enter_context(mock.patch(capacity, return_value=1024 * card["memory_gib"]))
+    return stack
+
+
+class StubKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """SGLang imports these on the way to its parser and its checks, and they have no build for this torch."""
 
     def find_spec(self, name, path, target=None):
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.startswith("torchvision") else None
+        stubbed = name.partition(".")[0] in ("torchvision", "sgl_kernel", "flashinfer")
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if stubbed else None
 
     def create_module(self, spec):
         return mock.MagicMock(__path__=[], __spec__=spec)
@@ -117,6 +144,10 @@ class Core:
         pass
 
 
+def plain(value):
+    return dataclasses.asdict(value) if dataclasses.is_dataclass(value) else str(value)
+
+
 if __name__ == "__main__":
     if sys.argv[1] in ("serve", "--version"):
         from lmdeploy.cli import run
@@ -128,4 +159,4 @@ if __name__ == "__main__":
             run()
     else:
         help_text, parsed = globals()[sys.argv[1]](json.load(sys.stdin))
-        print("\n" + json.dumps({"help": help_text, "parsed": parsed}, default=str))
+        print("\n" + json.dumps({"help": help_text, "parsed": parsed}, default=plain))

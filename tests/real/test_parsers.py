@@ -11,42 +11,67 @@ import pytest
 
 from autotune.engines import ENGINES
 from autotune.engines.help import complaint, read_help
+from autotune.engines.install import COMMUNITY_VERSION
 from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.measure.prober import Prober
 from autotune.measure.server import Order, Server
 from autotune.measure.window import Plan
+from autotune.records import Installed
 from autotune.sizing.hub import download, locate
-from tests.engines.sampling import sampled_flags
+from tests.engines.sampling import DRAFTS, sampled, setting
 from tests.measure.test_client import WORKLOAD
 from tests.real.engines import HOME, MODEL, QUIET
+from tests.standin.lab import CONFIG, write_model
 
 pytestmark = pytest.mark.real
 INSIDE = Path(__file__).with_name("inside.py")
 ENVIRONMENT = os.environ | QUIET | {"HF_HUB_OFFLINE": "1", "AUTOTUNE_HOME": str(HOME)}
 
 
-@pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
-def test_sampled_commands_pass_the_real_parser(engine):
-    folder, sampled = download(locate(MODEL)), list(sampled_flags(engine, random.Random(0), 60))
-    asked = {
-        "commands": [
-            engine.argv(engine.name, folder, flags | engine.tuning_flags, "127.0.0.1", 1) for flags in sampled
-        ],
-        "request": engine.request("m", [1, 2], 3)[1],
-    }
-    environment = HOME / ("vllm" if engine.name == "vllm" else "parsers")
-    command = [environment / "bin/python", INSIDE, engine.name]
-    done = subprocess.run(command, input=json.dumps(asked), env=ENVIRONMENT, text=True, capture_output=True)
+ARCHITECTURES = {"llama": "Llama", "qwen3_moe": "Qwen3Moe", "deepseek_v3": "DeepseekV3"}
+# An engine, its release, its environment, and a folder that holds another release of it without its kernels.
+RELEASES = [
+    ("vllm", ENGINES["vllm"].version, "vllm", "vllm-current"),
+    ("vllm", COMMUNITY_VERSION, "vllm", None),
+    ("lmdeploy", ENGINES["lmdeploy"].version, "parsers", None),
+    ("sglang", ENGINES["sglang"].version, "parsers", None),
+]
+
+
+def model_folder(path, config):
+    family = config["model_type"]
+    return str(write_model(path, **{"architectures": [f"{ARCHITECTURES[family]}ForCausalLM"], **config}))
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("name", "version", "environment", "overlay"), RELEASES)
+def test_sampled_commands_pass_the_real_parser(name, version, environment, overlay, tmp_path):
+    engine = ENGINES[name]
+    drafts = {model_folder(tmp_path / draft, config): config for draft, config in DRAFTS.items()}
+    drawn, commands, cards = [], [], []
+    for number, (changes, card, flags) in enumerate(sampled(engine, random.Random(0), 60, version, drafts)):
+        folder = model_folder(tmp_path / str(number), CONFIG | changes)
+        launch = render(name, flags | engine.tuning_flags, folder, None, Installed(name, version))
+        drawn.append(flags)
+        cards.append(card.model_dump())
+        commands.append(launch.argv(name))
+    asked = {"commands": commands, "cards": cards, "request": engine.request("m", [1, 2], 3)[1]}
+    variables = ENVIRONMENT | ({"PYTHONPATH": str(HOME / overlay), "VLLM_TARGET_DEVICE": "cpu"} if overlay else {})
+    command = [HOME / environment / "bin/python", INSIDE, name]
+    done = subprocess.run(command, input=json.dumps(asked), env=variables, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr[-3000:]
     answer = json.loads(done.stdout.splitlines()[-1])
 
-    known = read_help(answer["help"]) or find(engine, str(environment), ENVIRONMENT).flags
-    for flags, parsed in zip(sampled, answer["parsed"], strict=True):
-        for name, value in flags.items():
-            assert complaint(known, name, value) is None
-            assert parsed[name.replace("-", "_")] == (json.loads(value) if name == "speculative-config" else value)
-    if engine.name == "lmdeploy":
+    known = read_help(answer["help"]) or find(engine, str(HOME / environment), ENVIRONMENT).flags
+    for flags, parsed in zip(drawn, answer["parsed"], strict=True):
+        for knob, value in flags.items():
+            assert complaint(known, knob, value) is None
+            flag, _, field = knob.replace("-", "_").partition(".")
+            read = parsed[flag][field] if field else parsed[flag]
+            assert read == (json.loads(value) if knob == "speculative-config" else value)
+    assert any(engine.shape(flags, setting(engine)).speculative for flags in drawn)
+    if name == "lmdeploy":
         assert {parsed["config"] for parsed in answer["parsed"]} == {"TurbomindEngineConfig", "PytorchEngineConfig"}
 
 

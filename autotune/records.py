@@ -1,10 +1,9 @@
 """What the parts hand each other. A study stores these, so a change here is a change of its format."""
 
-import json
 from enum import Enum
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 Value = bool | int | float | str | list[str] | None
 Knobs = dict[str, Value]
@@ -12,6 +11,7 @@ Verdict = Literal["better", "no_clear_gain", "none_feasible", "unfinished"]
 # Why a search ended.
 Stop = Literal["converged", "exhausted", "trials", "budget", "no_gpu", "environment"]
 
+_KEYS = json.Encoder(order="sorted")
 MEMORY_CAUSES = ("out_of_memory", "kv_too_small", "context_truncated")
 
 
@@ -20,7 +20,7 @@ class Blame(Enum):
 
     CONFIGURATION = ()
     # It says nothing of the configuration, so the launch is tried again.
-    ENVIRONMENT = ("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time")
+    ENVIRONMENT = ("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time", "not_live")
     # No configuration of that engine can mend it.
     MODEL = ("model_access", "unsupported_model", "remote_code", "context_too_long", "driver_mismatch", "no_gpu")
 
@@ -33,7 +33,7 @@ class Config(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        return json.dumps([self.engine, self.knobs], sort_keys=True)
+        return _KEYS.encode([self.engine, self.knobs]).decode()
 
 
 class Finding(Struct, frozen=True):
@@ -181,6 +181,11 @@ class Trial(Struct):
     failure: Finding | None = None
     # A confirmation belongs to the search as it stood after this many trials.
     after_trials: int | None = None
+    # The trial on whose engine it ran, by a live change of limits. It then had no start of its own.
+    live_on: int | None = None
+    # Seconds in starts, and in probes and checks, over all its attempts.
+    starting_s: float = 0.0
+    probing_s: float = 0.0
     # The loads under which its engine died.
     crashed_at: list[float] = []
     # Of a confirmation: its round, whether its rival had the other half of the GPUs, each replica's score in each

@@ -24,8 +24,6 @@ _SUSPECT_LOSS = 0.95
 
 
 async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler) -> Outcome:
-    finalists = Finalists(journal, sampler)
-
     async with Runner(bench, setup, journal, budget, sampler) as runner:
         search = Search(bench, setup, journal, budget, sampler, runner)
         stop = journal.manifest.searched if challengers(journal) else None
@@ -33,7 +31,7 @@ async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sam
             journal.manifest.searched = None
             try:
                 async with budget.enforced():
-                    stop = await search.calibrate() or await search.run(finalists.ablations)
+                    stop = await search.calibrate() or await search.run()
             except OutOfTime:
                 stop = "budget"
         await runner.finish()
@@ -42,7 +40,7 @@ async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sam
         return outcome(journal, budget, stop, None, has_prior=False)
 
     confirmation = Confirmation(Relauncher(bench, setup, journal, budget), standard.goal)
-    finish = await confirmation.race(finalists.simplest())
+    finish = await confirmation.race(Finalists(journal, sampler).simplest())
     if _champion_seems_slower(setup, journal):
         with suppress(OutOfTime, NoRoom):
             await confirmation.recheck_baseline()

@@ -10,7 +10,7 @@ from autotune.bench.placement import Place
 from autotune.bench.simulated import Answer, Figures, SimulatedBench, World
 from autotune.engines.launch import Launch
 from autotune.measure.window import Plan
-from autotune.records import Knobs, Reference
+from autotune.records import Config, Knobs, Reference
 from autotune.study.budget import Budget
 from autotune.study.runner import Runner
 from autotune.study.search import Search
@@ -41,6 +41,14 @@ class _OneAtATime(SimulatedBench):
         return 0
 
 
+class _SamplerAlone(Search):
+    def _next_default(self) -> None:
+        return None
+
+    def _ablations(self) -> list[Config]:
+        return []
+
+
 def guided(problem: Problem, bench: Bench, seed: int) -> tuple[Knobs, int] | None:
     """Searches until it stops by itself, and gives its pick."""
     setup = problem.setup(seed, budget="100d")
@@ -53,7 +61,7 @@ def guided(problem: Problem, bench: Bench, seed: int) -> tuple[Knobs, int] | Non
         async with Runner(simulated, setup, journal, budget, sampler) as runner:
             source = domain.candidate(next(domain.everything()))
             runner.examiner.fix(Standard(sampler.optimizer.goal, source, Reference([], [], None, None), 0))
-            await Search(simulated, setup, journal, budget, sampler, runner).run(defaults=False)
+            await _SamplerAlone(simulated, setup, journal, budget, sampler, runner).run()
 
     simulate(search())
     pick = sampler.read(journal.study).pick()

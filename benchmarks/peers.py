@@ -19,7 +19,7 @@ from autotune.measure.window import Plan
 from autotune.records import Config, Knobs, Probe
 from autotune.search.domain import Candidate
 from autotune.search.goal import Goal
-from autotune.search.optimizer import Allowed, Optimizer
+from autotune.search.optimizer import Allowed, Optimizer, Price
 from autotune.search.sampler import GuidedSampler, Sampler
 from autotune.store.journal import Journal
 from autotune.study.setup import Setup
@@ -133,7 +133,9 @@ class _RooflineAlone(Optimizer):
             for _, each in sorted(zip(self._blind.predict(possible), possible, strict=True), key=lambda pair: -pair[0])
         ]
 
-    def proposals(self, allowed: Allowed = lambda _: True, insist: bool = False) -> list[Candidate]:
+    def proposals(
+        self, allowed: Allowed = lambda _: True, insist: bool = False, price: Price = lambda _: 1
+    ) -> list[Candidate]:
         rivals = list(self._launches.values())[1:]
         untried = (each for each in self._ranked if allowed(each) and not self.tried(each.config))
         return [next(untried)] if all(each.failed for each in rivals) else []

@@ -127,7 +127,7 @@ class Problem:
         lengths = Lengths(facts["input_tokens"], facts["output_tokens"])
         space = Space(engine, setting, knobs, fixed, self.facts["baseline"] if whole else None, added=frozenset(knobs))
         offered = [space.config(dict.fromkeys(self.axes) | each) for each, _ in self.offered.values()]
-        return Domain([space], lengths, [facts["gpus"]], users_of=users_of, offered=offered)
+        return Domain([space], lengths, [facts["gpus"]], users_of=users_of, offered=offered, any_load=whole)
 
 
 def _order(value: Value) -> tuple[bool, float, str]:

@@ -70,8 +70,9 @@ def trace(table: Table, result: Result) -> None:
         probes = " ".join(
             f"{each.load:g}:{(each.tpot_ms.p50 or np.inf) / table.problem.limit_ms:.2f}" for each in launch.probes
         )
+        role = launch.role if launch.live_on is None else "live"
         print(
-            f"{launch.started_s:5.0f} to {launch.ended_s:4.0f} s {launch.role:12} {list(knobs.values())!s:24} "
+            f"{launch.started_s:5.0f} to {launch.ended_s:4.0f} s {role:12} {list(knobs.values())!s:24} "
             f"{table.best_of(knobs) / table.best:4.0%} {probes} {launch.failure.cause if launch.failure else ''}"
         )
     knobs_, load = exported(table.problem, result)

@@ -17,7 +17,7 @@ from autotune.engines.launch import Launch
 from autotune.measure.window import Plan
 from autotune.records import Knobs
 
-COLD_S, WARM_S, PROBE_S = 100, 70, 20
+COLD_S, WARM_S, PROBE_S, LIVE_CHANGE_S = 100, 70, 20, 2
 BUDGET = "max-num-batched-tokens"
 _OVER_THE_LIMIT = 1.05
 _FAULT_SHARE = 0.1
@@ -48,7 +48,7 @@ class Table:
     def figures(self, knobs: Knobs, load: float) -> Figures | None:
         baseline = self.problem.facts["baseline"]
         loads, *columns = self._columns[key(baseline if self.flat else knobs)]
-        scale = self.gain if self.flat and knobs != baseline else 1
+        scale = self._scale(knobs)
         if not len(loads) or load / scale > loads[-1]:
             return None
         rate, tpot_ms, ttft_ms = (float(np.interp(load / scale, loads, column)) for column in columns)
@@ -60,8 +60,17 @@ class Table:
         return figures.output_tok_per_s / size(knobs) if figures and held else 0
 
     def best_of(self, knobs: Knobs) -> float:
-        top = max(load for table in self.truth.tables.values() for load in table)
-        return max(self.score(knobs, load) for load in range(1, top + 1))
+        """At its best whole load."""
+        loads, rates, tpots_ms, _ = self._columns[key(self.problem.facts["baseline"] if self.flat else knobs)]
+        if not self.starts(knobs) or not len(loads):
+            return 0
+        scale = self._scale(knobs)
+        every = np.arange(np.ceil(scale * loads[0]), np.floor(scale * loads[-1]) + 1) / scale
+        held = np.interp(every, loads, tpots_ms) <= self.problem.limit_ms
+        return float(scale * np.interp(every, loads, rates).max(initial=0, where=held) / size(knobs))
+
+    def _scale(self, knobs: Knobs) -> float:
+        return self.gain if self.flat and knobs != self.problem.facts["baseline"] else 1
 
     @cached_property
     def best(self) -> float:
@@ -100,6 +109,7 @@ class Replayed(World):
     rng: np.random.Generator
     faulty: bool = False
     rough: bool = False
+    live_knobs: tuple[str, ...] = (BUDGET,)
     _running: dict[int, _Running] = field(default_factory=dict)
     _warm: set[str] = field(default_factory=set)
 
@@ -131,6 +141,12 @@ class Replayed(World):
             PROBE_S, figures=Figures(true.output_tok_per_s / slower, true.tpot_ms * slower, true.ttft_ms * slower)
         )
 
+    def adjust(self, number: int, knobs: Knobs) -> Answer:
+        running = self._running[number]
+        assert knobs.keys() == {BUDGET} and int(str(knobs[BUDGET])) <= int(str(running.launched[BUDGET]))
+        running.knobs = self.table.problem.offer(running.launched | knobs)
+        return Answer(LIVE_CHANGE_S)
+
     @cached_property
     def _slow_gpu(self) -> int:
         return int(self.rng.integers(self.table.problem.facts["gpus"]))
@@ -141,6 +157,10 @@ class Refereed(World):
     """Whoever is on stdin and stdout."""
 
     problem: Problem
+    live_knobs: tuple[str, ...] = (BUDGET,)
+
+    def adjust(self, number: int, knobs: Knobs) -> Answer:
+        return self._ask({"set": knobs, "id": number})
 
     def launch(self, number: int, launch: Launch, place: Place) -> Answer:
         return self._ask({"launch": self.problem.offer(launch.flags), "id": number})

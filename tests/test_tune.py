@@ -89,7 +89,7 @@ def test_mixed_sizes_run_at_once_on_disjoint_gpus(lab):
     for _, _, gpus, event in launches:
         assert len(gpus) == int(event["flags"].get("tensor-parallel-size", 1))
         assert len(gpus) != 2 or int(gpus[0]) // 2 == int(gpus[1]) // 2
-    assert len(result["trials"]) == 7
+    assert sum(trial["knobs"]["flavour"] is not None for trial in result["trials"]) == 6
     assert all(trial["replicas"] * trial["gpus_per_replica"] == 8 for trial in result["trials"])
     assert all(len(each["devices"]) == (4 if each["side_by_side"] else 8) for each in result["confirmations"])
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Sequence
 from contextlib import asynccontextmanager
 from typing import Protocol
 
@@ -10,7 +10,7 @@ from autotune.bench.placement import Place, Placer
 from autotune.engines.launch import Launch
 from autotune.measure.pooling import Measurement
 from autotune.measure.window import Plan
-from autotune.records import Quality, Reference, Startup
+from autotune.records import Config, Knobs, Quality, Reference, Startup
 
 Log = Callable[[str], None]
 
@@ -32,6 +32,9 @@ class Replica(Protocol):
         """Returns when it is ready and warm."""
 
     async def probe(self, plan: Plan) -> Measurement: ...
+
+    async def adjust(self, knobs: Knobs) -> None:
+        """Sets live knobs. This, or a later probe, fails with `not_live` unless the engine really keeps to them."""
 
     async def reference(self, prompts: list[list[int]], calibrate: bool) -> Reference | None: ...
 
@@ -98,6 +101,10 @@ class Bench(ABC):
     def lose(self, place: Place) -> None:
         self._placer.remove(place.node)
         self._note(f"Node {place.host} was lost, and its trials ran again elsewhere.")
+
+    @abstractmethod
+    def live_knobs(self, config: Config) -> Container[str]:
+        """The knobs that can be changed on a running launch of this configuration."""
 
     @abstractmethod
     def _replica(self, launch: Launch, place: Place, log: Log) -> Replica: ...

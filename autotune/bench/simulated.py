@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +12,7 @@ from autotune.engines.launch import Launch
 from autotune.measure.pooling import Measurement
 from autotune.measure.prober import LaunchError
 from autotune.measure.window import Plan
-from autotune.records import Finding, Percentiles, Probe, Quality, Reference, Startup
+from autotune.records import Config, Finding, Knobs, Percentiles, Probe, Quality, Reference, Startup
 from autotune.sizing.hardware import Gpu, Machine
 
 
@@ -35,9 +35,14 @@ class Answer:
 class World(Protocol):
     """Decides how long each step takes, and what comes of it. Each replica has a number of its own."""
 
+    live_knobs: tuple[str, ...] = ()
+
     def launch(self, number: int, launch: Launch, place: Place) -> Answer: ...
 
     def probe(self, number: int, plan: Plan) -> Answer: ...
+
+    def adjust(self, number: int, knobs: Knobs) -> Answer:
+        return Answer(0, "not_live")
 
     def damage(self, number: int) -> float:
         """Its distance from the quality reference."""
@@ -55,6 +60,9 @@ class SimulatedBench(Bench):
         for number, count in enumerate(nodes):
             gpus = [Gpu(index, "simulated", 0, 0) for index in range(count)]
             self._placer.add(f"node{number}", Machine(f"node{number}", (0,), 0, 0, 0, gpus), gpus)
+
+    def live_knobs(self, config: Config) -> Container[str]:
+        return self.world.live_knobs
 
     def _replica(self, launch: Launch, place: Place, log: Log) -> Replica:
         return _SimulatedReplica(self, next(self._numbers), launch, place, log)
@@ -84,6 +92,9 @@ class _SimulatedReplica:
         judged: dict[str, float | None] = {each.name: ms[each.metric] for each in plan.statistics}
         probe = Probe(plan.load, figures.output_tok_per_s, ttft, tpot, e2e, judged, 1, window_s=answer.seconds)
         return Measurement(probe, {name: [value] for name, value in ms.items()})
+
+    async def adjust(self, knobs: Knobs) -> None:
+        await self._await(self._bench.world.adjust(self._number, knobs))
 
     async def reference(self, prompts: list[list[int]], calibrate: bool) -> Reference | None:
         return Reference(prompts, prompts, [self._bench.world.damage(self._number)], 0.0)

@@ -19,6 +19,8 @@ class Launch:
     flags: Knobs
     # The variables that it sets, without secrets.
     environment: dict[str, str]
+    # Whether its scheduler limits are to be changed while it runs.
+    live: bool = False
 
     def argv(self, executable: str, host: str = LOOPBACK, port: int | None = None) -> list[str]:
         engine = ENGINES[self.engine]

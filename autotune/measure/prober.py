@@ -1,5 +1,6 @@
 """Measures a running server, probe after probe."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from autotune.measure.workload import Workload
 from autotune.records import Finding, Probe
 
 _WARM_UP_TOKENS = 8
+_WARMER, _MOST_WARM_USERS = 1.5, 1024
 _SETTLE_S = 30
 _WARM_UP_SALT, _RETRY_SALT = 2**40, 2**41
 
@@ -63,6 +65,7 @@ class Prober:
     # Half the cores are left to the engine.
     max_processes: int = field(default_factory=lambda: min((os.cpu_count() or 1) // 2, 8))
     processes: int = 1
+    warm_users: int = 2
 
     def warm_up(self, salt: int, stall_s: float, tolerant: bool = False) -> None:
         """Wakes lazy kernels, and shows whether the workload's longest prompt is served whole."""
@@ -73,6 +76,15 @@ class Prober:
             errors = [sample.error for sample in self.endpoint.complete(batch, stall_s)]
             if all(errors) and (not tolerant or "timed out" in errors):
                 raise LaunchError(request_failure(str(errors[0])))
+
+    def warm_up_at(self, plan: Plan) -> None:
+        """Passes once through every batch size up to this load, so that no kernel is compiled inside its window."""
+        users = min(plan.users or math.ceil(plan.load), _MOST_WARM_USERS)
+        if users > _WARMER * self.warm_users:
+            self.warm_users = users
+            prompts = (prompt[-_WARM_UP_TOKENS:] for prompt, _ in self.workload.requests(plan.salt + 3 * _WARM_UP_SALT))
+            batch = [(prompt, 2 + user % _WARM_UP_TOKENS) for user, prompt in zip(range(users), prompts, strict=False)]
+            self.endpoint.complete(batch, plan.stall_s)
 
     def probe(self, plan: Plan, tolerant: bool = False) -> Probe:
         return self.measure(plan, tolerant).probe

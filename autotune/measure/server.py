@@ -1,9 +1,11 @@
 """One engine from its start to its stop."""
 
+import dataclasses
 import os
 import random
 import signal
 import socket
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,6 +18,7 @@ from msgspec.structs import replace
 
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK
+from autotune.engines.dials import DIALS
 from autotune.engines.faults import read_faults
 from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
@@ -103,11 +106,17 @@ class Server:
         self._url = f"http://{LOOPBACK}:{port}"
         self._began = monotonic()
         self._sent_bytes = 0
-        self.command = order.launch.argv(order.installed.executable, LOOPBACK, port)
+        launch, environment = order.launch, launch_environment(order)
+        self._scratch = tempfile.TemporaryDirectory(prefix="autotune-") if launch.live else None
+        self.dials = DIALS[launch.engine](Path(self._scratch.name)) if self._scratch else None
+        if self.dials:
+            launch = dataclasses.replace(launch, flags=launch.flags | self.dials.flags)
+            environment |= self.dials.environment(environment)
+        self.command = launch.argv(order.installed.executable, LOOPBACK, port)
         allow_many_files()
         log.seek(0)
         log.truncate()
-        self.process = Process(self.command, launch_environment(order), log, order.cores)
+        self.process = Process(self.command, environment, log, order.cores)
 
     def wait_until_ready(self) -> tuple[Endpoint, Startup]:
         """A start may take any time, as long as it makes progress."""
@@ -142,6 +151,8 @@ class Server:
     def stop(self) -> None:
         self.process.stop()
         self._claim.close()
+        if self._scratch:
+            self._scratch.cleanup()
 
     def fault(self) -> Finding | None:
         """The root cause in its log, if that names one."""

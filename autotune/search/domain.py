@@ -4,7 +4,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -53,6 +53,13 @@ class Candidate:
     # Its value's place in each dimension; one past the end where it has none.
     codes: NDArray[np.intp]
     ruled_out: str | None
+    _curves: dict[float, Curve] = field(default_factory=dict)
+
+    def at(self, users: float) -> tuple["Candidate", Floats, Curve]:
+        """Itself at one load, as a part of `Points`."""
+        if users not in self._curves:
+            self._curves[users] = self.roofline(np.array([users], dtype=float))
+        return self, np.array([users], dtype=float), self._curves[users]
 
     @property
     def gpus(self) -> int:
@@ -61,6 +68,12 @@ class Candidate:
     @cached_property
     def curve(self) -> Curve:
         return self.roofline(self.users)
+
+    @cached_property
+    def elasticities(self) -> Floats:
+        """At each of its loads, how throughput, TPOT and TTFT grow with the load: a row of exponents for each."""
+        figures = np.log([self.curve.output_tok_per_s, self.curve.tpot_ms, self.curve.ttft_ms])
+        return np.asarray(np.gradient(figures, np.log(self.users), axis=1) if len(self.users) > 1 else figures * 0)
 
     @property
     def arithmetic(self) -> tuple[object, ...]:
@@ -83,15 +96,18 @@ class Domain:
         nodes: Sequence[int],
         users_of: Callable[[Config], Floats] = lambda _: LADDER,
         offered: Sequence[Config] = (),
+        any_load: bool = True,
     ) -> None:
         """`nodes` has the GPUs of each machine, and 0 for one that serves from its CPU.
 
         `users_of` gives the concurrencies that a configuration can be probed at; none rules it out.
 
         `offered` lists the configurations, where they are fewer than every combination of the knobs.
+
+        With `any_load`, the confirmation will find the load between those steps that just meets the limits.
         """
         self.spaces = {space.engine.name: space for space in spaces}
-        self.lengths = lengths
+        self.lengths, self.any_load = lengths, any_load
         self.nodes = [max(gpus, 1) for gpus in nodes]
         self._users_of, self._offered = users_of, offered
         self._candidates: dict[str, Candidate] = {}

@@ -18,15 +18,17 @@ from autotune.search.model.acquisition import Acquisition, BaseSamples, Improvem
 from autotune.search.model.failures import Failures
 from autotune.search.model.history import Evaluation, History
 from autotune.search.model.kernel import Kernel, Points
-from autotune.search.pool import Pool
+from autotune.search.pool import Pool, is_slack
 
 MAX_PROBES = 8
 _A_LAUNCH, _A_PROBE = Improvement(*priors.LAUNCH_THRESHOLD), Improvement(*priors.PROBE_THRESHOLD)
 _ANOTHER_NIGHT = Improvement(*priors.RELAUNCH_THRESHOLD)
 _REPEATS = 2  # Of one launch's probes, how many may serve only to average out noise.
+_RIVALS = 8
 _SCAN = 4096
 
 Allowed = Callable[[Candidate], bool]
+Price = Callable[[Candidate], float]
 
 
 class Optimizer:
@@ -38,6 +40,7 @@ class Optimizer:
         self._recalled: list[Evaluation] = []
         self._failures = Failures()
         self._view: tuple[Goal, History] | None = None
+        self._tried: tuple[History, Acquisition] | None = None
         # The last short list. Between probes the GPUs stand idle, so a launch is held against it, not a new one.
         self._rivals: list[Candidate] = []
 
@@ -50,6 +53,8 @@ class Optimizer:
             candidate, running = self.domain.candidate(trial.config), trial.state == "running"
             probes = [] if trial.blame is Blame.ENVIRONMENT else list(trial.probes)
             launches[candidate.key] = Evaluation(trial.config, candidate.replicas, probes, running, bool(trial.failure))
+            if self.domain.any_load:
+                launches[candidate.key].launch = trial.number if trial.live_on is None else trial.live_on
             if trial.failure and trial.blame is not Blame.ENVIRONMENT:
                 failures.failed(candidate, trial.failure.cause)
             elif probes and not running:
@@ -67,7 +72,9 @@ class Optimizer:
     def tried(self, config: Config) -> bool:
         return config.key in self._launches
 
-    def proposals(self, allowed: Allowed = lambda _: True, insist: bool = False) -> list[Candidate]:
+    def proposals(
+        self, allowed: Allowed = lambda _: True, insist: bool = False, price: Price = lambda _: 1
+    ) -> list[Candidate]:
         """The launches worth making, best first. With `insist`, also those that promise too little."""
 
         def wanted(candidate: Candidate) -> bool:
@@ -76,8 +83,9 @@ class Optimizer:
         history = self._history()
         leaders = [launch.config for launch in history.leaders[:3]]
         pool = Pool(self.domain, lambda candidates: history.ucbs(candidates, sigmas=1), leaders, self._rng)
-        self._rivals = pool.short_list(wanted)
-        worthwhile, others = self._rank(self._rivals)
+        self._rivals = pool.short_list(lambda candidate: wanted(candidate) and not is_slack(candidate, history))
+        worthwhile, others = self._rank(self._rivals, price)
+        self._rivals = [*worthwhile, *others][:_RIVALS]
         in_order = filter(wanted, [*self._unexplored(priors.DECISIVE_SCALE), *worthwhile, *self._unexplored()])
         proposals = list({each.key: each for each in in_order}.values())
         # The roofline alone is no reason to give up.
@@ -92,6 +100,10 @@ class Optimizer:
         if self.goal.load:
             return None if launch.probes else self.goal.share(candidate.replicas)
         if len(launch.probes) >= MAX_PROBES:
+            return None
+        if self._is_pinned(launch, thorough):
+            return self._repeated_load(self._among_tried(), launch)
+        if thorough and self._is_far_behind(launch):
             return None
         thorough = thorough or self._may_be_best_lossless(launch)
         rivals = [] if thorough else [each for each in self._rivals if each.key not in self._launches]
@@ -108,10 +120,13 @@ class Optimizer:
 
     def pick(self) -> tuple[Config, float] | None:
         """The configuration and load most likely to be the best, of those seen to meet the limits."""
-        acquisition = self._acquisition([])
+        acquisition = self._among_tried()
         if acquisition.pick is None:
             return None
         return acquisition.points.candidates[acquisition.pick].config, float(acquisition.loads[acquisition.pick])
+
+    def standings(self) -> dict[str, float]:
+        return self._among_tried().standings()
 
     def predict(self, candidates: Sequence[Candidate], sigmas: float = 0) -> list[float]:
         """The score expected of each at its best load, or its upper confidence bound."""
@@ -127,32 +142,60 @@ class Optimizer:
         launches = launches or [each for each in self._launches.values() if not each.failed]
         return Acquisition(self._history(), self._draws, launches, untried, self._failures.chance)
 
-    def _rank(self, untried: list[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
-        """By gain for each GPU, over the pick and what is running: those worth a launch, and the others."""
+    def _among_tried(self) -> Acquisition:
+        if self._tried is None or self._tried[0] is not self._history():
+            self._tried = self._history(), self._acquisition([])
+        return self._tried[1]
+
+    def _rank(self, untried: list[Candidate], price: Price) -> tuple[list[Candidate], list[Candidate]]:
+        """By improvement for each GPU-second, over the pick and what is running: those worth it, and the others."""
         if not untried:
             return [], []
         acquisition, domain = self._acquisition(untried), self.domain
         running = [domain.candidate(each.config) for each in self._launches.values() if each.running]
         held = np.max([acquisition.incumbent, *map(acquisition.best, running)], axis=0)
         probed = np.maximum(held, acquisition.probed)
-        compiled = {domain.compile_key(launch.config) for launch in self._launches.values()}
         fresh = {each.config.key for each in self._recalled if each.staleness <= priors.FRESH}
-        rates, worthwhile = {}, set()
+        rates, worthwhile, delay = {}, set(), priors.DELAY_FACTOR if domain.any_load else 1
         for candidate in untried:
             shares = acquisition.best(candidate)
-            expected = Improvement.of(shares, held, probed)
+            if domain.any_load:
+                expected = Improvement.through_noise(shares, held, acquisition.noise(candidate))
+            else:
+                expected = Improvement.of(shares, held, probed)
             rate = expected.value / candidate.gpus**priors.GPU_COST_POWER
             rate *= priors.CHANGE_FACTOR ** domain.changes(candidate.config)
-            rates[candidate] = rate * (
-                priors.COMPILED_FACTOR if domain.compile_key(candidate.config) in compiled else 1
-            )
+            rates[candidate] = rate / (cost := price(candidate))
             if candidate.key in fresh:  # It had its chance, so only an expected lead counts, not a lucky one.
                 loss = Improvement.of(held, shares, shares)
                 expected = Improvement(expected.utility - loss.utility, expected.relative - loss.relative)
-            if expected.reaches(_ANOTHER_NIGHT if fresh else _A_LAUNCH):
+            if expected.reaches(_ANOTHER_NIGHT if fresh else _A_LAUNCH, cost * delay):
                 worthwhile.add(candidate)
         ranked = sorted(untried, key=lambda each: -rates[each])
         return [each for each in ranked if each in worthwhile], [each for each in ranked if each not in worthwhile]
+
+    def _is_pinned(self, launch: Evaluation, thorough: bool) -> bool:
+        """Whether a load that holds lies near enough to the limits. A confirmation will find the very one."""
+        history = self._history()
+        best = history.goal.best(launch.probes, launch.replicas)
+        if best is None or not history.is_fine(np.array(users := history.users(best))):
+            return False
+        # A baseline that leads may be exported as it stands.
+        step = priors.FINAL_PIN if thorough and launch.config == history.leaders[0].config else priors.PIN
+        too_high = min((probe.load for probe in launch.probes if probe.load > best.load), default=math.inf)
+        return (
+            too_high <= priors.PIN * best.load
+            or history.likely_users(self.domain.candidate(launch.config)) <= step * users
+        )
+
+    def _is_far_behind(self, launch: Evaluation) -> bool:
+        """Whether it has a load that holds, and none could catch the leader. A confirmation will find its best."""
+        history, goal = self._history(), self._history().goal
+        if not self.domain.any_load or goal.best(launch.probes, launch.replicas) is None:
+            return False
+        leader = history.leaders[0]
+        to_beat = goal.score(goal.best(leader.probes, leader.replicas) or Probe(0), leader.replicas) or 0
+        return self.predict([self.domain.candidate(launch.config)], sigmas=3)[0] < to_beat
 
     def _may_be_best_lossless(self, launch: Evaluation) -> bool:
         """That one is shown beside a lossy winner, so it needs a load that holds even if it cannot win."""
@@ -181,9 +224,17 @@ class Optimizer:
             if is_open and (gain.reaches(_A_PROBE) or (not probed and gain.relative > 0)):
                 gains[load] = gain.value
         if not gains:
-            doubted = acquisition.doubted_load(candidate)
-            return doubted if len(probed) - len(set(probed)) < _REPEATS else None
+            return self._repeated_load(acquisition, launch)
+        if self.domain.any_load:  # Any load near the limits tells as much, and only one that holds can be a finalist.
+            holding = {load for load in acquisition.likely_to_hold(candidate) if load > max(met, default=0)} - {*probed}
+            gains = {load: gain for load, gain in gains.items() if load in holding} or (
+                {max(holding): 1} if holding else gains
+            )
         return max(gains, key=gains.__getitem__)
+
+    def _repeated_load(self, acquisition: Acquisition, launch: Evaluation) -> float | None:
+        repeats = len(launch.probes) - len({probe.load for probe in launch.probes})
+        return acquisition.doubted_load(self.domain.candidate(launch.config)) if repeats < _REPEATS else None
 
     def _plain_step(self, launch: Evaluation) -> float | None:
         """One more user for the best measured launch, if its limits would hold with latencies in proportion."""

@@ -8,15 +8,16 @@ import numpy as np
 from autotune.records import Config, Value
 from autotune.search.domain import Candidate, Domain
 from autotune.search.model import priors
+from autotune.search.model.history import History
 
 _SMALL_SPACE = 256
 _CLIMBERS = 2
 _CLIMBS = 3
 _AT_RANDOM = 8
 _MOVES = 8  # Of one knob in one climb.
-_SHORT_LIST = 48
+_SHORT_LIST = 20
 _TIDYINGS = 3
-_OF_EACH_LAYOUT = 4
+_OF_EACH_LAYOUT = 3
 
 Ucb = Callable[[Sequence[Candidate]], list[float]]
 
@@ -101,3 +102,19 @@ class Pool:
     def _undone(self, candidate: Candidate) -> list[Config]:
         steps = self._steps_home(candidate.config)
         return [self._domain.changed(candidate.config, {name: value}) for name, values in steps for value in values]
+
+
+def is_slack(candidate: Candidate, history: History) -> bool:
+    """Whether it moves the batch cap or the token budget to a value that cannot bind, where a plainer one would do."""
+    domain, knobs = history.domain, candidate.config.knobs
+    space, users = domain.spaces[candidate.config.engine], priors.HEADROOM * history.best_users(candidate)
+    tokens = min(users, candidate.fit.shape.batch) * priors.HEADROOM * (domain.lengths.input_tokens + 1)
+    for role, demand in ("batch", users), ("token_budget", tokens):
+        if (name := space.engine.roles[role]) in space.knobs:
+            values = [space.start[name], *space.knobs[name].values]
+            ample = [value for value in values if isinstance(value, int) and value >= demand]
+            if knobs[name] in ample[1:] and knobs[name] != ample[0]:
+                plainer = domain.candidate(domain.changed(candidate.config, {name: ample[0]}))
+                if not plainer.ruled_out and plainer.fit.memory.kv_cache_gib >= candidate.fit.memory.kv_cache_gib - 1:
+                    return True
+    return False

@@ -3,7 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import optuna
@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from autotune.records import Trial
 from autotune.search.domain import Candidate
-from autotune.search.optimizer import Allowed, Optimizer
+from autotune.search.optimizer import Allowed, Optimizer, Price
 from autotune.search.params import Params, axes_of, config_of, distributions, params, record_of
 
 _DRAWS = 20  # A sampler that offers nothing new this many times in a row has run dry.
@@ -28,6 +28,8 @@ class Opening:
     insist: bool = False
     # Of proposals, best first, the one that the free GPUs should take.
     place: Callable[[Sequence[Candidate]], Candidate | None] = lambda proposals: proposals[0]
+    # The time that it would take, with a cold launch as 1.
+    price: Price = lambda _: 1
 
 
 class Sampler(BaseSampler):
@@ -47,7 +49,7 @@ class Sampler(BaseSampler):
             return opening.allowed(candidate) and self._has_params(candidate)
 
         self.read(study)
-        proposals = self._proposals(study, allowed, opening.insist)
+        proposals = self._proposals(study, replace(opening, allowed=allowed))
         self._next = opening.place(proposals) if proposals else None
         return self._next is not None
 
@@ -85,12 +87,12 @@ class Sampler(BaseSampler):
         return self._nameable[candidate.key]
 
     @abstractmethod
-    def _proposals(self, study: optuna.Study, allowed: Allowed, insist: bool) -> list[Candidate]: ...
+    def _proposals(self, study: optuna.Study, opening: Opening) -> list[Candidate]: ...
 
 
 class GuidedSampler(Sampler):
-    def _proposals(self, study: optuna.Study, allowed: Allowed, insist: bool) -> list[Candidate]:
-        return self.optimizer.proposals(allowed, insist)
+    def _proposals(self, study: optuna.Study, opening: Opening) -> list[Candidate]:
+        return self.optimizer.proposals(opening.allowed, opening.insist, opening.price)
 
 
 class FilteredSampler(Sampler):
@@ -101,11 +103,11 @@ class FilteredSampler(Sampler):
         self._inner = inner
         self._drawn: list[Candidate] = []
 
-    def _proposals(self, study: optuna.Study, allowed: Allowed, insist: bool) -> list[Candidate]:
+    def _proposals(self, study: optuna.Study, opening: Opening) -> list[Candidate]:
         # A draw that found no room comes first, or small launches would be favoured.
         offers = itertools.chain(self._drawn, self._draws(study), self.optimizer.scan())
         new = (each for each in offers if not each.ruled_out and not self.optimizer.tried(each.config))
-        self._drawn = list(itertools.islice(filter(allowed, new), 1))
+        self._drawn = list(itertools.islice(filter(opening.allowed, new), 1))
         return self._drawn
 
     def _draws(self, study: optuna.Study) -> Iterator[Candidate]:

@@ -13,8 +13,8 @@ from autotune.study.verdict import LEAST_GAIN, Samples
 
 # Latencies over their limits: the one aimed at, one that leaves nothing worth having, and one that no noise explains.
 _AIM, _SNUG, _PLAINLY_OVER = 0.99, 0.965, 1.25
-_ELASTICITY = 0.7  # Of latency to load, until two loads bracket the limit.
-_LEAST_STEP, _LONGEST_STEP, _LONGEST_FALL, _CHALLENGE_STEP = 1.025, 1.5, 2, 2
+_ELASTICITY = 0.5  # Of latency to load, until two loads bracket the limit.
+_LEAST_STEP, _LONGEST_STEP, _LONGEST_FALL, _CHALLENGE_STEP = 1.03, 1.5, 2, 4
 _NEAR = 1.12  # A launch counts at a load this near to one of its probes.
 
 
@@ -54,6 +54,10 @@ class Arm:
     def is_infeasible(self) -> bool:
         """Whether it broke the limits down to the least load that there is."""
         return bool(self.curve) and self.best is None and self._target() is None
+
+    @property
+    def is_at_its_best(self) -> bool:
+        return self.best is not None and self.best.load == self._target()
 
     def next_load(self, probed: Iterable[float], reach: float = 0) -> float | None:
         """For a launch that has been probed at these loads. The baseline is also tried as far as its rival's `reach`.

@@ -25,7 +25,7 @@ class OutOfTime(Exception):
 
 
 class Budget:
-    """Learns how long starts and probes take as the study goes. Before the first start, it takes them to be quick."""
+    """Learns how long each kind of step takes as the study goes. Until then, it takes them to be quick."""
 
     def __init__(self, spec: StudySpec, clock: Callable[[], float], spent_s: float, earlier: Iterable[Trial]) -> None:
         self.total_s, self._clock, self._zero = spec.budget_s, clock, clock() - spent_s
@@ -36,9 +36,12 @@ class Budget:
             self.window_s = parse_seconds(spec.probe_time, "probe_time")
         self._starts: dict[bool, deque[float]] = {warm: deque(maxlen=_REMEMBERED) for warm in (False, True)}
         self._probes: deque[float] = deque(maxlen=_REMEMBERED)
+        self._adjustments: deque[float] = deque(maxlen=_REMEMBERED)
+        # When each compile key was first started.
+        self._compiled: dict[str, float] = {}
         for trial in earlier:
             if trial.startup and trial.startup.seconds:
-                self.started(trial.startup.seconds, warm=trial.role == "confirmation")
+                self._starts[trial.role == "confirmation"].append(trial.startup.seconds)
 
     @property
     def now(self) -> float:
@@ -49,9 +52,15 @@ class Budget:
     def left_s(self) -> float:
         return self.end_s - self.now
 
-    def started(self, seconds: float, warm: bool) -> None:
-        """A start is warm if it found its kernels compiled."""
-        self._starts[warm].append(seconds)
+    def is_warm(self, compile_key: str) -> bool:
+        """Whether a start would find its kernels compiled."""
+        return compile_key in self._compiled
+
+    def started(self, seconds: float, compile_key: str) -> None:
+        self._starts[self._compiled.setdefault(compile_key, self.now) <= self.now - seconds].append(seconds)
+
+    def adjusted(self, seconds: float) -> None:
+        self._adjustments.append(seconds)
 
     def probed(self, seconds: float) -> None:
         self._probes.append(seconds)
@@ -67,11 +76,16 @@ class Budget:
         """Of a launch with its probes."""
         return self.start_s(warm) + _PROBES_IN_A_LAUNCH * self.probe_s
 
+    @property
+    def live_change_s(self) -> float:
+        """Of a live change with its probes."""
+        return statistics.median(self._adjustments or [0]) + _PROBES_IN_A_LAUNCH * self.probe_s
+
     def reserve_s(self, has_tried: bool, has_challenger: bool) -> float:
         """What the search must leave for the confirmation. With nothing to confirm, time that is kept is lost."""
         if not has_tried:
             return 0
-        least, most = (count * self.launch_s(warm=True) for count in (_FEWEST_RELAUNCHES, _MOST_RELAUNCHES))
+        least, most = (count * self.launch_s() for count in (_FEWEST_RELAUNCHES, _MOST_RELAUNCHES))
         return min(max(_RESERVE_SHARE * self.end_s, least), most) if has_challenger else least
 
     def allows(self, seconds: float, reserve_s: float = 0) -> bool:

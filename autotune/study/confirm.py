@@ -92,7 +92,7 @@ class _Race:
         round_, rounds = _next_round(self._journal.confirmations), self._rounds()
         if self._can_share():
             seats = [(arm, (place + rounds) % 2) for place, arm in enumerate(self._arms)]
-            await self._relauncher.relaunch(seats, round_, self._rival)
+            await self._relauncher.relaunch(seats, round_, self._rival, self._is_settled)
             baseline = self._baseline
             if baseline and slowdown(baseline.goal, [baseline.trial], baseline.served) > _CONTENTION:
                 self._stop_sharing()
@@ -101,6 +101,10 @@ class _Race:
         owed = [arm for arm in (self._arms[::-1] if rounds % 2 else self._arms) if len(arm.served) <= rounds]
         for arm in owed:
             await self._relauncher.relaunch([(arm, None)], round_, self._rival)
+
+    def _is_settled(self) -> bool:
+        """Whether the round can end. The rival's load is then refined on all the GPUs, where it will be deployed."""
+        return self._baseline is not None and self._baseline.is_at_its_best and self._leads()
 
     async def _check_whole(self) -> None:
         """Its own replicas may be worse neighbours than the baseline's were."""

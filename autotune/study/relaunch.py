@@ -1,7 +1,7 @@
 """Fresh launches of exactly what is exported: of one arm on all the GPUs, or of two side by side on their halves."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
@@ -31,9 +31,16 @@ class Relauncher:
     def __init__(self, bench: Bench, setup: Setup, journal: Journal, budget: Budget) -> None:
         self.bench, self.setup, self.journal, self.budget = bench, setup, journal, budget
 
-    async def relaunch(self, seats: Sequence[tuple[Arm, int | None]], round_: int, rival: Arm | None = None) -> None:
+    async def relaunch(
+        self,
+        seats: Sequence[tuple[Arm, int | None]],
+        round_: int,
+        rival: Arm | None = None,
+        is_settled: Callable[[], bool] = lambda: False,
+    ) -> None:
         """Each arm gets its half of the GPUs, or all of them. They are probed in step, so each has busy neighbours."""
-        if not self.budget.allows_launch(warm=True):
+        is_warm = all(self.budget.is_warm(self.setup.domain.compile_key(arm.trial.config)) for arm, _ in seats)
+        if not self.budget.allows_launch(warm=is_warm):
             raise OutOfTime
         if not all(self.bench.replicas(arm.trial.gpus_per_replica, half) for arm, half in seats):
             if await self.bench.recover():
@@ -45,6 +52,8 @@ class Relauncher:
                 await _together(group.start() for group in groups)
                 while any(loads := [group.next_load(rival) for group in groups]) and self.budget.allows_probe():
                     await _together(group.probe(load) for group, load in zip(groups, loads, strict=True))
+                    if is_settled():
+                        break
         finally:
             for group in groups:
                 group.book()
@@ -81,7 +90,7 @@ class _Group:
         log.info("confirming", trial=self._arm.trial.number, replicas=count)
         await _together(self._start_one() for _ in range(count))
         if self._live and not launch.mishaps:
-            self._budget.started(self._budget.now - began, warm=True)
+            self._budget.started(self._budget.now - began, self._setup.domain.compile_key(launch.config))
         if self._half is None and 0 < len(self._live) < launch.replicas:
             self._journal.note(
                 f"Only {len(self._live)} of trial {self._arm.trial.number}'s {launch.replicas} replicas could run "

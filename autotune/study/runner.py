@@ -1,23 +1,26 @@
 """Runs trials side by side, a task for each, and books how each one ends."""
 
 import asyncio
+import dataclasses
 from collections import Counter
-from functools import partial
+from collections.abc import Callable
 from typing import Literal, Self
 
 import structlog
+from msgspec.structs import replace
 
-from autotune.bench.base import Bench, NoRoom
+from autotune.bench.base import Bench, NoRoom, Replica
 from autotune.engines.launch import launch_of
 from autotune.errors import AutotuneError
 from autotune.measure.prober import LaunchError
-from autotune.records import OUT_OF_TIME, Blame, Config, Finding, Probe, Trial
+from autotune.records import MEMORY_CAUSES, OUT_OF_TIME, Blame, Config, Finding, Probe, Trial
 from autotune.search.sampler import Sampler
 from autotune.store.folder import Folder
 from autotune.store.journal import Journal
 from autotune.study.bottleneck import bottleneck
 from autotune.study.budget import Budget
 from autotune.study.finalists import challengers
+from autotune.study.live import LiveLimits
 from autotune.study.setup import Setup
 from autotune.study.trial import Examiner, true_config
 
@@ -25,6 +28,8 @@ from autotune.study.trial import Examiner, true_config
 _ATTEMPTS, _BASELINE_ATTEMPTS = 3, 6
 _CLOSE = 0.95
 _NO_ROOM = Finding("gpu_busy", "The GPUs that are left to the study cannot hold it.", "Free them, and run again.")
+# Given what an engine was started with, the next trial for it to take on live.
+FollowUp = Callable[[Config], Trial | None]
 log = structlog.get_logger()
 
 
@@ -36,7 +41,10 @@ class Runner:
         self.examiner = Examiner(setup, journal, budget, sampler, self._save)
         # Trials that an interruption or a mishap cut off, to be run again under their numbers.
         self.waiting = [trial for trial in journal.trials if trial.state == "running"]
-        self._tasks: dict[asyncio.Task[None], Trial] = {}
+        self.live = LiveLimits(bench, setup.domain, journal.note)
+        # Each launch's present trial, and the configuration that it was started with.
+        self._tasks: dict[asyncio.Task[None], tuple[Trial, Config]] = {}
+        self._plain: set[int] = set()
         self._attempts: Counter[int] = Counter()
         self._changed = asyncio.Event()
         for trial in journal.trials:
@@ -50,7 +58,12 @@ class Runner:
 
     @property
     def running(self) -> list[Trial]:
-        return list(self._tasks.values())
+        return [trial for trial, _ in self._tasks.values()]
+
+    def will_reach(self, config: Config) -> bool:
+        """Whether a launch that is running can take it on live."""
+        launches = (launched for trial, launched in self._tasks.values() if trial.state == "running")
+        return any(self.live.reaches(launched, config) for launched in launches)
 
     @property
     def reserve_s(self) -> float:
@@ -71,12 +84,16 @@ class Runner:
         self._save(trial)
         return trial
 
-    async def start(self, trial: Trial) -> None:
-        """Returns once it has its GPUs, or waits for them."""
+    async def start(self, trial: Trial, follow_up: FollowUp) -> None:
+        """Returns once it has its GPUs, or waits for them. A default is launched as it stands."""
+        is_raised = (
+            trial.role == "candidate" and trial.number not in self._plain and self.examiner.calibrator is not trial
+        )
+        launched = self.live.ceiling(trial.config) if is_raised else trial.config
         self.waiting.remove(trial)
-        task = asyncio.create_task(self._run(trial))
+        task = asyncio.create_task(self._run(trial, launched, follow_up))
         task.add_done_callback(lambda _: self._changed.set())
-        self._tasks[task] = trial
+        self._tasks[task] = trial, launched
         await asyncio.sleep(0)
 
     async def changed(self) -> None:
@@ -93,7 +110,7 @@ class Runner:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self.waiting += [trial for trial in tasks.values() if trial.state == "running" and trial not in self.waiting]
+        self.waiting += [trial for trial, _ in tasks.values() if trial.state == "running" and trial not in self.waiting]
 
     async def finish(self) -> None:
         """Ends every trial with the probes that it has."""
@@ -102,42 +119,76 @@ class Runner:
             trial = self.waiting.pop()
             self._conclude(trial, None if trial.probes and not trial.crashed_at else OUT_OF_TIME)
 
-    async def _run(self, trial: Trial) -> None:
-        space = self._setup.domain.spaces[trial.config.engine]
-        launch = launch_of(trial, self._journal.manifest).instrumented(space.flags or ())
-        trial.startup = None
+    async def _run(self, trial: Trial, launched: Config, follow_up: FollowUp) -> None:
+        """The trial, and then whichever others its engine can take on live."""
+        manifest, space = self._journal.manifest, self._setup.domain.spaces[launched.engine]
+        first, flags = trial, trial.flags if launched == trial.config else space.flags_of(launched)
+        launch = launch_of(replace(trial, config=launched, flags=flags), manifest).instrumented(space.flags or ())
+        launch = dataclasses.replace(launch, live=trial.number not in self._plain and bool(self.live.of(launched)))
+        trial.startup = trial.live_on = None
         self._attempts[trial.number] += 1
         try:
-            write_log = partial(self._journal.append_log, trial)
-            async with self._bench.launch(launch, trial.gpus_per_replica, write_log) as replica:
-                trial.devices, trial.started_s = replica.place.devices, self._budget.now
-                self._journal.save(trial)
-                log.info("launching", trial=trial.number, engine=launch.engine, flags=trial.flags, on=trial.devices)
-                await self.examiner.admit(trial, replica)
-                await self.examiner.search_load(trial, replica, lambda: self.reserve_s)
-                self._conclude(trial, None)
+            async with self._bench.launch(
+                launch, trial.gpus_per_replica, lambda text: self._journal.append_log(trial, text)
+            ) as replica:
+                self._place(trial, replica)
+                await self.examiner.admit(trial, replica, launched)
+                while True:
+                    if trial is not first or launched != trial.config:
+                        await self.examiner.adjust(trial, replica, self.live.of(trial.config))
+                    await self.examiner.search_load(trial, replica, lambda: self.reserve_s)
+                    self._conclude(trial, None)
+                    if not launch.live or (following := follow_up(launched)) is None:
+                        break
+                    trial = following
+                    trial.live_on, trial.command, trial.quality = first.number, first.command, first.quality
+                    self._take_over(trial, launched)
+                    self._place(trial, replica)
         except NoRoom:
             self._conclude(trial, _NO_ROOM)
         except LaunchError as error:
-            if self._deserves_another(trial, error.finding):
-                log.warning(
-                    "to be launched again",
-                    trial=trial.number,
-                    cause=error.finding.cause,
-                    evidence=error.finding.evidence,
-                )
+            failure = error.finding
+            if self._may_be_live_limits(trial, launch.live, launched, failure) or self._deserves_another(
+                trial, failure
+            ):
+                log.warning("to be launched again", trial=trial.number, cause=failure.cause, evidence=failure.evidence)
                 self.waiting.append(trial)
                 self._save(trial)
             else:
-                self._conclude(trial, error.finding)
+                self._conclude(trial, failure)
+
+    def _take_over(self, trial: Trial, launched: Config) -> None:
+        task = asyncio.current_task()
+        assert task
+        self.waiting.remove(trial)
+        self._tasks[task] = trial, launched
+
+    def _place(self, trial: Trial, replica: Replica) -> None:
+        trial.devices, trial.started_s = replica.place.devices, self._budget.now
+        self._journal.save(trial)
+        event = "launching" if trial.live_on is None else "changing limits"
+        log.info(event, trial=trial.number, engine=trial.config.engine, flags=trial.flags, on=trial.devices)
+
+    def _may_be_live_limits(self, trial: Trial, was_live: bool, launched: Config, failure: Finding) -> bool:
+        """Whether our scheduler or our raised limits may be at fault. If so, the trial gets a plain launch."""
+        if failure.cause == "not_live" or "autotune_scheduler" in failure.evidence:
+            self.live.give_up(launched.engine, failure.evidence)
+            return was_live
+        has_served = any(each.startup and each.config.engine == launched.engine for each in self._journal.trials)
+        by_memory = launched != trial.config and failure.cause in MEMORY_CAUSES
+        by_scheduler = not has_served and failure.cause in ("unknown", "crash")
+        if was_live and (by_memory or by_scheduler):
+            self._plain.add(trial.number)
+        return was_live and (by_memory or by_scheduler)
 
     def _deserves_another(self, trial: Trial, failure: Finding) -> bool:
         """One crash may be chance. The baseline must be measured, so a load that kills it twice is just too high."""
         attempts, is_baseline = self._attempts[trial.number], trial is self._journal.baseline
         if failure.blame is Blame.ENVIRONMENT:
             return attempts < (_BASELINE_ATTEMPTS if is_baseline else _ATTEMPTS)
-        if not is_baseline or not trial.startup or not failure.is_crash:
-            return failure.is_crash and bool(trial.startup) and len(trial.crashed_at) < 2 and attempts < _ATTEMPTS
+        died = failure.is_crash and (trial.startup is not None or trial.live_on is not None)
+        if not (died and is_baseline):
+            return died and len(trial.crashed_at) < 2 and attempts < _ATTEMPTS
         if trial.crashed_at and trial.crashed_at.count(load := trial.crashed_at[-1]) > 1:
             trial.probes = [*trial.probes, Probe(load, overloaded=True, notes=["The engine died twice at this load."])]
         return attempts < _BASELINE_ATTEMPTS

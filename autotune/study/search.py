@@ -1,17 +1,18 @@
 """Keeps the free GPUs at work: on the baseline first, and then on what the sampler asks for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 from autotune.bench.base import Bench
 from autotune.records import MEMORY_CAUSES, Blame, Config, Stop, Trial
 from autotune.search.domain import Candidate
+from autotune.search.model import priors
 from autotune.search.params import config_of
 from autotune.search.sampler import Opening, Sampler
 from autotune.store.journal import Journal
 from autotune.study.budget import Budget, OutOfTime
-from autotune.study.finalists import challengers
+from autotune.study.finalists import Finalists, challengers
 from autotune.study.runner import Runner
 from autotune.study.setup import Setup
 
@@ -22,6 +23,7 @@ class Search:
     def __init__(
         self, bench: Bench, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler, runner: Runner
     ) -> None:
+        self._finalists = Finalists(journal, sampler)
         self._bench, self._setup, self._journal, self._budget = bench, setup, journal, budget
         self._sampler, self._runner, self._domain = sampler, runner, setup.domain
 
@@ -41,18 +43,18 @@ class Search:
                         continue
                     return calibrator
                 examiner.calibrator = calibrator
-                await runner.start(calibrator)
+                await runner.start(calibrator, self._follow_up)
                 if first:
-                    await self._fill(list)
+                    await self._fill()
                 first = False
             await runner.changed()
         return None
 
-    async def run(self, ablations: Callable[[], list[Config]] = list, defaults: bool = True) -> Stop:
-        """Until nothing is worth its time. `ablations` gives the untried simpler forms of the leader."""
+    async def run(self) -> Stop:
+        """Until nothing is worth its time, and the leader has been tried without each of its changes."""
         runner = self._runner
         while True:
-            stop = await self._fill(ablations, defaults)
+            stop = await self._fill()
             if not runner.running:
                 if await self._bench.recover():
                     continue
@@ -65,13 +67,13 @@ class Search:
                 continue
             return "budget"
 
-    async def _fill(self, ablations: Callable[[], list[Config]], defaults: bool = True) -> Stop:
+    async def _fill(self) -> Stop:
         """Starts launches until there is a reason not to."""
-        while isinstance(trial := self._next(ablations, defaults), Trial):
-            await self._runner.start(trial)
+        while isinstance(trial := self._next(), Trial):
+            await self._runner.start(trial, self._follow_up)
         return trial
 
-    def _next(self, ablations: Callable[[], list[Config]], defaults: bool) -> Trial | Stop:
+    def _next(self) -> Trial | Stop:
         runner, room = self._runner, self._bench.room
         if not room:
             return "no_gpu"
@@ -81,17 +83,66 @@ class Search:
             return again if again.gpus_per_replica <= room else "no_gpu"
         if self._is_full():
             return "trials"
-        if defaults and (default := self._next_default()):
+        if default := self._next_default():
             return self._new_default(default) if self._domain.candidate(default).gpus <= room else "no_gpu"
 
-        owed = [config for config in ablations() if self._domain.candidate(config).gpus <= room]
+        owed = [config for config in self._ablations() if self._domain.candidate(config).gpus <= room]
+        owed = [config for config in owed if not runner.will_reach(config)]
         # They come last, unless that would leave them no time.
         is_late = not self._budget.allows((len(owed) + 1) * self._budget.launch_s(), runner.reserve_s)
-        if not (owed and is_late) and (sampled := self._ask(Opening(self._allowed, self._must_try(), self._place))):
+        opening = Opening(self._needs_a_launch, self._must_try(), self._place, self._launch_price)
+        if not (owed and is_late) and (sampled := self._ask(opening)):
             return sampled
         if owed:
             return runner.new_trial(owed[0], "candidate")
         return "converged" if self._has_untried() else "exhausted"
+
+    def _follow_up(self, launched: Config) -> Trial | None:
+        """The next trial for a running engine, unless its GPUs are better spent on a launch."""
+        runner, budget = self._runner, self._budget
+        reaches = partial(runner.live.reaches, launched)
+        if self._is_full() or not budget.allows(budget.live_change_s, runner.reserve_s) or self._next_default():
+            return None
+        if again := next(
+            (trial for trial in runner.waiting if trial.role == "candidate" and reaches(trial.config)), None
+        ):
+            return again
+        can_launch = budget.allows_launch(runner.reserve_s)
+        # The first launch of a rival must still fit after this change.
+        is_last_call = can_launch and not budget.allows(budget.live_change_s + 2 * budget.launch_s(), runner.reserve_s)
+
+        def allowed(candidate: Candidate) -> bool:
+            return (
+                self._allowed(candidate)
+                if reaches(candidate.config)
+                else can_launch and self._needs_a_launch(candidate)
+            )
+
+        def price(candidate: Candidate) -> float:
+            is_cheap = reaches(candidate.config) and not is_last_call
+            return budget.live_change_s / budget.launch_s() if is_cheap else self._launch_price(candidate)
+
+        def place(proposals: Sequence[Candidate]) -> Candidate | None:
+            return proposals[0] if reaches(proposals[0].config) else None
+
+        if sampled := self._ask(Opening(allowed, self._must_try(), place, price)):
+            return sampled
+        owed = [] if is_last_call else list(filter(reaches, self._ablations()))
+        return runner.new_trial(owed[0], "candidate") if owed else None
+
+    def _ablations(self) -> list[Config]:
+        return self._finalists.ablations()
+
+    def _launch_price(self, candidate: Candidate) -> float:
+        """By how long it would hold the search up, with a cold launch as 1. Beside one just begun, that is little."""
+        budget, ceiling = self._budget, self._runner.live.ceiling(candidate.config)
+        seconds = budget.launch_s(budget.is_warm(self._domain.compile_key(ceiling)))
+        starts = [trial.started_s for trial in self._runner.running if trial.live_on is None and not trial.probes]
+        beside_s = max(starts) + budget.launch_s() - budget.now if starts else 0
+        return max((seconds - max(beside_s, 0)) / budget.launch_s(), priors.LEAST_PRICE)
+
+    def _needs_a_launch(self, candidate: Candidate) -> bool:
+        return self._allowed(candidate) and not self._runner.will_reach(candidate.config)
 
     def _next_calibrator(self) -> Trial | Stop:
         """The baseline; or if none starts, the most promising candidate, lossless if possible."""
@@ -151,10 +202,14 @@ class Search:
         return any(not (each.ruled_out or tried(each.config)) and self._allowed(each) for each in self._domain.nearby())
 
     def _must_try(self) -> bool:
-        """The baseline stays only after a rival was tried, and `trials` are run in full. Earlier nights count."""
+        """No GPU idles while the baseline starts, that stays only after a rival was tried, and `trials` run in full.
+
+        On a later night, the earlier ones have seen to all that.
+        """
         trials, baseline = self._journal.trials, self._journal.baseline
+        is_first_wave = self._runner.examiner.standard is None
         is_alone = all(trial is baseline or trial.blame is Blame.ENVIRONMENT for trial in trials)
-        return self._setup.prior is None and (is_alone or self._setup.spec.trials is not None)
+        return self._setup.prior is None and (is_first_wave or is_alone or self._setup.spec.trials is not None)
 
     def _place(self, proposals: Sequence[Candidate]) -> Candidate | None:
         chosen = self._bench.choose([proposal.gpus for proposal in proposals])

@@ -65,11 +65,14 @@ class Simplifier:
         return None
 
     def _earns(self, trial: Trial, simpler: Trial) -> bool:
-        """Two launches cannot tell a small gain from none, so that stays only if the roofline expects one as well."""
+        """Two launches cannot tell a small gain from none, so that stays only if the model believes in it too."""
         measured = advantage(self._optimizer.goal, trial, simpler)
-        expected = _expected_advantage(self._domain, trial, simpler)
-        is_as_expected = priors.LEAST_EXPECTED < expected < measured + priors.SHORTFALL
-        return measured > priors.PLAIN_ADVANTAGE or (measured > priors.LEAST_ADVANTAGE and is_as_expected)
+        if measured > priors.PLAIN_ADVANTAGE:
+            return True
+        standings = self._optimizer.standings()
+        believed = standings.get(trial.config.key, 0) > priors.BELIEVED_GAIN * standings.get(simpler.config.key, 0)
+        least = priors.LEAST_LOSSY_ADVANTAGE if trial.lossy > simpler.lossy else priors.LEAST_ADVANTAGE
+        return believed and measured > max(least, _expected_advantage(self._domain, trial, simpler) - priors.SHORTFALL)
 
     def _home(self, engine: str) -> Config:
         """Where the user has it, as far as that runs."""

@@ -1,13 +1,15 @@
 """One trial on a running replica: check its label, hold it against the standard, and search its load."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import structlog
+from msgspec.structs import replace
 
 from autotune.bench.base import Replica
 from autotune.measure.prober import LaunchError, request_failure
-from autotune.records import Config, Probe, Trial
+from autotune.records import Config, Knobs, Probe, Trial
 from autotune.search.goal import Goal
 from autotune.search.sampler import Sampler
 from autotune.spec.limits import format_limits
@@ -44,27 +46,34 @@ class Examiner:
     def goal(self) -> Goal:
         return self._sampler.optimizer.goal
 
-    async def admit(self, trial: Trial, replica: Replica) -> None:
+    async def admit(self, trial: Trial, replica: Replica, launched: Config) -> None:
         """Starts the engine, and raises `LaunchError` unless it is fit to be measured."""
         domain, began = self._setup.domain, self._budget.now
         try:
             trial.startup = await replica.start(salt=0)
         finally:
-            trial.command = replica.command
-        self._budget.started(self._budget.now - began, warm=False)
-        check_label(trial, trial.startup, domain, self._journal.manifest.context)
-        if changed := own_choices(trial.config, trial.startup):
+            trial.command, trial.starting_s = replica.command, trial.starting_s + self._budget.now - began
+        self._budget.started(self._budget.now - began, domain.compile_key(launched))
+        check_label(replace(trial, config=launched), trial.startup, domain, self._journal.manifest.context)
+        if changed := own_choices(launched, trial.startup):
             self._journal.note(
                 f"With its defaults, {trial.config.engine} chose {listed(changed)} by itself. "
                 f"Trial {trial.number} is labelled so."
             )
-        domain.correct(trial.config, trial.startup)
+        domain.correct(launched, trial.startup)
         if self.standard is None and trial is self.calibrator:
             await self._calibrate(trial, replica)
         await self._fixed.wait()
         assert self.standard
-        trial.quality = await self.standard.check_quality(domain.candidate(trial.config), replica)
+        with self._timed(trial):
+            trial.quality = await self.standard.check_quality(domain.candidate(trial.config), replica)
         self.standard.refuse_if_damaged(trial.quality, trial.lossy and not domain.is_lossy(self.standard.source))
+
+    async def adjust(self, trial: Trial, replica: Replica, limits: Knobs) -> None:
+        began = self._budget.now
+        with self._timed(trial):
+            await replica.adjust(limits)
+        self._budget.adjusted(self._budget.now - began)
 
     async def search_load(self, trial: Trial, replica: Replica, reserve_s: Callable[[], float]) -> None:
         """Probes until the optimizer has no more use for it, or the time is needed elsewhere."""
@@ -89,7 +98,8 @@ class Examiner:
         """Nothing is stored until all of it is known, so a launch that is lost half-way leaves no half standard."""
         manifest, goal, reference = self._journal.manifest, self.goal, self._journal.manifest.reference
         if reference is None and needs_reference(self._setup, trial):
-            reference = await make_reference(self._setup, replica)
+            with self._timed(trial):
+                reference = await make_reference(self._setup, replica)
             if reference is None:
                 self._journal.note("The baseline wrote no text to check quality against, so nothing lossy can win.")
             elif trial.lossy:
@@ -116,9 +126,18 @@ class Examiner:
         earlier = [probe for each in (self._journal.baseline, trial) if each for probe in each.probes]
         plan = probe_plan(self.goal, load, arrivals, self._budget.window_s, earlier, 0, replica.probes)
         began = self._budget.now
-        measurement = await replica.probe(plan)
+        with self._timed(trial):
+            measurement = await replica.probe(plan)
         self._budget.probed(self._budget.now - began)
         return self._setup.domain.held_to_gap(trial.config, measurement.probe)
+
+    @contextmanager
+    def _timed(self, trial: Trial) -> Iterator[None]:
+        began = self._budget.now
+        try:
+            yield
+        finally:
+            trial.probing_s += self._budget.now - began
 
     def _record(self, trial: Trial, probe: Probe) -> None:
         trial.probes = [*trial.probes, probe]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from autotune.bench.placement import Place
 from autotune.bench.ray.cluster import Cluster, Node
 from autotune.bench.ray.worker import Worker
 from autotune.engines import ENGINES
+from autotune.engines.dials import DIALS
 from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
 from autotune.measure.pooling import Measurement
@@ -19,7 +20,7 @@ from autotune.measure.server import Order
 from autotune.measure.tokens import Tokens
 from autotune.measure.window import Plan
 from autotune.measure.workload import Workload
-from autotune.records import Quality, Reference, Startup
+from autotune.records import Config, Knobs, Quality, Reference, Startup
 
 # A worker that is busy or gone is killed after this long, and its guard ends the engine.
 _STOP_S = 8
@@ -81,6 +82,12 @@ class RayBench(Bench):
         self._hiring[node.name] = asyncio.Semaphore(len(node.found.machine.cores))
         self._freed.set()
 
+    def live_knobs(self, config: Config) -> Container[str]:
+        dials, node = DIALS.get(config.engine), next(iter(self.cluster.nodes.values()), None)
+        return (
+            dials.knobs if dials and node and dials.fit(node.found.engines[config.engine].flags, config.knobs) else ()
+        )
+
     def _replica(self, launch: Launch, place: Place, log: Log) -> Replica:
         return _RayReplica(self, _order(launch, self.cluster.nodes[place.node], place, self.stall_s), place, log)
 
@@ -114,6 +121,9 @@ class _RayReplica:
         self.probes += 1
         measurement: Measurement = await self._call("probe", plan)
         return measurement
+
+    async def adjust(self, knobs: Knobs) -> None:
+        await self._call("adjust", knobs)
 
     async def reference(self, prompts: list[list[int]], calibrate: bool) -> Reference | None:
         reference: Reference | None = await self._call("reference", prompts, calibrate)

@@ -1,11 +1,13 @@
 """What runs on a node: looking it over, and one launch at a time. Nothing here needs a shared disk."""
 
+import json
 import os
 import pwd
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -13,13 +15,14 @@ from autotune.engines import ENGINES
 from autotune.engines.locate import Found, find
 from autotune.errors import AutotuneError
 from autotune.measure import quality
+from autotune.measure.endpoint import call
 from autotune.measure.pooling import Measurement
 from autotune.measure.prober import LaunchError, Prober, request_failure
 from autotune.measure.server import Order, Server, wait_for_memory
 from autotune.measure.tokens import Tokens
 from autotune.measure.window import Plan
 from autotune.measure.workload import Workload
-from autotune.records import Quality, Reference, Startup
+from autotune.records import Finding, Knobs, Quality, Reference, Startup
 from autotune.sizing.hardware import Machine, survey
 from autotune.sizing.hub import Source, download
 
@@ -71,7 +74,7 @@ class Worker:
         self._server: Server | None = None
 
     def start(self, order: Order) -> list[str]:
-        self._server, self._order = None, order
+        self._server, self._order, self._is_adjusted = None, order, False
         wait_for_memory(order.gpus)
         self._server = Server(order, self._log)
         return self._server.command
@@ -93,11 +96,28 @@ class Worker:
     def probe(self, plan: Plan) -> Measurement:
         with self._running().blamed():
             self._prober.settle()
-            measurement = self._prober.measure(replace(plan, stall_s=self._order.stall_s))
+            self._prober.warm_up_at(plan := replace(plan, stall_s=self._order.stall_s))
+            measurement = self._prober.measure(plan)
             probe = measurement.probe
             if probe.requests_failed > probe.requests_ok and "timed out" not in probe.errors:
                 self._check_still_serving()
+        self._check_dials()
         return measurement
+
+    def adjust(self, knobs: Knobs) -> None:
+        server, endpoint = self._running(), self._prober.endpoint
+        assert server.dials, "only a live launch is adjusted"
+
+        def send(path: str, body: dict[str, Any]) -> str:
+            status, text = call(endpoint.url + path, endpoint.api_key, json.dumps(body).encode())
+            return text if status == 200 else ""
+
+        with server.blamed():
+            self._prober.settle()
+            server.dials.turn(knobs, send)
+            self._is_adjusted = True
+            endpoint.complete([(self._workload.ordinary[:2].tolist(), 1)], self._order.stall_s)
+        self._check_dials()
 
     def reference(self, prompts: list[list[int]], calibrate: bool) -> Reference | None:
         return quality.make_reference(self, self._tokens, prompts, calibrate) if self._tokens else None
@@ -132,6 +152,12 @@ class Worker:
         if self._server:
             self._server.stop()
         return self.new_log()
+
+    def _check_dials(self) -> None:
+        if self._is_adjusted and (dials := self._running().dials) and not dials.hold():
+            raise LaunchError(
+                Finding("not_live", "It did not keep to the values that it was given.", "Launch it anew.")
+            )
 
     def _check_still_serving(self) -> None:
         """An engine may refuse a load that is too high. If it fails single requests too, the launch is broken."""

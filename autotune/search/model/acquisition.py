@@ -1,18 +1,23 @@
 """The acquisition function: expected improvement, by Monte Carlo over the joint posterior.
 
 A point's utility in a sample is 1 if it is that sample's best, and next to nothing if it is 8% short of that. A step's
-improvement is the utility that it adds to the incumbent's, averaged over the samples. Sampling the incumbent along with
-the candidates allows for noise and for limits (Letham, Karrer, Ottoni and Bakshy 2019, "Constrained Bayesian
-optimization with noisy experiments"), and for launches that are still running (Snoek, Larochelle and Adams 2012,
-"Practical Bayesian optimization of machine learning algorithms").
+improvement is the utility that it adds to the incumbent's, averaged over the samples.
+
+Sampling the incumbent along with the candidates allows for noise and for limits (Letham, Karrer, Ottoni and Bakshy
+2019, "Constrained Bayesian optimization with noisy experiments"), and for launches that are still running (Snoek,
+Larochelle and Adams 2012, "Practical Bayesian optimization of machine learning algorithms"). What a launch would teach
+through its own noise is its knowledge gradient (Frazier, Powell and Dayanik 2009, "The knowledge-gradient policy for
+correlated normal beliefs").
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from autotune.records import Probe
 from autotune.search.domain import Candidate
 from autotune.search.model import priors
 from autotune.search.model.failures import cache_capacities, own_capacities
@@ -21,7 +26,8 @@ from autotune.search.model.kernel import Indices, Points
 from autotune.search.model.surrogate import Estimate, Normals
 from autotune.sizing.roofline import Floats
 
-_POSTERIOR_SAMPLES = 1024
+_POSTERIOR_SAMPLES = 512
+_CUTS = np.geomspace(16, _POSTERIOR_SAMPLES, 11).astype(int) - 1
 _RUNNING_LOADS = 32
 _LEADERS = 12
 
@@ -35,6 +41,10 @@ class BaseSamples:
         self.starts, self.caches, self.capacities, self.escapes = (
             rng.permutation(_POSTERIOR_SAMPLES) / _POSTERIOR_SAMPLES for _ in range(4)
         )
+
+    @cached_property
+    def noise(self) -> Floats:
+        return self._rng.standard_normal(_POSTERIOR_SAMPLES)
 
     def normals(self, matrices: int, rows: int) -> Normals:
         if (missing := matrices * rows - len(self._normals)) > 0:
@@ -55,12 +65,20 @@ class Improvement:
         utility = np.maximum(_utility(shares) - _utility(held), 0)
         return cls(float(utility.mean()), float(np.maximum(shares - probed, 0).mean()))
 
+    @classmethod
+    def through_noise(cls, shares: Floats, held: Floats, noise: Floats) -> "Improvement":
+        """The knowledge gradient: the step replaces the pick only in the samples in which it is measured well."""
+        order = np.argsort(np.log(np.maximum(held, 1e-9) / np.maximum(shares, 1e-9)) + noise)
+        gains = np.array([_utility(shares) - _utility(held), shares - held])[:, order]
+        best = gains.cumsum(axis=1)[:, _CUTS].max(axis=1, initial=0) / len(shares)
+        return cls(*map(float, best))
+
     @property
     def value(self) -> float:
         return self.utility + priors.RELATIVE_WEIGHT * self.relative
 
-    def reaches(self, needed: "Improvement") -> bool:
-        return self.utility >= needed.utility or self.relative >= needed.relative
+    def reaches(self, needed: "Improvement", price: float = 1) -> bool:
+        return self.utility >= price * needed.utility or self.relative >= price * needed.relative
 
 
 class Acquisition:
@@ -82,7 +100,7 @@ class Acquisition:
         self.pick: int | None = None
         if not held and not candidates:
             return
-        parts = [(candidate, users, candidate.roofline(users)) for candidate, _, users in held]
+        parts = [candidate.at(users) for candidate, _, users in held]
         points = Points.of([*parts, *map(history.open_loads, candidates)])
         estimate = history.surrogate.estimate(points)
         loads = np.concatenate([[load for _, load, _ in held], history.loads(points, estimate)[len(held) :]])
@@ -95,7 +113,9 @@ class Acquisition:
 
         rows = self._likely_rows(points, estimate, loads, running, caches, shared)
         self.points, self.loads = points[rows], loads[rows]
-        scores = history.surrogate.sample(self.points, draws.normals(1 + len(estimate.mean), len(rows)))
+        self._holds = estimate.mean[1:, rows].max(axis=0, initial=0) <= 0
+        normals = draws.normals(1 + len(estimate.mean), len(rows))
+        scores = history.surrogate.sample(self.points, normals, self._reach(len(running), launches))
         scores *= history.load_penalty(self.points)[:, None]
         if candidates:
             ahead = slice(len(held), None)
@@ -119,6 +139,22 @@ class Acquisition:
     def rows(self, candidate: Candidate) -> Indices:
         """Its points that are open to a probe."""
         return np.flatnonzero(self.points.owner == self._places[candidate.key])
+
+    def standings(self) -> dict[str, float]:
+        """For each configuration that met the limits, the mean of its share of the best."""
+        means = self.shares[: self._held].mean(axis=1) if self._held else []
+        ranked = sorted(zip(means, range(self._held), strict=True))
+        return {self.points.candidates[row].key: float(mean) for mean, row in ranked}
+
+    def noise(self, candidate: Candidate) -> Floats:
+        """Of its measured log score. A slower launch must also shed load, the more the flatter its latency is."""
+        users = self._history.best_users(candidate)
+        growth, slope, _ = (np.interp(users, candidate.users, row) for row in candidate.elasticities)
+        shed = growth / max(slope, priors.LEAST_ELASTICITY) if self._history.goal.limits else 0
+        return np.asarray(priors.MEASURED_NOISE * (1 + shed) * self._draws.noise)
+
+    def likely_to_hold(self, candidate: Candidate) -> set[float]:
+        return {float(self.loads[row]) for row in self.rows(candidate) if self._holds[row]}
 
     def best(self, candidate: Candidate) -> Floats:
         """Its share of each sample's best, at the load that suits that sample."""
@@ -170,10 +206,24 @@ class Acquisition:
                 own = own[own <= top + 1]
                 most = _RUNNING_LOADS if len(running) < 3 else _RUNNING_LOADS // 2
                 chosen.append(own[np.unique(loads[own], return_index=True)[1]][-most:])
-        for sigmas in priors.UCB_SIGMAS:
+        # Where a point stands for the loads around it, one is enough.
+        is_coarse = ~self._history.is_fine(points.users[points.best_of_each(estimate.ucb(0) + bold)])
+        for sigmas in priors.UCB_SIGMAS if is_coarse[self._held + len(running) :].any() else [0]:
             for charges in (bold, wary) if abs(sigmas) <= 1 else (bold,):
-                chosen.append(points.best_of_each(estimate.ucb(sigmas) + charges)[self._held + len(running) :])
+                best = points.best_of_each(estimate.ucb(sigmas) + charges)
+                chosen.append(best[(is_coarse | (sigmas == 0)) & (points.owner[best] >= self._held + len(running))])
         return np.unique(np.concatenate(chosen))
+
+    def _reach(self, running: int, launches: Sequence[Evaluation]) -> Floats:
+        """How far each point's load may fall and rise to meet the limits. A running launch has a point at each step."""
+        points, owner = self.points, self.points.owner - self._held
+        reach = np.where((owner >= 0) & (owner < running), priors.STEP_REACH, priors.LOAD_REACH)
+        reach = np.where(self._history.is_fine(points.users), reach, 0)
+        overloads = {each.config.key: [p.load for p in each.probes if p.overloaded] for each in launches}
+        ceilings = np.array([min(overloads.get(each.key) or [math.inf]) for each in points.candidates])[points.owner]
+        tops = np.array([each.users[-1] for each in points.candidates])[points.owner]
+        spare = np.min([1 / points.prior.cache_demand, tops / points.users, np.sqrt(ceilings / self.loads)], axis=0)
+        return np.array([reach, np.clip(np.log(spare), 0, reach)])
 
     def _cache_capacities(self) -> Floats:
         demands: dict[bool, list[float]] = {False: [], True: []}
@@ -205,16 +255,22 @@ class Acquisition:
         return np.minimum(own_capacities(held, failing, self._draws.capacities), shared)
 
 
-def _held(history: History, launches: Sequence[Evaluation]) -> list[tuple[Candidate, float, Floats]]:
+def _held(history: History, launches: Sequence[Evaluation]) -> list[tuple[Candidate, float, float]]:
     """Each load at which a leading or running launch met the limits, with its concurrency."""
     mine = {id(each) for each in launches}
     leaders = [each for each in history.leaders if id(each) in mine]
     return [
-        (history.domain.candidate(launch.config), probe.load, np.array([history.users(probe)], dtype=float))
+        (history.domain.candidate(launch.config), probe.load, history.users(probe))
         for place, launch in enumerate(leaders)
         if place < _LEADERS or launch.running
-        for probe in {probe.load: probe for probe in launch.probes if history.goal.meets(probe)}.values()
+        for probe in _standing_for(history, launch)
     ]
+
+
+def _standing_for(history: History, launch: Evaluation) -> list[Probe]:
+    met = {probe.load: probe for probe in launch.probes if history.goal.meets(probe)}
+    best = history.goal.best(launch.probes, launch.replicas)
+    return [best] if best and history.is_fine(np.array(history.users(best))) else list(met.values())
 
 
 def _utility(shares: Floats) -> Floats:

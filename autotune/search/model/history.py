@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from autotune.records import Config, Percentiles, Probe
 from autotune.search.domain import Candidate, Domain
@@ -34,6 +35,8 @@ class Evaluation:
     failed: bool = False
     # Above 0 for a launch of an earlier study.
     staleness: float = 0.0
+    # The trial whose engine it ran on.
+    launch: int | None = None
 
 
 class History:
@@ -42,6 +45,7 @@ class History:
     def __init__(self, domain: Domain, kernel: Kernel, goal: Goal, launches: Sequence[Evaluation]) -> None:
         """`launches` are in the order of their starts."""
         self.domain, self._kernel, self._launches = domain, kernel, launches
+        self._best_users: dict[str, float] = {}
         self.goal = goal if goal.limits is not None else goal.derived_from(self._unloaded())
 
     @cached_property
@@ -58,7 +62,7 @@ class History:
         ordered = [*running, *self._launches[: -_RECENT - 1 : -1], *self.leaders, *reversed(self._launches)]
         probes = [(each, probe) for each in {id(each): each for each in ordered}.values() for probe in each.probes]
         return [
-            Observation(self.domain.candidate(launch.config), self.users(probe), probe, launch.staleness)
+            Observation(self.domain.candidate(launch.config), self.users(probe), probe, launch.staleness, launch.launch)
             for launch, probe in probes[:_OBSERVATIONS]
         ]
 
@@ -76,7 +80,25 @@ class History:
         best = coarse[points[coarse].best_of_each(self._ucb(points[coarse], sigmas))]
         fine = points[np.flatnonzero(np.abs(places - places[best][points.owner]) < _COARSE)]
         ucbs = self._ucb(fine, sigmas)
-        return list(ucbs[fine.best_of_each(ucbs)])
+        best = fine.best_of_each(ucbs)
+        self._best_users |= {each.key: users for each, users in zip(candidates, fine.users[best], strict=True)}
+        return list(ucbs[best])
+
+    def is_fine(self, users: Floats) -> NDArray[np.bool_]:
+        """Whether a confirmation could move these loads in small steps, until they just meet the limits."""
+        return (users >= priors.FINE_LOAD) & bool(self.domain.any_load and self.goal.limits and not self.goal.load)
+
+    def likely_users(self, candidate: Candidate) -> float:
+        """At its best load, by the posterior's mean."""
+        points = Points.of([self.open_loads(candidate)])
+        return float(
+            points.users[(self.surrogate.estimate(points).ucb(0) + np.log(self.load_penalty(points))).argmax()]
+        )
+
+    def best_users(self, candidate: Candidate) -> float:
+        if candidate.key not in self._best_users:
+            self.ucbs([candidate], sigmas=1)
+        return self._best_users[candidate.key]
 
     def _ucb(self, points: Points, sigmas: float) -> Floats:
         return self.surrogate.estimate(points).ucb(sigmas, priors.BREACH_CHARGE) + np.log(self.load_penalty(points))

@@ -92,8 +92,18 @@ WARY_QUANTILE = 0.1  # Of the capacities.
 REPEAT_STAKE, REPEAT_CONTENDER = 0.08, 0.1  # A load is probed again if this utility is at stake, and it has this much.
 PLAIN_BREACH = 1.12  # No noise explains a latency this many times its limit.
 
+# From this many users, a point stands for the loads within this reach, or within a step of the ladder (logarithms).
+FINE_LOAD, LOAD_REACH, STEP_REACH = 8, 0.25, 0.06
+# A launch needs no more loads once its best is expected within this factor of one that holds.
+PIN, FINAL_PIN = 1.1, 1.05
+LEAST_ELASTICITY = 0.25  # Of a latency to the load.
+
 # When to take a step: the least expected improvement in utility, or in the score. Tables.
 LAUNCH_THRESHOLD = 0.025, 0.012
+# Where a confirmation follows, which holds all the GPUs and waits for the last launch of the search.
+DELAY_FACTOR = 3
+MEASURED_NOISE = 0.02  # Of a launch's speed, after its probes.
+LEAST_PRICE = 0.15  # Of a launch that runs wholly beside others.
 PROBE_THRESHOLD = 0.04, 0.04
 GPU_COST_POWER = 1.4  # A small launch teaches as much as a large one, so its GPUs count to this power.
 WORTH_A_CHANGE = 0.015  # In the log score.
@@ -102,13 +112,14 @@ STEP_ABOVE = 1.1  # The least step that brackets a load.
 # Heuristic.
 RELAUNCH_THRESHOLD = 0.1, 0.03  # Where an earlier study has been over the same ground.
 FRESH = 0.1  # Up to this staleness, an earlier study's trial need not be repeated to explore.
-CHANGE_FACTOR = 0.98  # Between equals, prefer the one that moves fewer knobs,
-COMPILED_FACTOR = 1.1  # and the one that hits the compile cache.
+CHANGE_FACTOR = 0.98  # Between equals, prefer the one that moves fewer knobs.
+HEADROOM = 1.5  # A limit may bind if it is under this many times what the expected load asks of it.
 
 # Whether a change earns its place, as logarithms of the ratio of scores. Tables.
 PLAIN_ADVANTAGE = 0.04  # Measured, it needs no other support.
-LEAST_ADVANTAGE, LEAST_EXPECTED = 0.0, 0.015  # A smaller one must be both measured and expected by the roofline,
-SHORTFALL = 0.06  # and fall no further short of that expectation than this.
+BELIEVED_GAIN = 1.025  # A smaller one needs this ratio in the posterior,
+LEAST_ADVANTAGE, LEAST_LOSSY_ADVANTAGE = -0.04, -0.03  # a measurement that does not speak against it,
+SHORTFALL = 0.08  # and one that falls no further short of what the roofline expects than this.
 NEAR_LOAD = 1.3  # Probes this near the best load tell of it.
 
 # Failed starts and overloads. Tables.

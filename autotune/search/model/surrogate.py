@@ -35,6 +35,8 @@ class Observation:
     probe: Probe
     # For a probe of an earlier study: how far things may have moved since. 0 for this study's own.
     staleness: float = 0.0
+    # Probes of one launch share some of their noise. None if that is not to be allowed for.
+    launch: int | None = None
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,11 @@ class Surrogate:
         mean, slowdown, pace, residuals = self._posterior(points, joint=False)
         return Estimate(mean, np.sqrt(np.maximum(pace + np.array(residuals), 1e-12)), slowdown)
 
-    def sample(self, points: Points, normals: Normals) -> Floats:
+    def sample(self, points: Points, normals: Normals, reach: Floats) -> Floats:
         """Samples of the scores from the joint posterior, a column each. A point that breaks a limit there scores 0.
+
+        A point with `reach` stands for the loads around it, and scores what the one nearest to the limits would.
+        That has a row for how far the load may fall and one for how far it may rise, as logarithms.
 
         `normals` has a matrix of standard normal draws for the pace, the score and each limit.
         """
@@ -85,15 +90,31 @@ class Surrogate:
             row[:, None].astype(np.float32) + float(sign) * pace_draws + draws
             for row, sign, draws in zip(mean, self._signs, residual_draws, strict=True)
         )
-        broken = np.any([np.zeros(score.shape, dtype=bool), *(excess > 0 for excess in excesses)], axis=0)
+        (fall, rise), (growth, slopes) = reach[:, :, None].astype(np.float32), self._elasticities(points)
+        # In the logarithm of the load, up to the nearest limit.
+        room = np.min(
+            [rise + 0 * score, *(-each / slope for each, slope in zip(excesses, slopes, strict=True))], axis=0
+        )
+        broken = room < -fall
+        score += growth * np.maximum(room, -fall)
         for row in np.flatnonzero(np.diff(points.owner) == 0):  # More load mends no latency.
             broken[row + 1] |= broken[row]
-        return np.asarray(np.exp(score) * ~broken)
+        return np.asarray(np.exp(np.where(broken, -np.inf, score)))
+
+    def _elasticities(self, points: Points) -> tuple[Normals, list[Normals]]:
+        """Columns: how each point's score, and each of its limited latencies, grows with the load."""
+        rows = np.empty((3, len(points.users)), dtype=np.float32)
+        for owner in np.unique(points.owner):
+            candidate, own = points.candidates[owner], points.owner == owner
+            rows[:, own] = [np.interp(points.users[own], candidate.users, row) for row in candidate.elasticities]
+        growth, tpot, ttft = rows[:, :, None]
+        slopes = [
+            {"tpot": tpot, "ttft": ttft}.get(each.statistic.metric, 1 - growth) for each in self._goal.limits or ()
+        ]
+        return growth, [np.maximum(slope, priors.LEAST_ELASTICITY) for slope in slopes]
 
     def _fit(self, observations: Sequence[Observation], noises: dict[float, float]) -> None:
-        users = np.array([[each.users] for each in observations], dtype=float)
-        pairs = zip(observations, users, strict=True)
-        seen = self.seen = Points.of([(each.candidate, at, each.candidate.roofline(at)) for each, at in pairs])
+        seen = self.seen = Points.of([each.candidate.at(each.users) for each in observations])
         probes = [each.probe for each in observations]
         slowdowns = _logs([probe.tpot_ms.p50 for probe in probes]) - np.log(seen.prior.tpot_ms)
         # A single output token has no TPOT, so throughput tells the pace.
@@ -104,13 +125,15 @@ class Surrogate:
         slowdowns = np.nan_to_num(slowdowns)
 
         correlations, identity = self._kernel.between(seen, seen), np.eye(len(probes))
+        launches = np.array([np.nan if each.launch is None else each.launch for each in observations])
+        jitter = identity + (launches[:, None] == launches)
         stale = np.array([each.staleness for each in observations])
         drift = np.outer(stale, stale) * (1 + priors.DRIFT_BY_CONFIG * correlations.config * (1 + correlations.load))
         self._log_factors = np.zeros(self._causes.shape[1])
         for _ in range(4):  # Gauss-Newton, since the parts add up and their logarithms do not.
             base, slopes = self._linearized(seen)
-            terms = [*self._pace_terms(correlations, seen, seen), drift + np.diag(doubt**2), identity]
-            covariance = terms[0] + terms[1] + terms[2] + min(noises) ** 2 * identity
+            terms = [*self._pace_terms(correlations, seen, seen), drift + np.diag(doubt**2), jitter]
+            covariance = terms[0] + terms[1] + terms[2] + min(noises) ** 2 * jitter
             self._log_factors = np.clip(slopes.T @ np.linalg.solve(covariance, slowdowns - base), -3, 3)
         terms[:2] = self._pace_terms(correlations, seen, seen)
         options = [priors.PHYSICS_FACTORS, priors.KNOB_FACTORS, {1.0: 1.0}, noises]

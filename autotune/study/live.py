@@ -1,0 +1,50 @@
+"""One launch, many configurations: which of them a running engine can take on by lowering its limits."""
+
+import math
+from collections.abc import Callable
+
+from autotune.bench.base import Bench
+from autotune.engines.dials import DIALS
+from autotune.records import Config, Knobs, Value
+from autotune.search.domain import Domain
+
+
+class LiveLimits:
+    def __init__(self, bench: Bench, domain: Domain, note: Callable[[str], None]) -> None:
+        self._bench, self._domain, self._note = bench, domain, note
+        self._given_up: set[str] = set()
+
+    def of(self, config: Config) -> Knobs:
+        """Its values of the searched knobs that can change live."""
+        offered = () if config.engine in self._given_up else self._bench.live_knobs(config)
+        return {name: config.knobs.get(name) for name in self._domain.spaces[config.engine].knobs if name in offered}
+
+    def ceiling(self, config: Config) -> Config:
+        """What to launch for it: limits as high as the engine's defaults, which keeps the compile hash still too."""
+        space, raised = self._domain.spaces[config.engine], {}
+        for name, value in self.of(config).items():
+            if name not in DIALS[config.engine].unbounded:
+                usual = max(_height(space.start[name]), _height(space.defaults.get(name)))
+                under = [each for each in space.knobs[name].values if _height(each) <= usual]
+                raised[name] = max([value, *under], key=_height)
+        ceiling = self._domain.candidate(self._domain.changed(config, raised))
+        return ceiling.config if raised and not ceiling.ruled_out and ceiling.fit.spare_gib >= 0 else config
+
+    def reaches(self, ceiling: Config, config: Config) -> bool:
+        if ceiling.engine != config.engine or not (limits := self.of(ceiling)):
+            return False
+        unbounded = DIALS[config.engine].unbounded
+        is_under = all(
+            name in unbounded or _height(config.knobs.get(name)) <= _height(top) for name, top in limits.items()
+        )
+        return is_under and config.knobs | limits == ceiling.knobs | limits
+
+    def give_up(self, engine: str, why: str) -> None:
+        if engine not in self._given_up:
+            self._given_up.add(engine)
+            self._note(f"{engine}'s limits could not be changed while it ran, so each trial got a launch. {why}")
+
+
+def _height(value: Value) -> float:
+    """With no number given, an engine allows as much as it can."""
+    return value if isinstance(value, int | float) else math.inf

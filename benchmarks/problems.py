@@ -110,7 +110,12 @@ class Problem:
         """A `whole` study starts from the baseline and may probe any load."""
         slo = f"tpot_p50={self.limit_ms:f}ms"
         spec = StudySpec(model=self.facts.get("model", "model"), budget=budget, slo=slo, seed=seed)
-        return Setup(spec, self.domain(whole), quality_prompts=[[1, 2]])
+        return Setup(spec, self._whole_domain if whole else self.domain(), quality_prompts=[[1, 2]])
+
+    @cached_property
+    def _whole_domain(self) -> Domain:
+        """A replay corrects nothing in it, so the seeds can share its curves."""
+        return self.domain(whole=True)
 
     def domain(self, whole: bool = False) -> Domain:
         facts, engine = self.facts, _Tabled()

@@ -123,7 +123,9 @@ class Optimizer:
         acquisition = self._among_tried()
         if acquisition.pick is None:
             return None
-        return acquisition.points.candidates[acquisition.pick].config, float(acquisition.loads[acquisition.pick])
+        launch = self._launches[acquisition.points.candidates[acquisition.pick].key]
+        met = (probe.load for probe in launch.probes if self._history().goal.meets(probe))
+        return launch.config, max(load for load in met if load <= acquisition.loads[acquisition.pick])
 
     def standings(self) -> dict[str, float]:
         return self._among_tried().standings()
@@ -169,7 +171,7 @@ class Optimizer:
             if candidate.key in fresh:  # It had its chance, so only an expected lead counts, not a lucky one.
                 loss = Improvement.of(held, shares, shares)
                 expected = Improvement(expected.utility - loss.utility, expected.relative - loss.relative)
-            if expected.reaches(_ANOTHER_NIGHT if fresh else _A_LAUNCH, cost * delay):
+            if expected.reaches(_ANOTHER_NIGHT if fresh else _A_LAUNCH, cost**priors.PRICE_POWER * delay):
                 worthwhile.add(candidate)
         ranked = sorted(untried, key=lambda each: -rates[each])
         return [each for each in ranked if each in worthwhile], [each for each in ranked if each not in worthwhile]
@@ -234,6 +236,7 @@ class Optimizer:
 
     def _repeated_load(self, acquisition: Acquisition, launch: Evaluation) -> float | None:
         repeats = len(launch.probes) - len({probe.load for probe in launch.probes})
+        repeats = max(repeats, len(launch.probes) - _REPEATS) if self.domain.any_load else repeats
         return acquisition.doubted_load(self.domain.candidate(launch.config)) if repeats < _REPEATS else None
 
     def _plain_step(self, launch: Evaluation) -> float | None:

@@ -7,24 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from autotune.records import Probe, Trial
+from autotune.records import Trial
 from autotune.search.goal import Goal
+from autotune.study.curve import Point, best_of, by_replica, curve_of
 from autotune.study.verdict import LEAST_GAIN, Samples
 
-# Latencies over their limits: the one aimed at, one that leaves nothing worth having, and one that no noise explains.
-_AIM, _SNUG, _PLAINLY_OVER = 0.99, 0.965, 1.25
-_ELASTICITY = 0.5  # Of latency to load, until two loads bracket the limit.
-_LEAST_STEP, _LONGEST_STEP, _LONGEST_FALL, _CHALLENGE_STEP = 1.03, 1.5, 2, 4
+_AIM, _PLAINLY_OVER = 0.995, 1.25  # Latencies over their limits: the one aimed at, and one that no noise explains.
+_LEAST_STEP, _LONGEST_STEP, _LONGEST_FALL, _CHALLENGE_STEP = 1.04, 1.5, 2, 4
+_SATURATED = 1.4  # So much more load, with nothing more to show for it, ends the climb.
 _NEAR = 1.12  # A launch counts at a load this near to one of its probes.
-
-
-@dataclass(frozen=True)
-class Point:
-    """The probes at one load, averaged over all their replicas."""
-
-    load: float
-    score: float
-    excess: float
 
 
 @dataclass
@@ -41,14 +32,14 @@ class Arm:
     def curve(self) -> list[Point]:
         """A load that has killed two launches is too high."""
         crashes = [load for launch in self.launches for load in launch.crashed_at]
-        points = _curve(self.goal, self.served)
+        points = curve_of(self.goal, self.served, self.trial)
         fatal = {load for load in crashes if crashes.count(load) > 1} - {point.load for point in points}
         return sorted([*points, *(Point(load, 0, math.inf) for load in fatal)], key=lambda point: point.load)
 
     @property
     def best(self) -> Point | None:
         """The best load that met the limits on average in fresh launches."""
-        return _best(self.curve)
+        return best_of(self.curve)
 
     @property
     def is_infeasible(self) -> bool:
@@ -66,7 +57,7 @@ class Arm:
         """
         crashed = [load for launch in self.launches[-2:-1] for load in launch.crashed_at]
         target = self._target() or next((point.load for point in self.curve), None)
-        wanted = [*crashed, target, self._challenge(reach)]
+        wanted = [*crashed, target, self.best.load if self.best else None, self._challenge(reach)]
         return next((load for load in wanted if load and load not in probed), None)
 
     def samples(self, generous: bool) -> Samples | None:
@@ -75,7 +66,7 @@ class Arm:
             return None
         launches = []
         for launch in self.served:
-            probes = [(probe, scores) for probe, scores in _by_replica(self.goal, launch) if scores]
+            probes = [(probe, scores) for probe, scores in by_replica(self.goal, launch) if scores]
             load = min((probe.load for probe, _ in probes), key=lambda load: _distance(load, best.load), default=0)
             if load and _distance(load, best.load) <= math.log(_NEAR):
                 scale = (max if generous else min)(best.load / load, 1)
@@ -107,35 +98,36 @@ class Arm:
         """The load most likely to be its best: the search's until there are fresh probes, refined by those."""
         if self.goal.load:
             return None if self.curve and self.best is None else self.goal.share(self.trial.replicas)
-        searched = _curve(self.goal, [self.trial])
+        searched = curve_of(self.goal, [self.trial])
         if not (curve := self.curve):
-            return self._refined(searched) or (searched[0].load if searched else 1)
-        overloads = [point for point in searched if point.excess == math.inf and point.load > curve[-1].load]
-        return self._refined(curve + overloads) if self._is_rising(searched) or not self.best else self.best.load
+            return self._refined(searched, searched) or (searched[0].load if searched else 1)
+        return self._refined(curve, searched)
 
-    def _refined(self, curve: list[Point]) -> float | None:
-        if (best := _best(curve)) is None:
+    def _refined(self, curve: list[Point], searched: list[Point]) -> float | None:
+        if (best := best_of(curve)) is None:
             if not curve or (curve[0].load <= 1 and not self.goal.open_loop):
                 return None
-            fall = min(max((curve[0].excess / _AIM) ** (1 / _ELASTICITY), _LEAST_STEP), _LONGEST_FALL)
-            return self._below(curve[0].load / fall, curve[0].load)
-        above = next((point for point in curve if point.load > best.load), None)
-        if best.excess >= _SNUG or not best.excess or not self._is_rising(curve):
+            lowest = curve[0]
+            fall = min(max((lowest.excess / _AIM) ** (1 / lowest.elasticity), _LEAST_STEP), _LONGEST_FALL)
+            return self._below(lowest.load / fall, lowest.load)
+        higher = [point for point in curve + searched if point.load > best.load]
+        if not best.excess or any(
+            each.holds and each.load > _SATURATED * best.load and each.score < best.score for each in higher
+        ):
             return best.load
-        aim = best.load * min((_AIM / best.excess) ** (1 / _ELASTICITY), _LONGEST_STEP)
-        if above and above.excess == math.inf:
-            aim = min(aim, math.sqrt(best.load * above.load))
-        elif above:
-            aim = math.exp(
-                np.interp(math.log(_AIM), np.log([best.excess, above.excess]), np.log([best.load, above.load]))
-            )
-        aim = self._below(aim, above.load if above else math.inf)
-        return aim if aim >= _LEAST_STEP * best.load else best.load
-
-    def _is_rising(self, curve: list[Point]) -> bool:
-        """False once more load within the limits has been seen to bring no more."""
-        best = _best(curve)
-        return best is None or not any(point.excess <= 1 and point.load > _NEAR * best.load for point in curve)
+        aim = best.load * min((_AIM / best.excess) ** (1 / best.elasticity), _LONGEST_STEP)
+        # Before a cliff, bisect. Short of one, a load that failed only by a little may be tried again.
+        cliff = min((point.load for point in higher if point.excess > _PLAINLY_OVER), default=math.inf)
+        aim = self._below(min(aim, math.sqrt(best.load * cliff)), cliff)
+        if aim < _LEAST_STEP * best.load:
+            return best.load
+        # One that has been probed will do, so that the launches agree on a load.
+        near = (
+            point.load
+            for point in curve
+            if point.load > best.load and _distance(point.load, aim) < math.log(_LEAST_STEP) / 2
+        )
+        return next(near, aim)
 
     def _challenge(self, reach: float) -> float | None:
         """The load, up to the rival's, at which it is plainly too slow."""
@@ -153,7 +145,7 @@ class Arm:
         return min(reach, self._whole(_CHALLENGE_STEP * last.load))
 
     def _searched_at(self, load: float) -> float | None:
-        points = [point for point in _curve(self.goal, [self.trial]) if point.score and point.excess < math.inf]
+        points = [point for point in curve_of(self.goal, [self.trial]) if point.score and point.excess < math.inf]
         if not points or not points[0].load / _NEAR <= load <= points[-1].load * _NEAR:
             return None
         loads, scores = np.log([[point.load, point.score] for point in points]).T
@@ -169,31 +161,10 @@ class Arm:
 
 def slowdown(goal: Goal, earlier: list[Trial], later: list[Trial]) -> float:
     """Of the later launches, at the loads that both had."""
-    before, after = ({each.load: each.score for each in _curve(goal, side) if each.score} for side in (earlier, later))
+    before, after = (
+        {each.load: each.score for each in curve_of(goal, side) if each.score} for side in (earlier, later)
+    )
     return statistics.geometric_mean([before[load] / after[load] for load in before.keys() & after.keys()] or [1])
-
-
-def _by_replica(goal: Goal, launch: Trial) -> list[tuple[Probe, list[float]]]:
-    """Each probe with its replicas' scores. A trial of the search has one replica."""
-    if len(launch.replica_scores) == len(launch.probes):
-        return list(zip(launch.probes, launch.replica_scores, strict=True))
-    scores = (None if probe.overloaded else goal.score(probe, launch.replicas) for probe in launch.probes)
-    return [(probe, [score] if score else []) for probe, score in zip(launch.probes, scores, strict=True)]
-
-
-def _curve(goal: Goal, launches: Iterable[Trial]) -> list[Point]:
-    by_load: dict[float, list[tuple[float, float]]] = {}
-    for launch in launches:
-        for probe, scores in _by_replica(goal, launch):
-            by_load.setdefault(probe.load, []).extend((score, goal.excess(probe)) for score in scores or [0])
-    return [Point(load, *map(statistics.fmean, zip(*by_load[load], strict=True))) for load in sorted(by_load)]
-
-
-def _best(curve: list[Point]) -> Point | None:
-    """A higher load that happened to pass does not count while a lower one fails."""
-    failing = min((point.load for point in curve if point.excess > 1), default=math.inf)
-    passing = [point for point in curve if point.load < failing and point.score]
-    return max(passing, key=lambda point: point.score, default=None)
 
 
 def _distance(load: float, other: float) -> float:

@@ -19,6 +19,7 @@ class Simplifier:
     def __init__(self, optimizer: Optimizer, trials: Sequence[Trial], baseline: Trial | None) -> None:
         self._optimizer, self._domain, self._baseline = optimizer, optimizer.domain, baseline
         self._known = {trial.config.key for trial in trials if trial.blame is not Blame.ENVIRONMENT}
+        self._running = {trial.config.key for trial in trials if trial.state == "running"}
         self._measured = [trial for trial in trials if trial.state != "running" and trial.probes and not trial.failure]
 
     def simplest(self, leader: Trial) -> Trial:
@@ -41,22 +42,31 @@ class Simplifier:
         """The launches that would show whether it can be simpler still."""
         config = self.simplest(leader).config
         findings = {name: self._finding(config, name) for name in sorted(self._changes(config))}
-        idle = [name for name, earns in findings.items() if earns is False]
+        # First without all that seems idle at once, which saves a launch for each if it turns out so.
+        idle = [
+            name
+            for name, earns in findings.items()
+            if earns is False or (earns is None and self._seems_idle(config, name))
+        ]
         if together := self._untried([self._undone(config, idle)] if idle else []):
             return together
+        if self._undone(config, idle).key in self._running:
+            return []
         return self._untried(self._undone(config, [name]) for name, earns in findings.items() if not earns)
 
     def _finding(self, config: Config, name: str) -> bool | None:
         """Whether the change earns its place, by pairs of trials that differ in it alone. None if there are none."""
-        undone = self._undone(config, [name])
-        candidate, plain = self._domain.candidate(config), self._domain.candidate(undone)
+        candidate, plain = self._domain.candidate(config), self._domain.candidate(self._undone(config, [name]))
         costs_bits = candidate.arithmetic != plain.arithmetic
-        by_key = {trial.config.key: trial for trial in self._measured}
-        # What a loss of precision buys must be seen in the leader itself.
-        having = [trial for trial in self._measured if trial.config == config or not costs_bits]
-        having = [trial for trial in having if trial.config.engine == config.engine]
-        having = [trial for trial in having if self._agree(trial.config, config, name)]
-        pairs = [(trial, by_key.get(self._undone(trial.config, [name]).key)) for trial in having]
+        best = {self._family(trial.config, name): trial for trial in sorted(self._measured, key=lambda t: t.score or 0)}
+        having = [
+            each
+            for each in best.values()
+            if each.config.engine == config.engine and self._agree(each.config, config, name)
+        ]
+        if costs_bits:  # What a loss of precision buys must be seen in the leader itself.
+            having = [each for each in having if self._family(each.config, name) == self._family(config, name)]
+        pairs = [(trial, best.get(self._family(self._undone(trial.config, [name]), name))) for trial in having]
         if votes := [self._earns(trial, other) for trial, other in pairs if other and other is not trial]:
             return 2 * sum(votes) > len(votes)
         if candidate.gpus != plain.gpus and not plain.ruled_out:
@@ -64,15 +74,28 @@ class Simplifier:
             return True if at_most < expected else None
         return None
 
+    def _family(self, config: Config, name: str) -> str:
+        """The same for configurations that differ only in their token budget, unless that is the knob in question."""
+        budget = self._domain.spaces[config.engine].engine.roles["token_budget"]
+        return (config if name == budget else Config(config.engine, config.knobs | {budget: None})).key
+
+    def _seems_idle(self, config: Config, name: str) -> bool:
+        candidate, plain = self._domain.candidate(config), self._domain.candidate(self._undone(config, [name]))
+        if plain.ruled_out:
+            return False
+        expected, without = self._optimizer.predict([candidate, plain])
+        return expected < priors.SEEMS_IDLE * without
+
     def _earns(self, trial: Trial, simpler: Trial) -> bool:
         """Two launches cannot tell a small gain from none, so that stays only if the model believes in it too."""
         measured = advantage(self._optimizer.goal, trial, simpler)
         if measured > priors.PLAIN_ADVANTAGE:
             return True
         standings = self._optimizer.standings()
-        believed = standings.get(trial.config.key, 0) > priors.BELIEVED_GAIN * standings.get(simpler.config.key, 0)
-        least = priors.LEAST_LOSSY_ADVANTAGE if trial.lossy > simpler.lossy else priors.LEAST_ADVANTAGE
-        return believed and measured > max(least, _expected_advantage(self._domain, trial, simpler) - priors.SHORTFALL)
+        believed = standings.get(trial.config.key, 0) / max(standings.get(simpler.config.key, 0), 1e-9)
+        expected = _expected_advantage(self._domain, trial, simpler)
+        needed = priors.BELIEVED_WITH_PHYSICS if expected > priors.LEAST_EXPECTED else priors.BELIEVED_ALONE
+        return believed > needed and measured > max(priors.LEAST_ADVANTAGE, expected - priors.SHORTFALL)
 
     def _home(self, engine: str) -> Config:
         """Where the user has it, as far as that runs."""

@@ -17,7 +17,6 @@ from functools import cached_property
 
 import numpy as np
 
-from autotune.records import Probe
 from autotune.search.domain import Candidate
 from autotune.search.model import priors
 from autotune.search.model.failures import cache_capacities, own_capacities
@@ -256,21 +255,25 @@ class Acquisition:
 
 
 def _held(history: History, launches: Sequence[Evaluation]) -> list[tuple[Candidate, float, float]]:
-    """Each load at which a leading or running launch met the limits, with its concurrency."""
-    mine = {id(each) for each in launches}
+    """Each load at which a leading or running launch met the limits, with its concurrency.
+
+    Where a confirmation will refine the load, one point stands for them: the nearby one that is likely to be best.
+    """
+    mine, goal = {id(each) for each in launches}, history.goal
     leaders = [each for each in history.leaders if id(each) in mine]
-    return [
-        (history.domain.candidate(launch.config), probe.load, history.users(probe))
-        for place, launch in enumerate(leaders)
-        if place < _LEADERS or launch.running
-        for probe in _standing_for(history, launch)
-    ]
-
-
-def _standing_for(history: History, launch: Evaluation) -> list[Probe]:
-    met = {probe.load: probe for probe in launch.probes if history.goal.meets(probe)}
-    best = history.goal.best(launch.probes, launch.replicas)
-    return [best] if best and history.is_fine(np.array(history.users(best))) else list(met.values())
+    held = []
+    for launch in (each for place, each in enumerate(leaders) if place < _LEADERS or each.running):
+        candidate, best = history.domain.candidate(launch.config), goal.best(launch.probes, launch.replicas)
+        if best is None or not history.is_fine(np.array(users := history.users(best))):
+            met = {probe.load: probe for probe in launch.probes if goal.meets(probe)}
+            held += [(candidate, load, history.users(probe)) for load, probe in met.items()]
+        elif goal.open_loop or any(probe.overloaded for probe in launch.probes):
+            held.append((candidate, best.load, users))
+        else:
+            near = candidate.users[candidate.users <= users * math.exp(priors.LOAD_REACH)]
+            likely = max(min(history.likely_users(candidate), float(near[-1])), users)
+            held.append((candidate, likely, likely))
+    return held
 
 
 def _utility(shares: Floats) -> Floats:

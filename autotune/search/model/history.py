@@ -46,6 +46,7 @@ class History:
         """`launches` are in the order of their starts."""
         self.domain, self._kernel, self._launches = domain, kernel, launches
         self._best_users: dict[str, float] = {}
+        self._likely_users: dict[str, float] = {}
         self.goal = goal if goal.limits is not None else goal.derived_from(self._unloaded())
 
     @cached_property
@@ -72,6 +73,11 @@ class History:
 
     def ucbs(self, candidates: Sequence[Candidate], sigmas: float) -> list[float]:
         """The upper confidence bound of each one's log score, at its best load."""
+        ucbs, users = self._bests(candidates, sigmas)
+        self._best_users |= dict(zip((each.key for each in candidates), users, strict=True))
+        return list(ucbs)
+
+    def _bests(self, candidates: Sequence[Candidate], sigmas: float) -> tuple[Floats, Floats]:
         points = Points.of([self.open_loads(each) for each in candidates])
         first = np.searchsorted(points.owner, points.owner)
         places = np.arange(len(first)) - first
@@ -81,8 +87,7 @@ class History:
         fine = points[np.flatnonzero(np.abs(places - places[best][points.owner]) < _COARSE)]
         ucbs = self._ucb(fine, sigmas)
         best = fine.best_of_each(ucbs)
-        self._best_users |= {each.key: users for each, users in zip(candidates, fine.users[best], strict=True)}
-        return list(ucbs[best])
+        return ucbs[best], fine.users[best]
 
     def is_fine(self, users: Floats) -> NDArray[np.bool_]:
         """Whether a confirmation could move these loads in small steps, until they just meet the limits."""
@@ -90,10 +95,10 @@ class History:
 
     def likely_users(self, candidate: Candidate) -> float:
         """At its best load, by the posterior's mean."""
-        points = Points.of([self.open_loads(candidate)])
-        return float(
-            points.users[(self.surrogate.estimate(points).ucb(0) + np.log(self.load_penalty(points))).argmax()]
-        )
+        if candidate.key not in self._likely_users:
+            alike = [candidate, *(self.domain.candidate(each.config) for each in self.leaders[:_RECENT])]
+            self._likely_users |= dict(zip((each.key for each in alike), self._bests(alike, 0)[1], strict=True))
+        return float(self._likely_users[candidate.key])
 
     def best_users(self, candidate: Candidate) -> float:
         if candidate.key not in self._best_users:

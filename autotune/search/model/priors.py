@@ -64,7 +64,7 @@ KNOB_EFFECT_BY_LOAD = 0.3  # The share of a knob's effect that changes with the 
 DRIFT_BY_CONFIG = 0.15  # The share of an earlier study's drift that differs between configurations.
 PHYSICS_FACTORS = {1.0: 0.85, 3.0: 0.15}
 KNOB_FACTORS = {1.0: 0.85, 2.0: 0.12, 4.0: 0.03}
-NOISES = {0.02: 0.9, 0.04: 0.08, 0.08: 0.02}
+NOISES = {0.005: 0.01, 0.02: 0.89, 0.04: 0.08, 0.08: 0.02}
 OVERLOADED_NOISE = 0.3
 
 # What the score and the latencies do besides following the pace. Tables.
@@ -101,9 +101,9 @@ LEAST_ELASTICITY = 0.25  # Of a latency to the load.
 # When to take a step: the least expected improvement in utility, or in the score. Tables.
 LAUNCH_THRESHOLD = 0.025, 0.012
 # Where a confirmation follows, which holds all the GPUs and waits for the last launch of the search.
-DELAY_FACTOR = 3
+DELAY_FACTOR, PRICE_POWER = 10, 2
 MEASURED_NOISE = 0.02  # Of a launch's speed, after its probes.
-LEAST_PRICE = 0.15  # Of a launch that runs wholly beside others.
+LEAST_PRICE = 0.3  # Of a launch that runs wholly beside others.
 PROBE_THRESHOLD = 0.04, 0.04
 GPU_COST_POWER = 1.4  # A small launch teaches as much as a large one, so its GPUs count to this power.
 WORTH_A_CHANGE = 0.015  # In the log score.
@@ -117,9 +117,10 @@ HEADROOM = 1.5  # A limit may bind if it is under this many times what the expec
 
 # Whether a change earns its place, as logarithms of the ratio of scores. Tables.
 PLAIN_ADVANTAGE = 0.04  # Measured, it needs no other support.
-BELIEVED_GAIN = 1.025  # A smaller one needs this ratio in the posterior,
-LEAST_ADVANTAGE, LEAST_LOSSY_ADVANTAGE = -0.04, -0.03  # a measurement that does not speak against it,
-SHORTFALL = 0.08  # and one that falls no further short of what the roofline expects than this.
+# A smaller one needs this ratio in the posterior, which is less if the roofline expects at least so much of it,
+BELIEVED_ALONE, BELIEVED_WITH_PHYSICS, LEAST_EXPECTED = 1.03, 1.01, 0.015
+LEAST_ADVANTAGE, SHORTFALL = -0.04, 0.11  # and a measurement no lower than this, nor further short of the roofline.
+SEEMS_IDLE = 1.06  # Under this ratio in the posterior, changes are undone together before they are one by one.
 NEAR_LOAD = 1.3  # Probes this near the best load tell of it.
 
 # Failed starts and overloads. Tables.

@@ -133,7 +133,7 @@ class Surrogate:
         for _ in range(4):  # Gauss-Newton, since the parts add up and their logarithms do not.
             base, slopes = self._linearized(seen)
             terms = [*self._pace_terms(correlations, seen, seen), drift + np.diag(doubt**2), jitter]
-            covariance = terms[0] + terms[1] + terms[2] + min(noises) ** 2 * jitter
+            covariance = terms[0] + terms[1] + terms[2] + max(noises, key=noises.__getitem__) ** 2 * jitter
             self._log_factors = np.clip(slopes.T @ np.linalg.solve(covariance, slowdowns - base), -3, 3)
         terms[:2] = self._pace_terms(correlations, seen, seen)
         options = [priors.PHYSICS_FACTORS, priors.KNOB_FACTORS, {1.0: 1.0}, noises]

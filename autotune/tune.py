@@ -36,10 +36,10 @@ async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sam
                 stop = "budget"
         await runner.finish()
     journal.manifest.searched = stop
-    if (standard := runner.examiner.standard) is None:
+    if runner.examiner.standard is None:
         return outcome(journal, budget, stop, None, has_prior=False)
 
-    confirmation = Confirmation(Relauncher(bench, setup, journal, budget), standard.goal)
+    confirmation = Confirmation(Relauncher(bench, setup, journal, budget), journal.consult(sampler.read))
     finish = await confirmation.race(Finalists(journal, sampler).simplest())
     if _champion_seems_slower(setup, journal):
         with suppress(OutOfTime, NoRoom):

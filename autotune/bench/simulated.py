@@ -6,13 +6,15 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from autotune.bench.base import Bench, Log, Replica
 from autotune.bench.placement import Place
 from autotune.engines.launch import Launch
 from autotune.measure.pooling import Measurement
 from autotune.measure.prober import LaunchError
 from autotune.measure.window import Plan
-from autotune.records import Config, Finding, Knobs, Percentiles, Probe, Quality, Reference, Startup
+from autotune.records import Config, Finding, Knobs, Percentiles, Probe, Quality, Reference, Startup, Telemetry
 from autotune.sizing.hardware import Gpu, Machine
 
 
@@ -21,6 +23,8 @@ class Figures:
     output_tok_per_s: float
     tpot_ms: float
     ttft_ms: float
+    # Of an engine that speculates.
+    tokens_per_step: float | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class _SimulatedReplica:
         ttft, tpot, e2e = (Percentiles(ms[name], ms[name], ms[name], ms[name]) for name in ("ttft", "tpot", "e2e"))
         judged: dict[str, float | None] = {each.name: ms[each.metric] for each in plan.statistics}
         probe = Probe(plan.load, figures.output_tok_per_s, ttft, tpot, e2e, judged, 1, window_s=answer.seconds)
+        probe = replace(probe, telemetry=Telemetry(tokens_per_step=figures.tokens_per_step))
         return Measurement(probe, {name: [value] for name, value in ms.items()})
 
     async def adjust(self, knobs: Knobs) -> None:

@@ -53,6 +53,8 @@ class Candidate:
     # Its value's place in each dimension; one past the end where it has none.
     codes: NDArray[np.intp]
     ruled_out: str | None
+    # How many of the minor levers it moves.
+    minor_changes: int = 0
     _curves: dict[float, Curve] = field(default_factory=dict)
 
     def at(self, users: float) -> tuple["Candidate", Floats, Curve]:
@@ -138,8 +140,9 @@ class Domain:
             choices = config.knobs | space.choices(config)
             codes = np.array([_code(dimension, config.engine, choices) for dimension in self.dimensions])
             replicas = max(sum(gpus // fit.shape.gpus for gpus in self.nodes), 1)
+            minor = len(space.differences(config, space.start) & self.minor_knobs(config.engine))
             roofline = partial(self._curve, config, fit)
-            self._candidates[key] = Candidate(config, key, fit, replicas, users, roofline, codes, ruled_out)
+            self._candidates[key] = Candidate(config, key, fit, replicas, users, roofline, codes, ruled_out, minor)
         return self._candidates[key]
 
     def is_lossy(self, candidate: Candidate) -> bool:
@@ -250,6 +253,10 @@ class Domain:
         """How many knobs it moves from where the user has them."""
         space = self.spaces[config.engine]
         return len(space.differences(config, space.start))
+
+    def minor_knobs(self, engine: str) -> set[str]:
+        space = self.spaces[engine]
+        return {space.engine.roles.get(role, "") for role in priors.MINOR_LEVERS} - space.added
 
     def compile_key(self, config: Config) -> str:
         return repr([config.engine, *map(config.knobs.get, self.spaces[config.engine].engine.compiled_knobs)])

@@ -105,7 +105,7 @@ class Optimizer:
             return self._repeated_load(self._among_tried(), launch)
         if thorough and self._is_far_behind(launch):
             return None
-        thorough = thorough or self._may_be_best_lossless(launch)
+        thorough = thorough or self._needs_a_score(launch)
         rivals = [] if thorough else [each for each in self._rivals if each.key not in self._launches]
         acquisition = self._acquisition(rivals, [launch] if thorough else None)
         load = self._promising_load(acquisition, launch)
@@ -129,6 +129,15 @@ class Optimizer:
 
     def standings(self) -> dict[str, float]:
         return self._among_tried().standings()
+
+    def elasticity(self, config: Config, probe: Probe) -> float | None:
+        """How the latency that is nearest its limit grows with the users, as an exponent, around this probe's."""
+        history, candidate = self._history(), self.domain.candidate(config)
+        if self.goal.open_loop or not self.goal.limits:
+            return None
+        users = probe.load * np.array([1, priors.NEAR_LOAD])
+        excesses = history.surrogate.estimate(Points.of([(candidate, users, candidate.roofline(users))])).mean[1:]
+        return float(np.diff(excesses.max(axis=0))[0] / math.log(priors.NEAR_LOAD))
 
     def predict(self, candidates: Sequence[Candidate], sigmas: float = 0) -> list[float]:
         """The score expected of each at its best load, or its upper confidence bound."""
@@ -199,16 +208,20 @@ class Optimizer:
         to_beat = goal.score(goal.best(leader.probes, leader.replicas) or Probe(0), leader.replicas) or 0
         return self.predict([self.domain.candidate(launch.config)], sigmas=3)[0] < to_beat
 
-    def _may_be_best_lossless(self, launch: Evaluation) -> bool:
-        """That one is shown beside a lossy winner, so it needs a load that holds even if it cannot win."""
-        candidate, history = self.domain.candidate(launch.config), self._history()
-        if not launch.probes or self.domain.is_lossy(candidate) or history.goal.best(launch.probes, launch.replicas):
+    def _needs_a_score(self, launch: Evaluation) -> bool:
+        """Whether it needs a load that holds though it cannot win: as the best lossless one, or as a simpler equal."""
+        domain, history = self.domain, self._history()
+        if not launch.probes or not history.leaders or history.goal.best(launch.probes, launch.replicas):
             return False
-        leaders = (self.domain.candidate(each.config) for each in history.leaders)
-        mine, *others = self.predict(
-            [candidate, *itertools.islice(itertools.filterfalse(self.domain.is_lossy, leaders), 1)]
+        candidate, leaders = (
+            domain.candidate(launch.config),
+            [domain.candidate(each.config) for each in history.leaders],
         )
-        return all(mine > priors.STEP_ABOVE * other for other in others)
+        lossless = [each for each in leaders if not domain.is_lossy(each)][:1]
+        mine, leading, *others = self.predict([candidate, leaders[0], *lossless])
+        if mine > priors.NEAR_MISS * leading and domain.changes(launch.config) < domain.changes(leaders[0].config):
+            return True
+        return not domain.is_lossy(candidate) and all(mine > priors.STEP_ABOVE * other for other in others)
 
     def _promising_load(self, acquisition: Acquisition, launch: Evaluation) -> float | None:
         candidate = self.domain.candidate(launch.config)
@@ -264,7 +277,7 @@ class Optimizer:
         likely = np.flatnonzero((loads <= lowest / priors.RETREAT) & (estimate.mean[1:] <= 0).all(axis=0))
         if not len(likely):
             return float(loads.min()) if loads.min() < lowest else None
-        return float(loads[likely[(estimate.mean[0] + np.log(history.load_penalty(points)))[likely].argmax()]])
+        return float(loads[likely[(estimate.mean[0] + np.log(history.penalty(points)))[likely].argmax()]])
 
     def _unexplored(self, least_scale: float = 0) -> Iterator[Candidate]:
         """The best so far with each value that requires a launch and has had none."""

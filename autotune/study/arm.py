@@ -23,6 +23,9 @@ class Arm:
     trial: Trial
     goal: Goal
     launches: list[Trial] = field(default_factory=list)
+    # How the search expects its latency to grow with the load.
+    elasticity: float | None = None
+    _curve: tuple[object, list[Point]] | None = None
 
     @property
     def served(self) -> list[Trial]:
@@ -30,9 +33,15 @@ class Arm:
 
     @property
     def curve(self) -> list[Point]:
+        state = [(len(launch.probes), launch.state, launch.crashed_at) for launch in self.launches]
+        if self._curve is None or self._curve[0] != state:
+            self._curve = state, self._fresh_curve()
+        return self._curve[1]
+
+    def _fresh_curve(self) -> list[Point]:
         """A load that has killed two launches is too high."""
         crashes = [load for launch in self.launches for load in launch.crashed_at]
-        points = curve_of(self.goal, self.served, self.trial)
+        points = curve_of(self.goal, self.served, self.trial, self.elasticity)
         fatal = {load for load in crashes if crashes.count(load) > 1} - {point.load for point in points}
         return sorted([*points, *(Point(load, 0, math.inf) for load in fatal)], key=lambda point: point.load)
 
@@ -85,7 +94,7 @@ class Arm:
                 return True
             if point.score * margin >= ahead.score:
                 return False
-            if point.load >= self._whole(reach) or (point is not own and point.score < LEAST_GAIN * last.score):
+            if point.load >= self._whole(reach) or (point != own and point.score < LEAST_GAIN * last.score):
                 return True
             last = point
         return False
@@ -98,7 +107,7 @@ class Arm:
         """The load most likely to be its best: the search's until there are fresh probes, refined by those."""
         if self.goal.load:
             return None if self.curve and self.best is None else self.goal.share(self.trial.replicas)
-        searched = curve_of(self.goal, [self.trial])
+        searched = curve_of(self.goal, [self.trial], usual=self.elasticity)
         if not (curve := self.curve):
             return self._refined(searched, searched) or (searched[0].load if searched else 1)
         return self._refined(curve, searched)
@@ -116,7 +125,10 @@ class Arm:
         ):
             return best.load
         aim = best.load * min((_AIM / best.excess) ** (1 / best.elasticity), _LONGEST_STEP)
-        # Before a cliff, bisect. Short of one, a load that failed only by a little may be tried again.
+        if above := next((each for each in curve if each.load > best.load and 1 < each.excess < math.inf), None):
+            secant = np.interp(math.log(_AIM), np.log([best.excess, above.excess]), np.log([best.load, above.load]))
+            aim = min(aim, math.exp(secant))
+        # Before a cliff, bisect.
         cliff = min((point.load for point in higher if point.excess > _PLAINLY_OVER), default=math.inf)
         aim = self._below(min(aim, math.sqrt(best.load * cliff)), cliff)
         if aim < _LEAST_STEP * best.load:

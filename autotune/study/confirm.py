@@ -5,7 +5,7 @@ from typing import Literal
 
 from autotune.bench.base import NoRoom
 from autotune.records import Blame, Gain, Trial
-from autotune.search.goal import Goal
+from autotune.search.optimizer import Optimizer
 from autotune.study import verdict
 from autotune.study.arm import Arm, slowdown
 from autotune.study.budget import OutOfTime
@@ -32,8 +32,8 @@ class Finish:
 
 
 class Confirmation:
-    def __init__(self, relauncher: Relauncher, goal: Goal) -> None:
-        self._relauncher, self._goal, self._journal = relauncher, goal, relauncher.journal
+    def __init__(self, relauncher: Relauncher, optimizer: Optimizer) -> None:
+        self._relauncher, self._optimizer, self._journal = relauncher, optimizer, relauncher.journal
         self._arms: dict[int, Arm] = {}
         self.baseline = self.arm(baseline) if (baseline := self._journal.baseline) else None
 
@@ -45,7 +45,8 @@ class Confirmation:
         """With the fresh launches that it has had since the search ended."""
         key = trial.config, self._journal.next_trial
         launches = [each for each in self._journal.confirmations if (each.config, each.after_trials) == key]
-        return self._arms.setdefault(trial.number, Arm(trial, self._goal, launches))
+        elasticity = self._optimizer.elasticity(trial.config, trial.best) if trial.best else None
+        return self._arms.setdefault(trial.number, Arm(trial, self._optimizer.goal, launches, elasticity))
 
     async def race(self, finalists: list[Trial]) -> Finish | None:
         """The first finalist. Another gets its turn if that one broke, or lost while the other is well ahead."""

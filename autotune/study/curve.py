@@ -11,7 +11,7 @@ from autotune.search.goal import Goal
 from autotune.sizing.roofline import Floats
 
 # How latency grows with the load, as an exponent: beforehand, how much that counts for, and its bounds.
-_ELASTICITY, _ELASTICITY_WEIGHT, _ELASTICITY_RANGE = 0.45, 0.02, (0.2, 2)
+_ELASTICITY, _ELASTICITY_WEIGHT, _ELASTICITY_RANGE = 0.6, 0.02, (0.2, 2)
 # Probes within these factors of a load, and of its latency, tell of it too.
 _NEAR_LOAD, _NEAR_LATENCY = 1.3, 1.15
 _ALIKE_LOAD, _ALIKE_SCORE = 1.15, 0.95
@@ -40,15 +40,21 @@ def by_replica(goal: Goal, launch: Trial) -> list[tuple[Probe, list[float]]]:
     return [(probe, [score] if score else []) for probe, score in zip(launch.probes, scores, strict=True)]
 
 
-def curve_of(goal: Goal, launches: Iterable[Trial], searched: Trial | None = None) -> list[Point]:
-    """A point for each load that the launches had. The trial of the search, if given, helps with the latencies."""
+def curve_of(
+    goal: Goal, launches: Iterable[Trial], searched: Trial | None = None, usual: float | None = None
+) -> list[Point]:
+    """A point for each load that the launches had. The trial of the search, if given, helps with the latencies.
+
+    `usual` is the elasticity that is expected beforehand.
+    """
+    usual = float(np.clip(_ELASTICITY if usual is None else usual, *_ELASTICITY_RANGE))
     own, other = _rows(goal, launches), _rows(goal, [searched] if searched else [])
     points = []
     for load in np.unique(own[:, 0]):
         _, scores, excesses = own[own[:, 0] == load].T
-        excess, elasticity = float(excesses.mean()), _ELASTICITY
+        excess, elasticity = float(excesses.mean()), usual
         if 0 < excess < math.inf:
-            excess, elasticity = _local_fit(np.vstack([own, other]), load, excess)
+            excess, elasticity = _local_fit(np.vstack([own, other]), load, excess, usual)
         points.append(Point(float(load), float(scores.mean()), excess, elasticity, bool(excesses.min() <= 1)))
     return points
 
@@ -69,13 +75,13 @@ def _rows(goal: Goal, launches: Iterable[Trial]) -> Floats:
     return np.array(rows, dtype=float).reshape(-1, 3)
 
 
-def _local_fit(rows: Floats, load: float, excess: float) -> tuple[float, float]:
+def _local_fit(rows: Floats, load: float, excess: float, usual: float) -> tuple[float, float]:
     """Local linear regression in logarithms, with a ridge toward the usual slope. A cliff is not smoothed away."""
     with np.errstate(divide="ignore"):
         x, y = np.log(rows[:, 0] / load), np.log(rows[:, 2] / excess)
     near = (x == 0) | ((np.abs(x) <= math.log(_NEAR_LOAD)) & (np.abs(y) <= math.log(_NEAR_LATENCY)))
     x, y = x[near & np.isfinite(y)], y[near & np.isfinite(y)]
     apart = x - x.mean()
-    slope = (apart @ y + _ELASTICITY_WEIGHT * _ELASTICITY) / (apart @ apart + _ELASTICITY_WEIGHT)
+    slope = (apart @ y + _ELASTICITY_WEIGHT * usual) / (apart @ apart + _ELASTICITY_WEIGHT)
     slope = float(np.clip(slope, *_ELASTICITY_RANGE))
     return excess * math.exp(y.mean() - slope * x.mean()), slope

@@ -97,7 +97,7 @@ class Runner:
         await asyncio.sleep(0)
 
     async def changed(self) -> None:
-        """Returns when a probe has come in or a launch has ended. What stops the study is raised here."""
+        """Returns when a trial has ended, or the standard is fixed. What stops the study is raised here."""
         await self._changed.wait()
         self._changed.clear()
         for task in [task for task in self._tasks if task.done()]:
@@ -133,6 +133,8 @@ class Runner:
             ) as replica:
                 self._place(trial, replica)
                 await self.examiner.admit(trial, replica, launched)
+                if trial is self.examiner.calibrator:
+                    self._changed.set()
                 while True:
                     if trial is not first or launched != trial.config:
                         await self.examiner.adjust(trial, replica, self.live.of(trial.config))
@@ -209,6 +211,7 @@ class Runner:
             )
         trial.config = true_config(trial)
         self._save(trial)
+        self._changed.set()
 
     def _drop_engine(self, trial: Trial, failure: Finding) -> None:
         manifest, engine = self._journal.manifest, trial.config.engine
@@ -245,4 +248,3 @@ class Runner:
         trial.ended_s = self._journal.manifest.spent_s = self._budget.now
         self._journal.save(trial)
         self._journal.save(self._journal.manifest)
-        self._changed.set()

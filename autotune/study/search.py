@@ -1,5 +1,6 @@
 """Keeps the free GPUs at work: on the baseline first, and then on what the sampler asks for."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -23,6 +24,7 @@ class Search:
     def __init__(
         self, bench: Bench, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler, runner: Runner
     ) -> None:
+        self._wave_began = -math.inf
         self._finalists = Finalists(journal, sampler)
         self._bench, self._setup, self._journal, self._budget = bench, setup, journal, budget
         self._sampler, self._runner, self._domain = sampler, runner, setup.domain
@@ -43,7 +45,7 @@ class Search:
                         continue
                     return calibrator
                 examiner.calibrator = calibrator
-                await runner.start(calibrator, self._follow_up)
+                await self._start(calibrator)
                 if first:
                     await self._fill()
                 first = False
@@ -70,7 +72,7 @@ class Search:
     async def _fill(self) -> Stop:
         """Starts launches until there is a reason not to."""
         while isinstance(trial := self._next(), Trial):
-            await self._runner.start(trial, self._follow_up)
+            await self._start(trial)
         return trial
 
     def _next(self) -> Trial | Stop:
@@ -134,12 +136,20 @@ class Search:
         return self._finalists.ablations()
 
     def _launch_price(self, candidate: Candidate) -> float:
-        """By how long it would hold the search up, with a cold launch as 1. Beside one just begun, that is little."""
+        """By how long it would hold the search up, with a cold launch as 1. Beside a new wave, that is little."""
         budget, ceiling = self._budget, self._runner.live.ceiling(candidate.config)
         seconds = budget.launch_s(budget.is_warm(self._domain.compile_key(ceiling)))
-        starts = [trial.started_s for trial in self._runner.running if trial.live_on is None and not trial.probes]
-        beside_s = max(starts) + budget.launch_s() - budget.now if starts else 0
-        return max((seconds - max(beside_s, 0)) / budget.launch_s(), priors.LEAST_PRICE)
+        return max((seconds - self._wave_left_s) / budget.launch_s(), priors.LEAST_PRICE)
+
+    @property
+    def _wave_left_s(self) -> float:
+        return max(self._wave_began + self._budget.launch_s() - self._budget.now, 0)
+
+    async def _start(self, trial: Trial) -> None:
+        """A launch that joins a wave does not prolong it, or there would always be one to join."""
+        if self._wave_left_s < self._budget.launch_s() / 2:
+            self._wave_began = self._budget.now
+        await self._runner.start(trial, self._follow_up)
 
     def _needs_a_launch(self, candidate: Candidate) -> bool:
         return self._allowed(candidate) and not self._runner.will_reach(candidate.config)

@@ -75,9 +75,12 @@ class Simplifier:
         return None
 
     def _family(self, config: Config, name: str) -> str:
-        """The same for configurations that differ only in their token budget, unless that is the knob in question."""
-        budget = self._domain.spaces[config.engine].engine.roles["token_budget"]
-        return (config if name == budget else Config(config.engine, config.knobs | {budget: None})).key
+        """The same for configurations that differ only in small ways, other than in the knob in question."""
+        small = self._domain.minor_knobs(config.engine) | {
+            self._domain.spaces[config.engine].engine.roles["token_budget"]
+        }
+        knobs = {knob: value for knob, value in config.knobs.items() if knob not in small or name in small}
+        return Config(config.engine, knobs).key
 
     def _seems_idle(self, config: Config, name: str) -> bool:
         candidate, plain = self._domain.candidate(config), self._domain.candidate(self._undone(config, [name]))

@@ -56,6 +56,17 @@ def test_an_equal_rival_does_not_win_because_the_search_left_the_baseline_at_a_l
     assert result.baseline.load_per_replica >= 57
 
 
+def test_at_a_cliff_a_rival_that_noise_lets_through_is_not_ahead():
+    """One more user adds a quarter, and whether that one keeps the limit hangs on 2% of speed."""
+
+    def speed(launch):
+        return 0.08 * (0.98 if is_baseline(launch) else 1.02)
+
+    result = study(FAST, Scripted(speed), slo="tpot_p95=38.5ms")
+    assert result.ranked[0].score > 1.1 * result.trials[0].score
+    assert result.verdict == "no_clear_gain"
+
+
 def test_each_round_draws_its_own_requests_and_the_arms_share_them():
     world = Scripted(by_flavour(fast=1.1))
     result = study(FAST, world)

@@ -115,7 +115,7 @@ class Acquisition:
         self._holds = estimate.mean[1:, rows].max(axis=0, initial=0) <= 0
         normals = draws.normals(1 + len(estimate.mean), len(rows))
         scores = history.surrogate.sample(self.points, normals, self._reach(len(running), launches))
-        scores *= history.load_penalty(self.points)[:, None]
+        scores *= history.penalty(self.points)[:, None]
         if candidates:
             ahead = slice(len(held), None)
             scores[ahead] *= self.points.prior.cache_demand[ahead, None] <= caches
@@ -186,13 +186,13 @@ class Acquisition:
     ) -> Indices:
         """The probed points, and those that could be their launch's best."""
         gpus = np.array([each.gpus for each in points.candidates])[points.owner]
-        load_penalty = np.log(self._history.load_penalty(points))
+        penalty = np.log(self._history.penalty(points))
 
         def prospects(quantile: float) -> Floats:
             """With the capacities at this quantile, a charge that keeps the loads under them."""
             cache, load = (np.quantile(each, quantile, method="nearest") for each in (caches, shared))
             over = np.maximum(points.prior.cache_demand / cache, loads / gpus / load)
-            return np.asarray(load_penalty - priors.STRICT_CHARGE * np.log(np.maximum(over, 1)))
+            return np.asarray(penalty - priors.STRICT_CHARGE * np.log(np.maximum(over, 1)))
 
         bold, wary = prospects(1), prospects(priors.WARY_QUANTILE)
         chosen = [np.arange(self._held)]

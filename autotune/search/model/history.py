@@ -106,15 +106,18 @@ class History:
         return self._best_users[candidate.key]
 
     def _ucb(self, points: Points, sigmas: float) -> Floats:
-        return self.surrogate.estimate(points).ucb(sigmas, priors.BREACH_CHARGE) + np.log(self.load_penalty(points))
+        return self.surrogate.estimate(points).ucb(sigmas, priors.BREACH_CHARGE) + np.log(self.penalty(points))
 
-    def load_penalty(self, points: Points) -> Floats:
-        """A factor on the score that ends the climb to higher loads at the knee."""
+    def penalty(self, points: Points) -> Floats:
+        """A factor on the score that ends the climb to higher loads at the knee, and keeps idle changes out."""
+        plain = (1 - priors.MINOR_LEVER_CHARGE) ** np.array([each.minor_changes for each in points.candidates])
         if self.goal.load:
-            return np.ones(len(points.users))
+            return np.asarray(plain[points.owner])
         gpus = np.array([each.gpus for each in points.candidates])[points.owner]
         charge = 0 if self.goal.limits else priors.LOAD_CHARGE
-        return np.asarray((points.users / gpus) ** -charge * (1 - points.prior.queued) ** priors.QUEUE_CHARGE)
+        return np.asarray(
+            plain[points.owner] * (points.users / gpus) ** -charge * (1 - points.prior.queued) ** priors.QUEUE_CHARGE
+        )
 
     def open_loads(self, candidate: Candidate) -> Part:
         if not self.goal.load:

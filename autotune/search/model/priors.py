@@ -34,6 +34,8 @@ LEVER_SCALES = {
     "stream_interval": 0,
     "front_ends": 0,
 }
+# These levers seldom give more than noise can hide. Each that a configuration moves must earn this share first.
+MINOR_LEVERS, MINOR_LEVER_CHARGE = ("attention", "moe", "all_to_all", "graph_tokens", "graph_batch"), 0.03
 OPAQUE_KNOB_SCALE = 0.12  # Of a knob that the roofline does not know.
 LEAST_KNOB_SCALE = 0.015  # Of a knob that the user asked to have searched.
 UNEVEN_SCALING_FACTOR = 2  # Expert kernels and PCIe scale less predictably.
@@ -101,9 +103,9 @@ LEAST_ELASTICITY = 0.25  # Of a latency to the load.
 # When to take a step: the least expected improvement in utility, or in the score. Tables.
 LAUNCH_THRESHOLD = 0.025, 0.012
 # Where a confirmation follows, which holds all the GPUs and waits for the last launch of the search.
-DELAY_FACTOR, PRICE_POWER = 10, 2
+DELAY_FACTOR, PRICE_POWER = 18, 2
 MEASURED_NOISE = 0.02  # Of a launch's speed, after its probes.
-LEAST_PRICE = 0.3  # Of a launch that runs wholly beside others.
+LEAST_PRICE = 0.5  # Of a launch that runs wholly beside others.
 PROBE_THRESHOLD = 0.04, 0.04
 GPU_COST_POWER = 1.4  # A small launch teaches as much as a large one, so its GPUs count to this power.
 WORTH_A_CHANGE = 0.015  # In the log score.
@@ -121,6 +123,7 @@ PLAIN_ADVANTAGE = 0.04  # Measured, it needs no other support.
 BELIEVED_ALONE, BELIEVED_WITH_PHYSICS, LEAST_EXPECTED = 1.03, 1.01, 0.015
 LEAST_ADVANTAGE, SHORTFALL = -0.04, 0.11  # and a measurement no lower than this, nor further short of the roofline.
 SEEMS_IDLE = 1.06  # Under this ratio in the posterior, changes are undone together before they are one by one.
+NEAR_MISS = 0.95  # A simpler launch that is expected this near the leader needs a load that holds.
 NEAR_LOAD = 1.3  # Probes this near the best load tell of it.
 
 # Failed starts and overloads. Tables.

@@ -30,9 +30,10 @@ _WAVE = 0.4  # Of a batch of n requests, n to this power arrive together.
 # Whatever its size, a layer runs a dozen small kernels, and more to route tokens to experts.
 _LAYER_S = 40e-6
 _ROUTING_S = 25e-6
-# The host launches each kernel in eager mode, and each compiled piece of a step that is too large for a graph.
-_EAGER_LAYER_S = 450e-6
-_UNGRAPHED_LAYER_S = 130e-6
+_EAGER_LAYER_S = 450e-6  # The host launches each kernel in eager mode.
+# A step that is too large for a graph takes the host this long, however little the GPU has to do. That makes a trough
+# at token budgets just over the graph size. Fitted to a sweep of vLLM 0.26 on an H200; other hosts will differ.
+_UNGRAPHED_LAYER_S, _SHARPNESS, _SMALL_STEP = 900e-6, 8, 512
 _SEQUENCE_S = 8e-6  # Scheduling, sampling and streaming for one sequence in one step.
 # Guesses, not fits: the part of that which a saturated front end causes, and that process's time for one chunk.
 _STREAMING = 0.5
@@ -217,8 +218,10 @@ def _step(
         fixed -= batch * _SEQUENCE_S * _STREAMING * (np.minimum(use, 1) ** 2 - np.minimum(use / relief, 1) ** 2)
     # The host launches kernels while the GPU works, so only the excess shows.
     busy = sum(on_gpu) + fixed
-    layer_s = _UNGRAPHED_LAYER_S if shape.graph_batch else _EAGER_LAYER_S
-    launching = np.where(tokens > shape.graph_batch, np.hypot(model.layers * layer_s, busy) - busy, 0)
+    host_bound = ((model.layers * _UNGRAPHED_LAYER_S) ** _SHARPNESS + busy**_SHARPNESS) ** (1 / _SHARPNESS)
+    launching = np.where(tokens > (shape.graph_batch or _SMALL_STEP), host_bound - busy, 0)
+    if not shape.graph_batch:
+        launching = np.maximum(launching, np.hypot(model.layers * _EAGER_LAYER_S, busy) - busy)
     parts = np.stack([*on_gpu, fixed + launching]) / shape.pp
     if (speculation := shape.speculation) and (drafter := speculation.drafter):
         alone = replace(shape, speculation=None)

@@ -67,3 +67,12 @@ def test_graphs_a_small_cache_type_and_a_prefix_cache_each_help():
     assert curve(kv_dtype="fp8").tpot_ms[7] < 0.95 * curve().tpot_ms[7]
     shared = Lengths(1024, 256, shared=0.9)
     assert curve(shared).ttft_ms[5] < curve(shared, prefix_cache=False).ttft_ms[5] / 2
+
+
+def test_a_token_budget_just_over_the_graph_size_is_a_trough():
+    """An 8B model on an H200 gave 1,520, 1,182 and 1,514 tokens/s at 32 users with these budgets."""
+    rates = [
+        curve(Lengths(2048, 128), card_of_type("H200"), token_budget=budget).output_tok_per_s[5]
+        for budget in (512, 1024, 2048)
+    ]
+    assert rates[1] < 0.95 * min(rates[0], rates[2])

@@ -83,6 +83,8 @@ class Engine(ABC):
     # Whether `--FLAG.FIELD VALUE` sets a field of a JSON flag.
     reads_dotted_flags: ClassVar[bool] = False
     help_flags: ClassVar[tuple[str, ...]] = ("--help",)
+    # The words of its command that installs precompiled kernels.
+    fetches_kernels: ClassVar[tuple[str, ...]] = ()
     ready_path: ClassVar[str] = "/health"
     image: ClassVar[str]
     runs_on_cpu: ClassVar[bool] = False

@@ -40,6 +40,7 @@ class Vllm(Engine):
     help_flags = ("--help=all", "--help")
     image = "vllm/vllm-openai"
     runs_on_cpu = True
+    fetches_kernels = ("download-kernels",)
     aliases: ClassVar = {
         "tp": "tensor-parallel-size",
         "pp": "pipeline-parallel-size",

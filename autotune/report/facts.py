@@ -37,7 +37,7 @@ class Facts:
     @property
     def gain_caption(self) -> str:
         # Without a clear gain the winner is the baseline, and the ratio is that of its closest rival.
-        whose = "" if self.result.verdict == "better" else ", for the best challenger"
+        whose = {"better": "", "unfinished": ", unconfirmed"}.get(self.result.verdict, ", for the best challenger")
         return f"the baseline's {_GAINS[self.result.objective]}{whose}"
 
     @property
@@ -139,8 +139,16 @@ class Facts:
         }
 
     @property
+    def time_spent(self) -> str:
+        names = {"idle": f"idle {self.device}s" if self.result.manifest.gpus else "the rest"}
+        parts, total_s = self.result.time_spent_s, max(self.result.manifest.spent_s, 1e-9)
+        return ", ".join(f"{names.get(name, name)} {seconds / total_s:.0%}" for name, seconds in parts.items())
+
+    @property
     def conditions(self) -> dict[str, str]:
         result, manifest = self.result, self.result.manifest
+        changed = sum(trial.live_on is not None for trial in result.trials)
+        live = f" ({changed} on an engine that was already running)" if changed else ""
         conditions = {
             "Model": result.model,
             "Revision": manifest.model_revision,
@@ -150,8 +158,9 @@ class Facts:
             "Context": manifest.context and f"{manifest.context:,} tokens",
             "Objective": result.objective,
             "Limits": (manifest.limits or "none").replace(",", ", "),
-            "Launches": f"{len(result.trials):,} trials and {len(result.confirmations)} relaunches",
+            "Launches": f"{len(result.trials):,} trials{live} and {len(result.confirmations)} relaunches",
             "Time": f"{format_seconds(manifest.spent_s)}, {figure(result.gpu_minutes)} {self.device}-minutes",
+            "Spent on": self.time_spent,
             "Started": f"{manifest.created}, with autotune {manifest.autotune_version}",
         }
         return {name: text for name, text in conditions.items() if text}

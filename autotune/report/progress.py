@@ -24,7 +24,7 @@ def live_view(console: Console, budget_s: float) -> Iterator[Callable[[Result, f
         running = [trial for trial in result.trials if trial.state == "running"]
         shown = {trial.number: trial for trial in [*running, *result.ranked[:3], *reversed(result.trials)]}
         trials = sorted(list(shown.values())[:_ROWS], key=lambda trial: trial.number)
-        phase = "Searching" if running else f"Confirming, launch {len(result.confirmations) + 1}"
+        phase = "Searching" if running else f"Confirming, launch {max(len(result.confirmations), 1)}"
         spent = f"{format_seconds(round(spent_s))} of {format_seconds(budget_s)}"
         status = Text(f"\n{phase}: {spent}, limits {result.manifest.limits or 'none yet'}", "bold")
         live.start()  # Any sooner, it would take over stderr and garble the download's progress bars.

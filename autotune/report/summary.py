@@ -10,6 +10,7 @@ from rich.text import Text
 from autotune.records import Knobs, Probe, Trial
 from autotune.report.facts import Facts
 from autotune.report.words import MISSING, SCORE_UNITS, figure, in_units, setting
+from autotune.spec.limits import format_seconds
 from autotune.store.result import Result
 
 _COLOURS = {"better": "green", "no_clear_gain": "yellow", "none_feasible": "red", "unfinished": "yellow"}
@@ -36,7 +37,7 @@ def trial_table(result: Result, trials: Sequence[Trial]) -> Table:
         same_engine = first is not None and first.engine == trial.config.engine
         moved = {name: value for name, value in trial.config.knobs.items() if first and first.knobs.get(name) != value}
         label = pairs(moved) if same_engine else f"{trial.config.engine} {pairs(trial.flags)}"
-        running = f"probe {len(trial.probes) + 1}" if trial.startup else "starting"
+        running = f"probe {len(trial.probes) + 1}" if trial.startup or trial.live_on is not None else "starting"
         return [
             trial.number,
             trial.state,
@@ -59,6 +60,7 @@ def summarise(result: Result) -> list[RenderableType]:
     if gain:
         parts.append(Text(f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)"))
     parts.append(Text(f"Limits: {result.manifest.limits or 'none'}"))
+    parts.append(Text(f"Time: {format_seconds(round(result.manifest.spent_s))} ({facts.time_spent})"))
     for deployments in filter(None, (facts.contenders, facts.engines)):
         rows = facts.side_by_side(deployments).items()
         parts += ["", table(["", *deployments], ([name, *cells] for name, cells in rows))]

@@ -22,7 +22,7 @@ from autotune.search.pool import Pool, is_slack
 
 MAX_PROBES = 8
 _A_LAUNCH, _A_PROBE = Improvement(*priors.LAUNCH_THRESHOLD), Improvement(*priors.PROBE_THRESHOLD)
-_ANOTHER_NIGHT = Improvement(*priors.RELAUNCH_THRESHOLD)
+_A_WAIT, _ANOTHER_NIGHT = Improvement(*priors.WAITING_THRESHOLD), Improvement(*priors.RELAUNCH_THRESHOLD)
 _REPEATS = 2  # Of one launch's probes, how many may serve only to average out noise.
 _RIVALS = 8
 _SCAN = 4096
@@ -127,6 +127,18 @@ class Optimizer:
         met = (probe.load for probe in launch.probes if self._history().goal.meets(probe))
         return launch.config, max(load for load in met if load <= acquisition.loads[acquisition.pick])
 
+    def unmeasured_budgets(self) -> list[Config]:
+        """The leader at each token budget that nothing has had. Those have troughs and peaks that no model foresees."""
+        history = self._history()
+        if not history.leaders or self._recalled:
+            return []
+        leader, space = history.leaders[0].config, self.domain.spaces[history.leaders[0].config.engine]
+        name = space.engine.roles["token_budget"]
+        had = [each.config.knobs.get(name) for each in self._launches.values()]
+        values = [value for value in space.knobs[name].values if value not in had] if name in space.knobs else []
+        candidates = (self.domain.candidate(self.domain.changed(leader, {name: value})) for value in values)
+        return [each.config for each in candidates if not each.ruled_out and not is_slack(each, history)]
+
     def standings(self) -> dict[str, float]:
         return self._among_tried().standings()
 
@@ -167,7 +179,7 @@ class Optimizer:
         held = np.max([acquisition.incumbent, *map(acquisition.best, running)], axis=0)
         probed = np.maximum(held, acquisition.probed)
         fresh = {each.config.key for each in self._recalled if each.staleness <= priors.FRESH}
-        rates, worthwhile, delay = {}, set(), priors.DELAY_FACTOR if domain.any_load else 1
+        rates, worthwhile, needed = {}, set(), _A_WAIT if domain.any_load else _A_LAUNCH
         for candidate in untried:
             shares = acquisition.best(candidate)
             if domain.any_load:
@@ -180,7 +192,7 @@ class Optimizer:
             if candidate.key in fresh:  # It had its chance, so only an expected lead counts, not a lucky one.
                 loss = Improvement.of(held, shares, shares)
                 expected = Improvement(expected.utility - loss.utility, expected.relative - loss.relative)
-            if expected.reaches(_ANOTHER_NIGHT if fresh else _A_LAUNCH, cost**priors.PRICE_POWER * delay):
+            if expected.reaches(needed, cost**priors.PRICE_POWER) and (not fresh or expected.reaches(_ANOTHER_NIGHT)):
                 worthwhile.add(candidate)
         ranked = sorted(untried, key=lambda each: -rates[each])
         return [each for each in ranked if each in worthwhile], [each for each in ranked if each not in worthwhile]

@@ -10,7 +10,7 @@ from autotune.sizing.memory import GIB, Shape, bytes_per_weight, sequence_gib
 from autotune.sizing.model import Model
 
 Floats = NDArray[np.float64]
-PARTS = ("weights", "kv_cache", "compute", "interconnect", "host")
+PARTS = ("weights", "kv_cache", "compute", "interconnect", "host", "launching")
 
 # These were fitted to the performance tables that docs/search.md names. The search corrects each part from its probes.
 # The shares of the data sheet's figures that good kernels reach.
@@ -222,7 +222,7 @@ def _step(
     launching = np.where(tokens > (shape.graph_batch or _SMALL_STEP), host_bound - busy, 0)
     if not shape.graph_batch:
         launching = np.maximum(launching, np.hypot(model.layers * _EAGER_LAYER_S, busy) - busy)
-    parts = np.stack([*on_gpu, fixed + launching]) / shape.pp
+    parts: Floats = np.stack([*on_gpu, fixed, launching]) / shape.pp
     if (speculation := shape.speculation) and (drafter := speculation.drafter):
         alone = replace(shape, speculation=None)
         if speculation.method == "mtp":  # Its heads take turns, one for each draft token.

@@ -1,6 +1,7 @@
 """A stored study, read back: its verdict, and what to deploy."""
 
 import statistics
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -88,6 +89,21 @@ class Result:
     def was_cut_short(self) -> bool:
         """Unfinished, and not merely because `trials` left no place for a candidate."""
         return self.verdict == "unfinished" and (self.outcome.stopped != "trials" or self.candidates > 0)
+
+    @property
+    def time_spent_s(self) -> dict[str, float]:
+        """Where the study's time went, averaged over its GPUs, so that the parts add up to the whole."""
+        slots, parts = sum(max(gpus, 1) for gpus in self.manifest.nodes or [self.manifest.gpus]), Counter[str]()
+        for trial in self.trials:
+            starting_s, probing_s = trial.starting_s, trial.probing_s
+            if not starting_s + probing_s:  # The first release stored only a trial's span, and the time of its start.
+                span_s = max(trial.ended_s - trial.started_s, 0)
+                starting_s = min(trial.startup.seconds, span_s) if trial.startup else span_s
+                probing_s = span_s - starting_s
+            parts.update(starts=round(starting_s * len(trial.devices)), probes=round(probing_s * len(trial.devices)))
+        parts["confirmation"] = round(60 * sum(launch.gpu_minutes for launch in self.confirmations))
+        seconds = {name: parts[name] / slots for name in ("starts", "probes", "confirmation")}
+        return seconds | {"idle": max(self.manifest.spent_s - sum(seconds.values()), 0)}
 
     @cached_property
     def ranked(self) -> list[Trial]:
@@ -217,6 +233,8 @@ class Result:
             "objective": self.objective,
             "limits": manifest.limits,
             "gpu_minutes": self.gpu_minutes,
+            "seconds": manifest.spent_s,
+            "time_spent_s": self.time_spent_s,
             "notes": manifest.notes,
             "trials": [_flat(trial) for trial in self.trials],
             "confirmations": [_flat(launch) for launch in self.confirmations],

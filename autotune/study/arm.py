@@ -25,6 +25,8 @@ class Arm:
     launches: list[Trial] = field(default_factory=list)
     # How the search expects its latency to grow with the load.
     elasticity: float | None = None
+    # More users than this would only queue behind its batch cap.
+    most_users: float = math.inf
     _curve: tuple[object, list[Point]] | None = None
 
     @property
@@ -88,7 +90,7 @@ class Arm:
         ahead, own = rival.best, self.best
         if ahead is None or own is None or self.goal.load:
             return ahead is not None
-        reach, last = rival.reach(self.trial.replicas), own
+        reach, last = min(rival.reach(self.trial.replicas), self.most_users), own
         for point in (point for point in self.curve if point.load >= own.load):
             if point.excess > max(margin * ahead.excess, 1):
                 return True
@@ -145,7 +147,7 @@ class Arm:
         """The load, up to the rival's, at which it is plainly too slow."""
         if self.goal.load or (best := self.best) is None:
             return None
-        last, reach = best, self._whole(reach)
+        last, reach = best, self._whole(min(reach, self.most_users))
         for point in (point for point in self.curve if point.load > best.load):
             if point.excess > _PLAINLY_OVER or (
                 point.load > _NEAR * last.load and point.score < LEAST_GAIN * last.score

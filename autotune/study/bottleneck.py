@@ -12,6 +12,7 @@ _NAMES = {
     "compute": "compute",
     "interconnect": "interconnect",
     "host": "host CPU",
+    "launching": "host CPU",
 }
 _FULL = 0.9
 _IDLE = 0.6

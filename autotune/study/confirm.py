@@ -1,5 +1,6 @@
 """The race between the baseline and a finalist, in rounds of fresh launches, until the verdict is clear."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,7 +47,9 @@ class Confirmation:
         key = trial.config, self._journal.next_trial
         launches = [each for each in self._journal.confirmations if (each.config, each.after_trials) == key]
         elasticity = self._optimizer.elasticity(trial.config, trial.best) if trial.best else None
-        return self._arms.setdefault(trial.number, Arm(trial, self._optimizer.goal, launches, elasticity))
+        goal, shape = self._optimizer.goal, self._optimizer.domain.candidate(trial.config).fit.shape
+        most_users = math.inf if goal.open_loop else 2 * shape.batch * shape.dp
+        return self._arms.setdefault(trial.number, Arm(trial, goal, launches, elasticity, most_users))
 
     async def race(self, finalists: list[Trial]) -> Finish | None:
         """The first finalist. Another gets its turn if that one broke, or lost while the other is well ahead."""

@@ -129,7 +129,8 @@ class Search:
 
         if sampled := self._ask(Opening(allowed, self._must_try(), place, price)):
             return sampled
-        owed = [] if is_last_call else list(filter(reaches, self._ablations()))
+        unmeasured = self._journal.consult(self._sampler.read).unmeasured_budgets()
+        owed = [] if is_last_call else list(filter(reaches, [*self._ablations(), *unmeasured]))
         return runner.new_trial(owed[0], "candidate") if owed else None
 
     def _ablations(self) -> list[Config]:

@@ -1,8 +1,10 @@
 """Undoes each of the leader's changes that does not earn its place: backward elimination, by measurement."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -98,7 +100,18 @@ class Simplifier:
         believed = standings.get(trial.config.key, 0) / max(standings.get(simpler.config.key, 0), 1e-9)
         expected = _expected_advantage(self._domain, trial, simpler)
         needed = priors.BELIEVED_WITH_PHYSICS if expected > priors.LEAST_EXPECTED else priors.BELIEVED_ALONE
-        return believed > needed and measured > max(priors.LEAST_ADVANTAGE, expected - priors.SHORTFALL)
+        least = priors.LEAST_ADVANTAGE - min(priors.NOISES_OF_DOUBT * self._noise, priors.MOST_DOUBT)
+        return believed > needed and measured > max(least, expected - priors.SHORTFALL)
+
+    @cached_property
+    def _noise(self) -> float:
+        """Between repeated probes. It is 0 without any, and then a change gets no benefit of the doubt."""
+        goal, squares = self._optimizer.goal, []
+        for trial in self._measured:
+            for one, other in itertools.combinations(trial.probes, 2):
+                if one.load == other.load and (first := goal.score(one, 1)) and (second := goal.score(other, 1)):
+                    squares.append(math.log(first / second) ** 2 / 2)
+        return math.sqrt(statistics.fmean(squares or [0]))
 
     def _home(self, engine: str) -> Config:
         """Where the user has it, as far as that runs."""

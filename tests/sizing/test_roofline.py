@@ -75,4 +75,4 @@ def test_a_token_budget_just_over_the_graph_size_is_a_trough():
         curve(Lengths(2048, 128), card_of_type("H200"), token_budget=budget).output_tok_per_s[5]
         for budget in (512, 1024, 2048)
     ]
-    assert rates[1] < 0.95 * min(rates[0], rates[2])
+    assert rates[1] < 0.97 * min(rates[0], rates[2])

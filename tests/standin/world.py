@@ -38,13 +38,14 @@ class Scripted(World):
 
     speed: object = lambda launch: 1
     damaged: object = lambda launch: False
-    # Also given the load, or None for the start. Gives a cause or None.
+    # Also given the load, None for the start, or "adjust". Gives a cause or None.
     fails: object = lambda launch, load: None
     start_s: float = 100
     noise: float = 0
     seed: int = 0
     launches: dict = field(default_factory=dict)
     live: set = field(default_factory=set)
+    live_knobs: tuple = ()
 
     def __post_init__(self):
         self.rng = random.Random(self.seed)
@@ -52,7 +53,13 @@ class Scripted(World):
     def launch(self, number, launch, place):
         nth = sum(each.flags == launch.flags for each in self.launches.values())
         self.launches[number] = new = SimpleNamespace(
-            flags=launch.flags, place=place, probes=[], nth=nth, at=asyncio.get_running_loop().time(), world=self
+            flags=launch.flags,
+            is_live=launch.live,
+            place=place,
+            probes=[],
+            nth=nth,
+            at=asyncio.get_running_loop().time(),
+            world=self,
         )
         new.slower = math.exp(self.rng.gauss(0, self.noise))
         self.live.add(number)
@@ -65,6 +72,12 @@ class Scripted(World):
         tpot_ms = (8 + 0.2 * plan.load / self.speed(launch)) / self.speed(launch) ** 0.25
         tpot_ms *= launch.slower * math.exp(self.rng.gauss(0, self.noise))
         return Answer(20, failure, Figures(1000 * plan.load / tpot_ms / 1.02, tpot_ms, 5 * tpot_ms))
+
+    def adjust(self, number, knobs):
+        launch = self.launches[number]
+        launch.launched = getattr(launch, "launched", launch.flags)
+        launch.flags = launch.flags | knobs
+        return Answer(2, self.fails(launch, "adjust"))
 
     def damage(self, number):
         return float(self.damaged(self.launches[number]))

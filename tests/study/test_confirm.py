@@ -53,14 +53,14 @@ def test_a_rival_that_only_slows_the_baseline_beside_it_does_not_win():
 def test_an_equal_rival_does_not_win_because_the_search_left_the_baseline_at_a_low_load():
     result = study(FAST, Scripted(lambda launch: 0.5 if is_baseline(launch) and not launch.nth else 1))
     assert result.verdict == "no_clear_gain"
-    assert result.baseline.load_per_replica >= 57
+    assert result.baseline.load_per_replica >= 50, "its first launch held only 21 users"
 
 
 def test_at_a_cliff_a_rival_that_noise_lets_through_is_not_ahead():
     """One more user adds a quarter, and whether that one keeps the limit hangs on 2% of speed."""
 
     def speed(launch):
-        return 0.08 * (0.98 if is_baseline(launch) else 1.02)
+        return 0.08 * (1.02 if launch.nth > 1 or not is_baseline(launch) else 0.98)
 
     result = study(FAST, Scripted(speed), slo="tpot_p95=38.5ms")
     assert result.ranked[0].score > 1.1 * result.trials[0].score

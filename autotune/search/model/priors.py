@@ -52,9 +52,9 @@ ORDINAL_LENGTH_SCALES = 5  # Across the values of a numeric knob.
 DECORRELATING_SCALE, MOST_DECORRELATION = 0.15, 0.7  # How far a knob's change makes another configuration of it.
 
 # The surrogate's pace (TPOT over the roofline's). Tables.
-PART_SCALES = np.diag([0.15, 0.3, 0.25, 0.5, 0.4])  # In the order of roofline.PARTS.
+PART_SCALES = np.diag([0.15, 0.3, 0.25, 0.5, 0.4, 1.0])  # In the order of roofline.PARTS.
 # A guessed card adds causes: its bandwidth, which moves the first two parts together, its arithmetic and its link.
-GUESSED_PART_SCALES = np.column_stack([PART_SCALES, [1, 1, 0, 0, 0], [0, 0, 1.2, 0, 0], [0, 0, 0, 1, 0]])
+GUESSED_PART_SCALES = np.column_stack([PART_SCALES, [1, 1, 0, 0, 0, 0], [0, 0, 1.2, 0, 0, 0], [0, 0, 0, 1, 0, 0]])
 LEVEL_SCALE = 0.06
 LOAD_SCALE = 0.05
 TILE_SCALE = 0.025
@@ -102,8 +102,9 @@ LEAST_ELASTICITY = 0.25  # Of a latency to the load.
 
 # When to take a step: the least expected improvement in utility, or in the score. Tables.
 LAUNCH_THRESHOLD = 0.025, 0.012
-# Where a confirmation follows, which holds all the GPUs and waits for the last launch of the search.
-DELAY_FACTOR, PRICE_POWER = 18, 2
+# The same by knowledge gradient, where a confirmation follows and all GPUs wait for the last launch of the search.
+# A step that takes less time than a launch needs less, by its share of that time to this power.
+WAITING_THRESHOLD, PRICE_POWER = (0.5, 0.07), 2
 MEASURED_NOISE = 0.02  # Of a launch's speed, after its probes.
 LEAST_PRICE = 0.5  # Of a launch that runs wholly beside others.
 PROBE_THRESHOLD = 0.04, 0.04
@@ -119,9 +120,10 @@ HEADROOM = 1.5  # A limit may bind if it is under this many times what the expec
 
 # Whether a change earns its place, as logarithms of the ratio of scores. Tables.
 PLAIN_ADVANTAGE = 0.04  # Measured, it needs no other support.
-# A smaller one needs this ratio in the posterior, which is less if the roofline expects at least so much of it,
+# A smaller one needs this ratio in the posterior, which is less if the roofline expects at least so much of it;
 BELIEVED_ALONE, BELIEVED_WITH_PHYSICS, LEAST_EXPECTED = 1.03, 1.01, 0.015
-LEAST_ADVANTAGE, SHORTFALL = -0.04, 0.11  # and a measurement no lower than this, nor further short of the roofline.
+LEAST_ADVANTAGE, NOISES_OF_DOUBT, MOST_DOUBT = 0.005, 3, 0.045  # a measurement this high, less so many noises,
+SHORTFALL = 0.11  # and one no further short of the roofline than this.
 SEEMS_IDLE = 1.06  # Under this ratio in the posterior, changes are undone together before they are one by one.
 NEAR_MISS = 0.95  # A simpler launch that is expected this near the leader needs a load that holds.
 NEAR_LOAD = 1.3  # Probes this near the best load tell of it.

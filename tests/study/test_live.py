@@ -1,0 +1,108 @@
+"""One launch for many limits, and plans in seconds, through the real loop on the simulated bench."""
+
+import pytest
+
+from autotune.engines.dials import SGLangDials, VllmDials
+from autotune.report import render
+from autotune.sizing.roofline import Lengths
+from benchmarks.simulation import run_study
+from tests.standin.world import Scripted, by_flavour, setup_of, study
+
+BUDGET, CAP = "max-num-batched-tokens", "max-num-seqs"
+BUDGETS = {BUDGET: [1024, 2048, 4096, 8192]}
+
+
+def speed(launch):
+    return 1.6 if launch.flags.get(BUDGET) == 2048 else 1
+
+
+def test_limits_are_tried_on_one_launch_and_confirmed_on_plain_ones():
+    world = Scripted(speed, live_knobs=(BUDGET,))
+    result = study(BUDGETS, world, sampler="grid")
+    searched, *confirming = world.launches.values()
+    assert [trial.live_on for trial in result.trials] == [None, 0, 0, 0]
+    assert (result.verdict, result.changes) == ("better", {BUDGET: (8192, 2048)})
+    assert searched.is_live and not any(launch.is_live for launch in confirming)
+    assert confirming[0].flags == result.winner.flags
+    assert result.manifest.spent_s < study(BUDGETS, Scripted(speed), sampler="grid").manifest.spent_s - 250
+
+
+def test_a_launch_starts_with_limits_that_leave_room_to_lower_them():
+    world = Scripted(lambda launch: launch.flags[CAP] ** 0.25, live_knobs=(CAP,))
+    result = study({CAP: [1, 4, 16, 64]}, world, own={CAP: 1}, sampler="grid")
+    assert [launch.flags[CAP] for launch in world.launches.values() if launch.is_live] == [1, 64]
+    assert world.launches[1].launched[CAP] == 64
+    assert [trial.flags[CAP] for trial in result.trials] == [1, 4, 16, 64]
+
+
+@pytest.mark.parametrize("step", ["adjust", "probe"])
+def test_where_a_change_does_not_take_effect_each_trial_gets_a_launch(step):
+    def fails(launch, load):
+        return "not_live" if hasattr(launch, "launched") and (load == "adjust") == (step == "adjust") else None
+
+    result = study(BUDGETS, Scripted(speed, fails=fails, live_knobs=(BUDGET,)), sampler="grid")
+    assert all(trial.probes and not trial.failure and trial.live_on is None for trial in result.trials)
+    assert result.changes == {BUDGET: (8192, 2048)}
+    assert any("could not be changed while it ran" in note for note in result.manifest.notes)
+
+
+def test_a_raised_limit_that_runs_out_of_memory_is_not_blamed_on_the_trial():
+    def fails(launch, load):
+        return "out_of_memory" if load is None and launch.flags[CAP] > 4 else None
+
+    result = study({CAP: [1, 4, 64]}, Scripted(fails=fails, live_knobs=(CAP,)), own={CAP: 1}, sampler="grid")
+    assert {trial.flags[CAP]: bool(trial.failure) for trial in result.trials} == {1: False, 4: False, 64: True}
+
+
+def test_no_value_is_launched_that_cannot_bind():
+    setup = setup_of({BUDGET: [2048, 8192, 16384], "flavour": ["a"]}, set={CAP: 18})
+    setup.domain.lengths = Lengths(64, 24)
+    result = run_study(setup, Scripted(by_flavour(a=2)))
+    assert {trial.config.knobs[BUDGET] for trial in result.trials} == {8192}
+
+
+def test_no_gpu_idles_while_the_baseline_starts():
+    world = Scripted()
+    study({"flavour": list("abcdefghij")}, world, nodes=[8])
+    assert sum(launch.at == 0 for launch in world.launches.values()) == 8
+
+
+def test_a_small_budget_buys_the_most_promising_bundle_and_its_confirmation():
+    def faster(launch):
+        return 1.25 ** (("quantization" in launch.flags) + (launch.flags.get("kv-cache-dtype") == "fp8"))
+
+    space = BUDGETS | {"quantization": ["fp8"], "kv-cache-dtype": ["auto", "fp8"]}
+    result = study(space, Scripted(faster, live_knobs=(BUDGET,)), budget="12m")
+    assert (result.verdict, result.changes.keys() - {BUDGET}) == ("better", {"quantization", "kv-cache-dtype"})
+    assert any("before it could try the leader without" in note for note in result.manifest.notes)
+
+
+def test_the_result_says_where_the_time_went():
+    result = study({"flavour": ["fast"]}, Scripted(by_flavour(fast=2)), nodes=[4])
+    spent = result.to_dict()["time_spent_s"]
+    assert spent["starts"] == 2 * 100 / 4
+    assert spent["probes"] == 20 * sum(len(trial.probes) for trial in result.trials) / 4
+    assert min(spent["confirmation"], spent["idle"]) > 0
+    assert sum(spent.values()) == pytest.approx(result.manifest.spent_s)
+    assert f"confirmation {spent['confirmation'] / result.manifest.spent_s:.0%}, idle GPUs" in render(
+        result, "markdown"
+    )
+
+
+def test_vllms_dials_hold_only_on_the_schedulers_word(tmp_path):
+    dials = VllmDials(tmp_path)
+    dials.turn({CAP: 4, "long-prefill-token-threshold": None}, None)
+    assert not dials.hold()
+    (tmp_path / "limits.1").write_text((tmp_path / "limits").read_text())
+    assert dials.hold()
+    (tmp_path / "limits.2").write_text("null")
+    assert not dials.hold()
+    assert VllmDials.fit({"scheduler-cls"}, {}) and not VllmDials.fit({"scheduler-cls"}, {"scheduler-cls": "a.Mine"})
+
+
+@pytest.mark.parametrize(("answer", "holds"), [("[true,true]", True), ("[true,false]", False), ("", False)])
+def test_sglangs_dials_hold_if_every_scheduler_took_the_cap(tmp_path, answer, holds):
+    dials, sent = SGLangDials(tmp_path), []
+    dials.turn({"max-running-requests": 64}, lambda *request: sent.append(request) or answer)
+    assert sent == [("/set_internal_state", {"server_args": {"max_running_requests_cap": 64}})]
+    assert dials.hold() is holds

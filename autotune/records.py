@@ -108,6 +108,8 @@ class Probe(Struct, frozen=True):
     telemetry: Telemetry = Telemetry()
     # Each request's mean time between two chunks of its stream. It exceeds TPOT where tokens come in bursts.
     gap_ms: Percentiles = Percentiles()
+    # The share of the output, in a sample of the answers, that repeats itself.
+    repeated: float | None = None
 
 
 class Startup(Struct, frozen=True):
@@ -147,10 +149,12 @@ class Reference(Struct, frozen=True):
     continuations: list[list[int]]
     log_likelihoods: list[float] | None
     own_disagreement: float | None
+    # The same for prompts that are too long to be scored.
+    long: "Reference | None" = None
 
 
 class Quality(Struct, frozen=True):
-    method: Literal["log_likelihood", "greedy_agreement"]
+    method: Literal["log_likelihood", "greedy_agreement", "agreement_on_long_prompts"]
     distance: float
     passed: bool
 

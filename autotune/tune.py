@@ -19,6 +19,7 @@ from autotune.study.relaunch import Relauncher
 from autotune.study.runner import Runner
 from autotune.study.search import Search
 from autotune.study.setup import Setup
+from autotune.study.speculation import flag_speculation
 
 _SUSPECT_LOSS = 0.95
 
@@ -47,6 +48,7 @@ async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sam
 
     verdict = outcome(journal, budget, stop, finish, has_prior=setup.prior is not None)
     flag_disturbances(journal, journal.numbered(verdict.winner))
+    flag_speculation(setup, journal, journal.numbered(verdict.winner))
     return replace(verdict, loads=confirmation.loads)
 
 

@@ -94,7 +94,7 @@ def bench(
 
 
 def _own_tokens(model: str) -> Tokens | None:
-    """A served name need not be a model's. Presets do without a tokenizer, and text asks for one."""
+    """A served name need not be a model's. Without a tokenizer, a preset is random tokens, and a file asks for one."""
     try:
         return Tokens.of(locate(model)) if "/" in model or Path(model).is_dir() else None
     except AutotuneError:

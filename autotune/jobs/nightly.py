@@ -63,7 +63,8 @@ def _run_job(job: StudySpec, history: History, budget_s: float, accept: bool) ->
             if budget_s >= _LEAST_JOB_S:
                 crowned = load(history.studies / night.champion) if night.champion else None
                 spec = job.model_copy(update={"name": stamp, "dir": history.studies, "budget": f"{budget_s:.0f}s"})
-                tonight = Tonight(f"{night.job}-{stamp}", monotonic(), partial(_recall, history, crowned))
+                recall = partial(_recall, history, crowned)
+                tonight = Tonight(f"{night.job}-{stamp}", monotonic(), recall, _workload_digest(history, crowned))
                 _judge(night, history, crowned, run_study(spec, tonight=tonight), accept)
         except Exception as error:  # noqa: BLE001  Whatever one job does, the others must run.
             night.status = "failed"
@@ -72,6 +73,13 @@ def _run_job(job: StudySpec, history: History, budget_s: float, accept: bool) ->
     except (AutotuneError, OSError) as error:
         night.status, night.detail = "failed", str(error)
     return night
+
+
+def _workload_digest(history: History, crowned: Result | None) -> str | None:
+    """Of the champion's study, or else of the last that there is."""
+    folders = (Folder(history.studies / night.study) for night in reversed(history.nights()) if night.study)
+    manifest = crowned.manifest if crowned else next((each.manifest() for each in folders if each.exists), None)
+    return manifest.workload_digest if manifest else None
 
 
 def _recall(history: History, crowned: Result | None, prepared: Prepared) -> Prior | None:

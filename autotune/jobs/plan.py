@@ -91,7 +91,7 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         model, min(workload.longest_tokens, request.stated_context() or model.max_context or 10**9)
     )
     versions = {engine.name: _version(engine, request, engine_version) for engine in request.engines}
-    # A study gives a preset real text, which takes the model's weights to write.
+    # A study gives a preset text of the same lengths, so a plan need not fetch the tokenizer.
     real_text = workload.real_text or spec.workload in PRESETS
     nodes = [min(card.per_node, gpus - taken) for taken in range(0, gpus, card.per_node)] or [0]
     spaces = request.spaces(model, card, nodes[0], context, versions, {}, real_text)

@@ -19,13 +19,13 @@ from autotune.records import Manifest
 from autotune.report import render
 from autotune.search.goal import DERIVED_LIMITS, Goal
 from autotune.spec.limits import format_seconds
-from autotune.spec.study import StudySpec, identity
+from autotune.spec.study import StudySpec
 from autotune.store.folder import Folder, locked, write_atomically
 from autotune.store.journal import Journal
 from autotune.store.result import Result, load
-from autotune.store.stored import StoredJournal
+from autotune.store.stored import StoredJournal, stored_manifest
 from autotune.study.budget import Budget
-from autotune.study.prepare import Prepared, prepare, unusable
+from autotune.study.prepare import Begun, Prepared, prepare, unusable
 from autotune.study.request import Request
 from autotune.study.setup import Prior, Setup
 from autotune.tune import sampler_for, tune
@@ -46,6 +46,8 @@ class Tonight:
     # Its budget counts from here, downloads included, since the night must end on time.
     began: float
     recall: Callable[[Prepared], Prior | None]
+    # Of the job's earlier nights.
+    workload_digest: str | None = None
 
 
 def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
@@ -60,14 +62,12 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
         if folder.exists:  # A live study's GPUs look busy, which is not what its owner should be told.
             with locked(folder.path, "The study"):
                 pass
-        earlier = folder.manifest() if folder.exists else None
-        same_model = earlier and (earlier.spec["model"], earlier.spec.get("revision")) == (spec.model, spec.revision)
-        revision = earlier.model_revision if earlier and same_model else None
-        same_study = earlier and identity(earlier.spec) == identity(spec.stored())
-        prepared = prepare(request, cluster, revision, earlier.space if earlier and same_study else None)
+        name = tonight.database_name if tonight else folder.path.name
+        earlier = stored_manifest(folder.path, spec.storage, name)
+        begun = Begun(workload_digest=tonight.workload_digest) if tonight else Begun.of(earlier, spec)
+        prepared = prepare(request, cluster, begun)
         setup = replace(prepared.setup, prior=tonight.recall(prepared) if tonight else None)
         with locked(folder.path, "The study"):
-            name = tonight.database_name if tonight else folder.path.name
             journal, finished = StoredJournal(prepared.manifest, folder.path, spec.storage, name), False
             try:
                 if _reopen(spec, journal):

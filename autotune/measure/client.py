@@ -22,6 +22,8 @@ from autotune.measure.workload import Workload
 
 _PAUSE_AFTER_FAILURE_S = 0.05
 _SPAWN_S = 3.0
+# So many answers are kept, to see whether they loop.
+_ANSWERS_KEPT = 32
 
 
 def drive(
@@ -112,14 +114,19 @@ class _Client:
             # Looking costs more as samples pile up, and must never take time from the streams.
             await asyncio.sleep(max(0.02, 50 * (monotonic() - now)))
 
+    def _new_sample(self, prompt: list[int], tokens: int, intended: float) -> Sample:
+        # A user's first request is cut short, so it would show too little.
+        is_kept = 0 <= len(self._run.samples) - self._plan.users // self._processes < _ANSWERS_KEPT
+        self._run.samples.append(sample := Sample(len(prompt), tokens, intended, text=[] if is_kept else None))
+        return sample
+
     async def _user(self, connections: Connections, user: int) -> None:
         # First requests of evenly staggered lengths, or the users would move in waves for the whole probe.
         share = 1 if self._plan.requests else (user + 0.5) / self._plan.users
         for prompt, tokens in self._requests:
             tokens, share = math.ceil(tokens * share), 1
             path, body = self._endpoint.request(prompt, tokens)
-            sample = Sample(len(prompt), tokens, monotonic())
-            self._run.samples.append(sample)
+            sample = self._new_sample(prompt, tokens, monotonic())
             await connections.send(path, body, sample)
             if sample.error:
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
@@ -132,8 +139,7 @@ class _Client:
         for (prompt, tokens), intended in zip(self._requests, mine, strict=False):
             path, body = self._endpoint.request(prompt, tokens)
             await asyncio.sleep(max(intended - monotonic(), 0))
-            sample = Sample(len(prompt), tokens, float(intended))
-            self._run.samples.append(sample)
+            sample = self._new_sample(prompt, tokens, float(intended))
             task = asyncio.create_task(connections.send(path, body, sample))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)

@@ -13,6 +13,7 @@ from autotune.secrets import redact
 CLIENT_BOUND = 0.85
 _LATE_MS = 20
 _BACKLOG = 0.85  # An open loop that gets less than this share of its tokens out is falling behind.
+_PHRASE_CHARACTERS = 32  # About eight tokens. Prose seldom says so many twice.
 _CUT_NOTES = {
     "hopeless": "Ended part-way: the limits were plainly broken.",
     "deadline": "Ended at its deadline, with requests unanswered.",
@@ -65,7 +66,19 @@ def summarise(run: Run, telemetry: Telemetry) -> Probe:
         errors=dict(errors.most_common(5)),
         notes=notes,
         telemetry=telemetry,
+        repeated=repeated_share([sample for sample in run.samples if sample.text is not None and sample.tokens]),
     )
+
+
+def repeated_share(answers: list[Sample]) -> float | None:
+    """The share of their tokens that say again what the same answer has said, or that have no text at all."""
+    repeated = 0.0
+    for answer in answers:
+        text = "".join(answer.text or [])
+        phrases = [text[at : at + _PHRASE_CHARACTERS] for at in range(len(text) - _PHRASE_CHARACTERS + 1)]
+        said_again = (len(phrases) - len(set(phrases))) / max(len(text), 1)
+        repeated += max(said_again * answer.tokens, answer.tokens - len(text))
+    return repeated / sum(answer.tokens for answer in answers) if answers else None
 
 
 def _tokens_within(sample: Sample, opened: float, closed: float) -> float:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from functools import cache
 from typing import NoReturn
@@ -50,15 +51,21 @@ class Tokens:
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """A model without a template, or one that refuses these roles, gets the plain transcript."""
-        if self._source:
-            try:
-                turns = [{"role": role, "content": text} for role, text in messages]
-                return self.encode(
-                    _template(self._source).render(messages=turns, add_generation_prompt=True, **self._marks), False
-                )
-            except (jinja2.TemplateError, TypeError):
-                pass
+        if (rendered := self.render_chat(messages)) is not None:
+            return self.encode(rendered, special=False)
         return self.encode("".join(f"{role}: {text}\n" for role, text in messages) + "assistant:")
+
+    def render_chat(self, messages: Messages) -> str | None:
+        if self._source:
+            turns = [{"role": role, "content": text} for role, text in messages]
+            with suppress(jinja2.TemplateError, TypeError):
+                return _template(self._source).render(messages=turns, add_generation_prompt=True, **self._marks)
+        return None
+
+    def bos(self) -> list[int]:
+        """The tokens that the tokenizer puts before any text."""
+        encoding = self._tokenizer.encode("a")
+        return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
 
     def ordinary(self) -> Ids:
         """The ids that stand for plain text."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from autotune.errors import InputError
+from autotune.measure.composer import Composer
 from autotune.measure.tokens import Ids, Tokens, plain_ids
 from autotune.sizing.roofline import Lengths
 from autotune.spec.study import TrafficSpec
@@ -42,10 +43,12 @@ class Workload:
     seed: int = 0
     # Each draw begins at another request, and has other gaps.
     draw: int = 0
+    # Writes the prompts that have only a length. Without it, they are random tokens.
+    composer: Composer | None = None
 
     @property
     def real_text(self) -> bool:
-        return all(item.text is not None for item in self.items)
+        return self.composer is not None or all(item.text is not None for item in self.items)
 
     @property
     def longest(self) -> Item:
@@ -63,7 +66,7 @@ class Workload:
 
     @property
     def digest(self) -> str:
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(self.composer.digest if self.composer else b"")
         for item in self.items:
             digest.update(repr((item.input_tokens, item.output_tokens, item.blocks, item.at_s)).encode())
             digest.update(b"" if item.text is None else item.text.tobytes())
@@ -78,7 +81,12 @@ class Workload:
         shared = f" ({lengths.shared:.0%} shared)" if lengths.shared >= 0.01 else ""
         size = "" if self.name in PRESETS else f" ({len(self.items):,} requests)"
         means = f"{lengths.input_tokens:,.0f} tokens in{shared} and {lengths.output_tokens:,.0f} out"
-        return f"{self.name}{size}: on average {means}"
+        return f"{self.name}{size}: on average {means}{', as text' if self.composer else ''}"
+
+    def as_begun(self, digest: str | None) -> "Workload":
+        """A study or a nightly job that began with a preset of random tokens goes on with them."""
+        random = replace(self, composer=None)
+        return random if self.composer and random.digest == digest else self
 
     def within(self, context: int) -> "Workload":
         fitting = [item for item in self.items if item.input_tokens + item.output_tokens <= context]
@@ -102,6 +110,10 @@ class Workload:
                 [item.text[:1], self._random(_SALT_TOKENS, salt, 0, lap), item.text[1 + _SALT_TOKENS :]]
             )
             return list(salted[: item.input_tokens].tolist())
+        if self.composer:
+            marks = self._random(_SALT_TOKENS, salt, 1), self._random(_SALT_TOKENS, salt, 2, index)
+            common = len(item.blocks) * self.block_tokens
+            return list(self.composer.prompt(item.input_tokens, common, marks, [self.seed, salt], index).tolist())
         shared = [self._random(self.block_tokens, salt, 1, lap, block) for block in item.blocks]
         own = self._random(max(item.input_tokens - len(shared) * self.block_tokens, 0), salt, 2, index)
         return list(np.concatenate([*shared, own])[: item.input_tokens].tolist())
@@ -172,4 +184,7 @@ def prepare(spec: TrafficSpec, rows: list[Row], tokens: Tokens | None, vocabular
     preset = PRESETS.get(spec.workload)
     block = round((spec.input_tokens or preset.input_tokens) * preset.shared) if preset else TRACE_BLOCK_TOKENS
     ordinary = tokens.ordinary() if tokens else plain_ids(vocabulary)
-    return Workload(Path(spec.workload).name, list(map(item, rows)), ordinary, block, spec.seed)
+    items = list(map(item, rows))
+    shortest = min(each.input_tokens for each in items)
+    composer = Composer.of(tokens, preset.genre, shortest) if preset and tokens else None
+    return Workload(Path(spec.workload).name, items, ordinary, block, spec.seed, composer=composer)

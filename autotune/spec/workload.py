@@ -33,6 +33,7 @@ class Preset:
     output_tokens: int
     sigma: float
     shared: float = 0.0
+    genre: str = "prose"
 
     def rows(self, seed: int) -> list[Row]:
         prefix = self.input_tokens * self.shared
@@ -47,7 +48,7 @@ class Preset:
 PRESETS = {
     "chat": Preset(1024, 256, 0.4),
     "rag": Preset(4096, 256, 0.3, shared=0.5),
-    "code": Preset(2048, 64, 0.5),
+    "code": Preset(2048, 64, 0.5, genre="code"),
     "batch": Preset(512, 512, 0.3),
 }
 

@@ -3,7 +3,7 @@
 import errno
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import optuna
@@ -21,6 +21,16 @@ from autotune.store.journal import Answer, Journal
 _BALLAST_BYTES = 2**21
 _RECONNECT_S, _LAST_RECONNECT_S = 15, 60
 log = structlog.get_logger()
+
+
+def stored_manifest(path: Path, storage: str | None, name: str) -> Manifest | None:
+    """Of the study that a journal would resume. Faults of the database are left for the journal to report."""
+    if (folder := Folder(path)).exists:
+        return folder.manifest()
+    if storage or (path / "optuna.db").is_file():
+        with closing(Database(storage or path / "optuna.db", name)) as database, suppress(*UNAVAILABLE):
+            return stored[0] if (stored := database.stored()) else None
+    return None
 
 
 class StoredJournal(Journal):

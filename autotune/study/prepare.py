@@ -1,6 +1,6 @@
 """Everything that is settled before the budget's clock starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from autotune.search.domain import Domain
 from autotune.search.params import Axes, axes_of
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.hub import Source, describe, locate
+from autotune.spec.study import StudySpec, identity
 from autotune.spec.workload import PRESETS
 from autotune.store.folder import FORMAT
 from autotune.study import preflight
@@ -41,18 +42,35 @@ class Prepared:
         return list(dict.fromkeys([self.source, *(Source(draft.name, draft.revision) for draft in drafts)]))
 
 
-def prepare(
-    request: Request, cluster: Cluster, pinned_revision: str | None = None, stored_space: Axes | None = None
-) -> Prepared:
+@dataclass(frozen=True)
+class Begun:
+    """What a study keeps from its start, whatever has changed since on the hub or in autotune."""
+
+    # By the name of each checkpoint.
+    revisions: dict[str, str | None] = field(default_factory=dict)
+    space: Axes | None = None
+    workload_digest: str | None = None
+
+    @classmethod
+    def of(cls, earlier: Manifest | None, spec: StudySpec) -> "Begun":
+        if earlier is None:
+            return cls()
+        same_revision = earlier.spec.get("revision") == spec.revision
+        revisions = {earlier.spec["model"]: earlier.model_revision} if same_revision else {}
+        same_study = identity(earlier.spec) == identity(spec.stored())
+        return cls(revisions, earlier.space if same_study else None, earlier.workload_digest)
+
+
+def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     """Mistakes in the user's input are reported first, then the machine's faults, then a missing engine or weights."""
     spec, notes = request.spec, list(request.notes)
     rows = read_rows(spec)
     stated_context = request.stated_context()
     stated_card = card_of_type(spec.gpu_type) if spec.gpu_type else None
-    source = locate(spec.model, pinned_revision or request.revision)
+    source = locate(spec.model, begun.revisions.get(spec.model) or request.revision)
     model = describe(source)
     tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source)
-    workload = prepare_workload(spec, rows, tokens, model.vocabulary)
+    workload = prepare_workload(spec, rows, tokens, model.vocabulary).as_begun(begun.workload_digest)
     if spec.workload not in PRESETS and not stated_context and model.max_context:
         fitting = workload.within(model.max_context)
         if 0 < (left_out := len(workload.items) - len(fitting.items)) < len(fitting.items):
@@ -71,7 +89,7 @@ def prepare(
     versions = {name: each.installed.version for name, each in found.items()}
     flags = {name: each.flags for name, each in found.items()}
     spaces = request.spaces(model, card, largest, context, versions, flags, workload.real_text)
-    spaces = [space.as_stored(stored_space) for space in spaces] if stored_space else spaces
+    spaces = [space.as_stored(begun.space) for space in spaces] if begun.space else spaces
     for space in spaces:
         if reason := _hopeless(space, Domain([space], workload.lengths, sizes)):
             dropped[space.engine.name] = reason
@@ -92,7 +110,10 @@ def prepare(
             f"The GPU {card.name} is not known, so nothing is ruled out for memory. --gpu-type can describe it."
         )
     if tokens is None:
-        notes.append("The model has no tokenizer.json, so quality cannot be checked and only lossless knobs are tried.")
+        notes.append(
+            "The model has no tokenizer.json, so prompts are random tokens, "
+            "quality cannot be checked and only lossless knobs are tried."
+        )
     if not workload.real_text and any(space.engine.shape(space.fixed, space.setting).speculative for space in spaces):
         raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
 

@@ -18,6 +18,7 @@ from autotune.study.budget import Budget
 from autotune.study.label import check_label, listed, own_choices
 from autotune.study.plans import probe_plan
 from autotune.study.setup import Setup
+from autotune.study.speculation import refuse_if_flattered
 from autotune.study.standard import Standard, make_reference, needs_reference
 
 _LEAST_PROBES = 2
@@ -129,6 +130,7 @@ class Examiner:
         with self._timed(trial):
             measurement = await replica.probe(plan)
         self._budget.probed(self._budget.now - began)
+        refuse_if_flattered(self._setup, trial, measurement.probe)
         return self._setup.domain.held_to_gap(trial.config, measurement.probe)
 
     @contextmanager

@@ -37,6 +37,7 @@ PINNED = {
     "kv-cache-dtype": "auto",
     "quantization": None,
     "enable-prefix-caching": True,
+    "speculative-config": None,
 }
 
 

@@ -14,7 +14,7 @@ import autotune
 from autotune import export, report
 from autotune.errors import AutotuneError, InputError
 from autotune.store.folder import Folder
-from autotune.store.stored import StoredJournal
+from autotune.store.stored import StoredJournal, stored_manifest
 
 STORED = Path(__file__).with_name("format-1")
 
@@ -62,6 +62,14 @@ def test_format_1_opens_for_writing_with_its_settings_unchanged(folder):
     assert autotune.load(folder).trials == autotune.load(STORED).trials
 
 
+def test_the_manifest_is_found_where_only_the_database_is_left(folder):
+    manifest = Folder(folder).manifest()
+    (folder / "study.json").unlink()
+    assert stored_manifest(folder, None, "study").workload_digest == manifest.workload_digest
+    assert stored_manifest(folder / "new", f"sqlite:///{folder}/optuna.db", "study").created == manifest.created
+    assert stored_manifest(folder / "new", None, "study") is None
+
+
 def test_a_later_format_and_a_damaged_file_are_named(folder):
     (folder / "trials/0001.json").write_text("{")
     with pytest.raises(InputError, match=r"0001\.json cannot be read"):
@@ -96,9 +104,11 @@ def test_a_study_of_the_first_release_resumes_its_search(lab):
     (folder / "study.json").write_text((folder / "study.json").read_text().replace("/srv/example", str(lab.path)))
     before = autotune.load(folder).trials
     lab.engine("vllm", rules=[{"when": {"flavour": "c"}, "speed": 3}])
-    assert lab.json("run", lab.study("abc", slo="tpot_p95=30ms"))["winner"]["knobs"]["flavour"] == "c"
+    study = lab.study("abc", free=["speculative-config"], slo="tpot_p95=30ms")
+    assert lab.json("run", study)["winner"]["knobs"]["flavour"] == "c"
 
     result = autotune.load(folder)
+    assert result.manifest.workload_digest == "712bf13b471dddf3", "its prompts are still random tokens"
     assert (result.verdict, result.trials[:3], len(result.trials)) == ("better", before[:3], 4)
     stored = optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/optuna.db")
     assert [trial.value or None for trial in stored.trials] == [trial.score for trial in result.trials]

@@ -46,6 +46,8 @@ class Failures:
         old, new = failed.fit, candidate.fit
         if cause == "quality":
             return float(failed.arithmetic == candidate.arithmetic)
+        if cause == "repetition":
+            return float(new.shape.speculative)
         as_short = new.spare_gib <= old.spare_gib + priors.AS_SHORT * old.memory.total_gib
         tight = old.spare_gib < priors.TIGHT * old.memory.total_gib
         memory = 0.0

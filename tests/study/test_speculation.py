@@ -1,0 +1,30 @@
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+from autotune.bench import simulated
+from benchmarks.simulation import run_study
+from tests.standin.world import Scripted, setup_of
+
+KNOB = "speculative-config"
+NGRAMS = [f'{{"method": "ngram", "num_speculative_tokens": {depth}}}' for depth in (2, 4)]
+
+
+@pytest.mark.parametrize(
+    ("workload", "repeated", "wins", "note"),
+    [
+        ("chat", 0.05, True, "measured on the text of a preset. Your own traffic is the real test"),
+        ("chat", 0.8, False, "answers to the preset loop, so speculation could not be judged"),
+        ("mine.jsonl", 0.05, True, None),
+        ("mine.jsonl", 0.8, True, "80% of its answers' text repeats itself"),
+    ],
+)
+def test_speculation_never_wins_on_a_presets_loops_and_its_text_is_named(workload, repeated, wins, note, monkeypatch):
+    made = simulated.Probe
+    monkeypatch.setattr(simulated, "Probe", lambda *a, **k: msgspec.structs.replace(made(*a, **k), repeated=repeated))
+    setup = replace(setup_of({KNOB: [None, *NGRAMS]}, workload=workload), real_text=True)
+    result = run_study(setup, Scripted(speed=lambda launch: 3 if KNOB in launch.flags else 1))
+    assert (KNOB in result.winner.flags) == wins
+    assert [note in each for each in result.manifest.notes if "specula" in each] == [True] * bool(note)
+    assert wins or [trial.failure.cause for trial in result.trials[1:]] == ["repetition"], "one launch shows it"

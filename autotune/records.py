@@ -12,6 +12,8 @@ Verdict = Literal["better", "no_clear_gain", "none_feasible", "unfinished"]
 Stop = Literal["converged", "exhausted", "trials", "budget", "no_gpu", "environment"]
 
 _KEYS = json.Encoder(order="sorted")
+# The knob that names another checkpoint of the model. It is no flag of any engine.
+CHECKPOINT = "checkpoint"
 MEMORY_CAUSES = ("out_of_memory", "kv_too_small", "context_truncated")
 
 
@@ -34,6 +36,11 @@ class Config(Struct, frozen=True):
     @property
     def key(self) -> str:
         return _KEYS.encode([self.engine, self.knobs]).decode()
+
+    @property
+    def checkpoint(self) -> str | None:
+        """None for the model itself."""
+        return str(name) if (name := self.knobs.get(CHECKPOINT)) else None
 
 
 class Finding(Struct, frozen=True):
@@ -267,3 +274,9 @@ class Manifest(Struct):
     standard: int | None = None
     # Set once the search has ended, so that a resumed study goes on with its confirmation.
     searched: Stop | None = None
+    # The model's other checkpoints in the search, each with its commit if it is on the hub.
+    checkpoints: dict[str, str | None] = {}
+
+    def can_launch(self, config: Config) -> bool:
+        """Of a configuration from an earlier study."""
+        return config.engine in self.engines and config.checkpoint in (None, *self.checkpoints)

@@ -12,6 +12,7 @@ from autotune.search.optimizer import Optimizer
 from autotune.search.sampler import Sampler, sampler_named
 from autotune.store.journal import Journal
 from autotune.study.budget import Budget, OutOfTime
+from autotune.study.checkpoint_trials import flag_checkpoints
 from autotune.study.confirm import Confirmation
 from autotune.study.finalists import Finalists, challengers
 from autotune.study.outcome import flag_disturbances, outcome
@@ -37,6 +38,7 @@ async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sam
                 stop = "budget"
         await runner.finish()
     journal.manifest.searched = stop
+    flag_checkpoints(setup.domain, journal)
     if runner.examiner.standard is None:
         return outcome(journal, budget, stop, None, has_prior=False)
 
@@ -56,7 +58,7 @@ def sampler_for(setup: Setup, journal: Journal) -> Sampler:
     optimizer = Optimizer(setup.domain, Goal.of(setup.spec, journal.manifest.limits), setup.spec.seed)
     for earlier, staleness in setup.prior.studies if setup.prior else []:
         for trial in earlier.trials:
-            if trial.config.engine in setup.domain.spaces and not trial.failure:
+            if journal.manifest.can_launch(trial.config) and not trial.failure:
                 optimizer.recall(trial.config, trial.probes, staleness)
     return sampler_named(setup.spec.sampler, optimizer, setup.spec.seed)
 

@@ -41,6 +41,9 @@ def manifest_of(setup: Setup) -> Manifest:
         context=None,
         space=axes_of(domain),
         limits=spec.slo,
+        checkpoints={
+            each.name: each.revision for space in domain.spaces.values() for each in space.setting.checkpoints
+        },
     )
 
 

@@ -23,6 +23,9 @@ GpuType = Annotated[str | None, _option("A card such as H100, or a YAML file tha
 Engine = Annotated[str | None, _option("vllm (default), lmdeploy, sglang, or several with commas.", "NAME")]
 EngineVersion = Annotated[str | None, _option("The engine's release.", "V")]
 Baseline = Annotated[str | None, _option("The command that you run today.", "COMMAND", "Search")]
+Checkpoint = Annotated[
+    list[str] | None, _option("Another checkpoint of the model to try, such as FP8. May be repeated.", "X", "Search")
+]
 Draft = Annotated[list[str] | None, _option("An EAGLE head or a draft model to try. May be repeated.", "X", "Search")]
 Set = Annotated[list[str] | None, _option("Pin an engine flag, or env:NAME. May be repeated.", "KNOB=VALUE", "Search")]
 Space = Annotated[str | None, _option("Add or replace knobs.", "FILE", "Search")]

@@ -4,15 +4,16 @@ import re
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from packaging.version import InvalidVersion, Version
 
 from autotune.errors import InputError
-from autotune.records import Knobs, Memory, Startup, Value
+from autotune.records import CHECKPOINT, Knobs, Memory, Startup, Value
 from autotune.sizing.cards import Card
+from autotune.sizing.checkpoint import Checkpoint
 from autotune.sizing.draft import Draft, Method, Speculation
 from autotune.sizing.memory import Shape
 from autotune.sizing.model import Model
@@ -38,6 +39,12 @@ class Setting:
     card: Card
     version: str
     drafts: tuple[Draft, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()
+
+    def given(self, knobs: Knobs) -> "Setting":
+        """With the model as the checkpoint that these knobs name has it."""
+        named = next((each for each in self.checkpoints if each.name == knobs.get(CHECKPOINT)), None)
+        return replace(self, model=named.model) if named else self
 
     def speculation(self, method: Method, depth: int, draft: object = None, width: int | None = None) -> Speculation:
         """`draft` is the checkpoint that a command names."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from autotune.engines.base import Engine, Setting
-from autotune.records import Knobs, Memory
+from autotune.records import CHECKPOINT, Knobs, Memory
 from autotune.sizing.memory import Shape, cache_tokens, indivisible, sequence_gib
 
 # How far the estimates may be too high. Only what fails even then is ruled out.
@@ -29,6 +29,7 @@ class Fit:
 
 
 def assess(engine: Engine, knobs: Knobs, setting: Setting, gpus: int, kv_correction_gib: float = 0.0) -> Fit:
+    setting = setting.given(knobs)
     model, card, shape = setting.model, setting.card, engine.shape(knobs, setting)
     memory = engine.memory(knobs, setting)
     memory = replace(memory, kv_cache_gib=memory.kv_cache_gib + kv_correction_gib)
@@ -37,6 +38,8 @@ def assess(engine: Engine, knobs: Knobs, setting: Setting, gpus: int, kv_correct
     doubt_gib = _OVERHEAD_DOUBT * memory.overhead_gib + _WEIGHTS_DOUBT * memory.weights_gib
 
     reason = engine.objection(knobs, setting)
+    if knobs.get(CHECKPOINT) and shape.speculation and shape.speculation.method == "mtp" and not model.mtp:
+        reason = "this checkpoint has no heads for multi-token prediction"
     if shape.gpus > max(gpus, 1):
         reason = f"it needs {shape.gpus} GPUs, and there are {gpus}"
     elif reason is None and model.known:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK
-from autotune.records import Installed, Knobs, Manifest, Trial
+from autotune.records import CHECKPOINT, Installed, Knobs, Manifest, Trial
 from autotune.spec.command import fields_merged
 from autotune.spec.space import ENV
 
@@ -45,5 +45,10 @@ def render(engine: str, flags: Knobs, model: str, revision: str | None, installe
 
 
 def launch_of(trial: Trial, manifest: Manifest) -> Launch:
-    engine = trial.config.engine
-    return render(engine, trial.flags, manifest.spec["model"], manifest.model_revision, manifest.engines[engine])
+    """Another checkpoint is served under the model's name, so that no client has to change."""
+    engine, model, revision = trial.config.engine, manifest.spec["model"], manifest.model_revision
+    flags = {name: value for name, value in trial.flags.items() if name != CHECKPOINT}
+    if checkpoint := trial.config.checkpoint:
+        flags = {ENGINES[engine].served_name_flag: model} | flags
+        model, revision = checkpoint, manifest.checkpoints[checkpoint]
+    return render(engine, flags, model, revision, manifest.engines[engine])

@@ -63,11 +63,11 @@ class Recipe:
 
     @property
     def is_local(self) -> bool:
-        return self.result.model.startswith("/")
+        return self.deployment.checkpoint.startswith("/")
 
     @property
     def model_name(self) -> str:
-        return PurePosixPath(self.result.model).name if self.is_local else self.result.model
+        return _short(self.result.model)
 
     @property
     def name(self) -> str:
@@ -99,14 +99,13 @@ class Recipe:
 
     def argv(self, port: int) -> list[str]:
         """Its last word is the port."""
-        return self.engine.argv(self.deployment.command[0], self.result.model, self.flags, self.host, port)
+        return self.engine.argv(self.deployment.command[0], self.deployment.checkpoint, self.flags, self.host, port)
 
     @property
     def container_argv(self) -> list[str]:
-        engine, model, flags = self.engine, self.result.model, self.flags
-        if self.is_local:
-            model = MODEL_MOUNT
-            flags[engine.served_name_flag] = flags.get(engine.served_name_flag) or self.model_name
+        engine, model, flags = self.engine, MODEL_MOUNT if self.is_local else self.deployment.checkpoint, self.flags
+        if model != self.result.model and flags.get(engine.served_name_flag) in (None, self.result.model):
+            flags[engine.served_name_flag] = self.model_name
         return engine.argv(engine.name, model, flags, "0.0.0.0", engine.default_port)
 
     def readiness_argv(self, host: str, port: int) -> list[str]:
@@ -149,6 +148,8 @@ class Recipe:
             + (f"with {size} x {manifest.device} per replica." if size else "on the CPU."),
             self._capacity(),
         ]
+        if deployment.checkpoint != result.model:
+            notes.append(f"It loads the checkpoint {_short(deployment.checkpoint)}, under the name of the model.")
         if result.verdict == "unfinished":
             notes.append("The study is unfinished, so a better configuration may yet be found.")
         if deployment.probe and not deployment.confirmations:
@@ -167,11 +168,14 @@ class Recipe:
 
     def container_notes(self) -> list[str]:
         notes, build = [], f"{self.engine.name} {self.installed.version}"
+        if self.is_local and self.deployment.checkpoint != self.result.model:
+            notes.append(f"The files to mount are those of {_short(self.deployment.checkpoint)}.")
         if not self.asked_image and not self._release:
             notes.append(f"No image is known to match this build of {build}. Build {self.image}, or use --image.")
         elif not self.asked_image and self._release and self._release[2]:
             notes.append(f"The image is the same release as {build}, but may be built for another CUDA.")
-        if paths := [name for name, value in self.flags.items() if re.search(r"""(^|["'=])/\w""", str(value))]:
+        flags = {name: value for name, value in self.flags.items() if name != self.engine.served_name_flag}
+        if paths := [name for name, value in flags.items() if re.search(r"""(^|["'=])/\w""", str(value))]:
             notes.append(f"These flags name paths on the measured machine. Mount them: {', '.join(paths)}.")
         return notes
 
@@ -187,3 +191,8 @@ class Recipe:
             return f"{measured}."
         held = Goal(limits=tuple(parse_limits(limits))).meets(deployment.probe)
         return f"{measured}, {'within' if held else 'OUTSIDE'} the limits {limits}."
+
+
+def _short(checkpoint: str) -> str:
+    """A folder's path means nothing on another machine."""
+    return PurePosixPath(checkpoint).name if checkpoint.startswith("/") else checkpoint

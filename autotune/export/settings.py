@@ -42,7 +42,7 @@ def engine_yaml(recipe: Recipe) -> str:
     engine, notes = recipe.engine, recipe.notes()
     # vLLM would read a null as the text None, and a dotted field that is true as a bare flag.
     flags: Knobs = {name: value for name, value in fields_merged(recipe.flags).items() if value is not None}
-    model: Knobs = {engine.model_flag or "model": recipe.result.model}
+    model: Knobs = {engine.model_flag or "model": recipe.deployment.checkpoint}
     environment = [f"{name}={shell_word(value)}" for name, value in recipe.deployment.environment.items()]
     if engine.reads_config_file:
         apart: Knobs = {name: value for name, value in flags.items() if not _fits_a_file(value, engine.negates)}

@@ -87,7 +87,7 @@ def _recall(history: History, crowned: Result | None, prepared: Prepared) -> Pri
     manifest, champion = prepared.manifest, crowned and winning_trial(crowned)
     if not crowned or not champion or other_question(crowned.manifest, manifest):
         return None
-    if champion.config.engine not in prepared.setup.domain.spaces:
+    if not manifest.can_launch(champion.config):
         if reason := manifest.dropped_engines.get(champion.config.engine):
             raise AutotuneError(f"The champion cannot be measured. {reason}")
         return None
@@ -107,7 +107,7 @@ def _recall(history: History, crowned: Result | None, prepared: Prepared) -> Pri
 def _judge(night: Night, history: History, crowned: Result | None, result: Result, accept: bool) -> None:
     night.study, night.gpu_minutes, night.detail = result.study.name, result.gpu_minutes, result.outcome.reason
     champion = crowned and winning_trial(crowned)
-    defended = champion and champion.config.engine in result.manifest.engines
+    defended = champion and result.manifest.can_launch(champion.config)
     status: Status = "first_champion" if result.winner else "none_feasible"
     crown = result.winner is not None and not result.was_cut_short
     if crowned and defended and not other_question(crowned.manifest, result.manifest):

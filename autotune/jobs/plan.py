@@ -14,17 +14,19 @@ from autotune.errors import InputError
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import prepare, read_rows
 from autotune.records import Config, Knobs, Percentiles, Probe, Value
-from autotune.search.domain import Candidate, Domain, is_lossy
+from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
 from autotune.search.optimizer import Optimizer
 from autotune.sizing import roofline
 from autotune.sizing.cards import Card, card_of_type
+from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import describe, locate
 from autotune.spec.limits import format_limits
 from autotune.spec.space import members
 from autotune.spec.study import StudySpec
 from autotune.spec.workload import PRESETS
+from autotune.study.checkpoints import read_checkpoints
 from autotune.study.request import Request
 
 _FIRST_TRIALS = 5
@@ -82,7 +84,7 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         raise InputError(f"{engine_version!r} is not a version. Write it as {request.engines[0].version}.")
     card, gpus = _hardware(spec)
     source = locate(spec.model, request.revision)
-    model = describe(source)
+    derivatives, model = Derivatives(source), describe(source)
     has_text = any(row.characters for row in rows)
     tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source) if has_text else None
     workload = prepare(spec, rows, tokens, model.vocabulary)
@@ -90,11 +92,12 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     context = request.context(
         model, min(workload.longest_tokens, request.stated_context() or model.max_context or 10**9)
     )
+    checkpoints, unused = read_checkpoints(spec, source, model, context, {})
     versions = {engine.name: _version(engine, request, engine_version) for engine in request.engines}
     # A study gives a preset text of the same lengths, so a plan need not fetch the tokenizer.
     real_text = workload.real_text or spec.workload in PRESETS
     nodes = [min(card.per_node, gpus - taken) for taken in range(0, gpus, card.per_node)] or [0]
-    spaces = request.spaces(model, card, nodes[0], context, versions, {}, real_text)
+    spaces = request.spaces(model, card, nodes[0], context, versions, {}, real_text, checkpoints)
     domain = Domain(spaces, workload.lengths, nodes)
 
     default = domain.candidate(next(spaces[0].first_configs()))
@@ -107,14 +110,15 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         )
     optimizer = Optimizer(domain, goal, spec.seed)
     first = optimizer.proposals(insist=True)[:_FIRST_TRIALS]
-    wider = request.spaces(model, card, gpus, context, versions, {}, real_text) if len(nodes) > 1 else []
+    wider = request.spaces(model, card, gpus, context, versions, {}, real_text, checkpoints) if len(nodes) > 1 else []
     spanning = [domain.candidate(config) for config in _spanning(wider)]
     ranked = {each.key: each for each in [*first, *layouts, *spanning]}
 
     notes = [f"For {name} {version}. --engine-version names another release." for name, version in versions.items()]
-    if any(is_lossy(each.fit.shape, default.fit.shape) for each in first):
+    if any(map(domain.is_lossy, [*first, *layouts])):
         notes.append("Candidates that quantize must pass the quality gate in a study. --lossless leaves them out.")
-    notes += [note for space in spaces for note in space.notes]
+    notes += [note for space in spaces for note in space.notes] + unused
+    notes += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
     if not any(each.fit.is_roomy for each in [*first, *layouts]):
         notes += _beyond_one_node(request.spaces(model, card, _MANY_GPUS, context, versions, {}))
     if not model.known and model.counted:
@@ -196,7 +200,7 @@ def _version(engine: Engine, request: Request, given: str | None) -> str:
 def _entry(optimizer: Optimizer, candidate: Candidate) -> Entry:
     counts_tokens = optimizer.goal.objective in ("goodput", "throughput") and not candidate.ruled_out
     space, fit = optimizer.domain.spaces[candidate.config.engine], candidate.fit
-    model, card, memory = space.setting.model, space.setting.card, fit.memory
+    model, card, memory = optimizer.domain.setting_of(candidate.config).model, space.setting.card, fit.memory
     tight = "memory is tight, so it may not start" if fit.spare_gib < 0 else "fits"
     reason, nodes = candidate.ruled_out or tight, math.ceil(candidate.gpus / card.per_node)
     if nodes > 1 and candidate.gpus <= sum(optimizer.domain.nodes):

@@ -138,8 +138,8 @@ def _warn_if_slow(setup: Setup, journal: Journal) -> bool:
     alone = next((probe for probe in baseline.probes if probe.load == 1), None) if baseline else None
     if not (baseline and alone and alone.tpot_ms.p50) or setup.spec.pattern != "closed":
         return False
-    space = setup.domain.spaces[baseline.config.engine]
-    for finding in speed_findings(space.engine, baseline.config.knobs, space.setting, 1000 / alone.tpot_ms.p50):
+    space, setting = setup.domain.spaces[baseline.config.engine], setup.domain.setting_of(baseline.config)
+    for finding in speed_findings(space.engine, baseline.config.knobs, setting, 1000 / alone.tpot_ms.p50):
         if finding.severity != "note":
             journal.note(f"The baseline is suspiciously slow. {finding.evidence} {finding.remedy}")
     return True

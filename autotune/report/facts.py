@@ -152,6 +152,7 @@ class Facts:
         conditions = {
             "Model": result.model,
             "Revision": manifest.model_revision,
+            "Other checkpoints": ", ".join("@".join(filter(None, each)) for each in manifest.checkpoints.items()),
             "Hardware": self.hardware + (f", driver {manifest.driver}" if manifest.driver else ""),
             "Engines": ", ".join(f"{name} {installed.version}" for name, installed in manifest.engines.items()),
             "Workload": manifest.workload,

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from autotune.engines.base import number
+from autotune.engines.base import Setting, number
 from autotune.engines.fit import Fit, assess
 from autotune.engines.space import Space
 from autotune.records import Config, Knobs, Probe, Startup, Value
@@ -81,7 +81,8 @@ class Candidate:
     def arithmetic(self) -> tuple[object, ...]:
         """Candidates that agree on this give the same outputs, but for the order of their sums."""
         knobs, shape = self.config.knobs, self.fit.shape
-        return self.config.engine, knobs.get("backend"), knobs.get("quantization"), shape.dtype, shape.kv_dtype
+        weights = self.config.checkpoint, knobs.get("quantization")
+        return self.config.engine, knobs.get("backend"), *weights, shape.dtype, shape.kv_dtype
 
 
 def is_lossy(shape: Shape, baseline: Shape) -> bool:
@@ -147,14 +148,19 @@ class Domain:
 
     def is_lossy(self, candidate: Candidate) -> bool:
         """Against the first engine's start, so that a lossy champion does not become the standard."""
-        return is_lossy(candidate.fit.shape, self._first_shape)
+        config = candidate.config
+        is_quantized = config.checkpoint is not None and self.setting_of(config).model.is_quantized
+        return is_quantized or is_lossy(candidate.fit.shape, self._first_shape)
+
+    def setting_of(self, config: Config) -> Setting:
+        return self.spaces[config.engine].setting.given(config.knobs)
 
     @cached_property
     def _first_shape(self) -> Shape:
         return self.candidate(next(next(iter(self.spaces.values())).first_configs())).fit.shape
 
     def _curve(self, config: Config, fit: Fit, users: Floats) -> Curve:
-        setting = self.spaces[config.engine].setting
+        setting = self.setting_of(config)
         # Where the estimate leaves no cache and yet may be wrong, suppose that a full context fits.
         kv_cache_gib = max(fit.memory.kv_cache_gib, sequence_gib(setting.model, fit.shape, fit.shape.context))
         if not (setting.card.known and setting.model.known) and (config.engine, 0) not in self._corrections:
@@ -165,7 +171,7 @@ class Domain:
     def logged_kv_cache_gib(self, config: Config, startup: Startup) -> float | None:
         if startup.kv_cache_gib is not None or not startup.kv_cache_tokens:
             return startup.kv_cache_gib
-        model, shape = self.spaces[config.engine].setting.model, self.candidate(config).fit.shape
+        model, shape = self.setting_of(config).model, self.candidate(config).fit.shape
         return startup.kv_cache_tokens * sequence_gib(model, shape, shape.context) / shape.context
 
     def correct(self, config: Config, startup: Startup) -> None:
@@ -173,7 +179,7 @@ class Domain:
         space = self.spaces[config.engine]
         if (logged := self.logged_kv_cache_gib(config, startup)) is None:
             return
-        error = logged - space.engine.memory(config.knobs, space.setting).kv_cache_gib
+        error = logged - space.engine.memory(config.knobs, self.setting_of(config)).kv_cache_gib
         for group in (config.engine, self.candidate(config).fit.shape.tp), (config.engine, 0):
             self._errors.setdefault(group, []).append(error)
             median = statistics.median(self._errors[group])
@@ -259,7 +265,8 @@ class Domain:
         return {space.engine.roles.get(role, "") for role in priors.MINOR_LEVERS} - space.added
 
     def compile_key(self, config: Config) -> str:
-        return repr([config.engine, *map(config.knobs.get, self.spaces[config.engine].engine.compiled_knobs)])
+        compiled = self.spaces[config.engine].engine.compiled_knobs
+        return repr([config.engine, config.checkpoint, *map(config.knobs.get, compiled)])
 
 
 def _drafter(config: Config, shape: Shape) -> object:

@@ -63,6 +63,10 @@ class Model:
         return self.dense + self.experts + self.embedding * (1 if self.tied else 2) + self.encoders
 
     @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization or self.stored_bytes)
+
+    @property
     def active_share(self) -> float:
         """The share of the routed experts that one token passes through."""
         return self.experts_per_token / self.expert_count if self.expert_count else 0

@@ -22,6 +22,7 @@ NAME = re.compile(r"\w[\w.-]{0,99}")
 
 # Settings that may change when a study resumes: they do not alter what a trial measures.
 _ADJUSTABLE = {"budget", "trials", "name", "dir", "storage", "ray_address", "gpu_price", "stall_timeout", "engine_path"}
+_LISTS_OF_MODELS = ("checkpoint", "draft")
 
 
 def _lower(value: object) -> object:
@@ -100,6 +101,7 @@ class StudySpec(TrafficSpec):
     latency: str = "e2e_p50"
     context: Tokens | None = None
     baseline: str | None = None
+    checkpoint: list[Annotated[str, Field(min_length=1)]] = []
     draft: list[Annotated[str, Field(min_length=1)]] = []
     set: Annotated[Knobs, BeforeValidator(parse_pins)] = {}
     space: Annotated[dict[str, Knob], BeforeValidator(parse_space)] = {}
@@ -125,9 +127,9 @@ class StudySpec(TrafficSpec):
             return [f"{_lower(name)}={path}" for name, path in value.items()]
         return list(map(str, value if isinstance(value, list | tuple) else [value]))
 
-    @field_validator("draft", mode="before")
+    @field_validator("checkpoint", "draft", mode="before")
     @classmethod
-    def _drafts(cls, value: object) -> list[str]:
+    def _names(cls, value: object) -> list[str]:
         return list(dict.fromkeys(map(str, value if isinstance(value, list | tuple) else [value])))
 
     @field_validator("latency")
@@ -182,7 +184,8 @@ class StudySpec(TrafficSpec):
             "workload": self.workload not in PRESETS and self.workload,
         }
         paths = {name: _absolute(value) for name, value in given.items() if isinstance(value, str) and value}
-        return self.model_copy(update={**paths, "draft": list(map(_absolute, self.draft))})
+        lists = {name: list(map(_absolute, getattr(self, name))) for name in _LISTS_OF_MODELS}
+        return self.model_copy(update=paths | lists)
 
     @property
     def budget_s(self) -> float:
@@ -222,7 +225,7 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         value = settings.get(name)
         if isinstance(value, str) and value and _lower(value) not in list(PRESETS) and (folder / value).exists():
             settings[name] = str((folder / value).resolve())
-    if drafts := settings.get("draft"):
-        names = map(str, drafts if isinstance(drafts, list) else [drafts])
-        settings["draft"] = [str((folder / n).resolve()) if n and (folder / n).exists() else n for n in names]
+    for name in filter(settings.get, _LISTS_OF_MODELS):
+        names = map(str, settings[name] if isinstance(settings[name], list) else [settings[name]])
+        settings[name] = [str((folder / n).resolve()) if n and (folder / n).exists() else n for n in names]
     return settings

@@ -22,6 +22,8 @@ def upgrades(old: Manifest, new: Manifest) -> list[str]:
         "driver": (old.driver, new.driver),
         "model revision": (old.model_revision, new.model_revision),
     }
+    for name in sorted(old.checkpoints.keys() & new.checkpoints.keys()):
+        pairs[f"revision of {name}"] = old.checkpoints[name], new.checkpoints[name]
     for name in sorted(old.engines | new.engines):
         before, now = old.engines.get(name), new.engines.get(name)
         pairs[name] = before.version if before else "absent", now.version if now else "absent"

@@ -40,6 +40,8 @@ class Deployment:
     tokens_per_joule: float | None
     cost_per_million_tokens: float | None
     probe: Probe | None
+    # What its command loads: the model, or another checkpoint of it.
+    checkpoint: str
 
 
 @dataclass(frozen=True)
@@ -197,6 +199,7 @@ class Result:
             tokens_per_joule=speed / watts if speed and watts else None,
             cost_per_million_tokens=price * trial.gpus_per_replica / 3600 / speed * 1e6 if speed and price else None,
             probe=shown,
+            checkpoint=launch.model,
         )
 
     def _at_its_load(self, trial: Trial, relaunches: list[Trial]) -> list[Probe]:
@@ -225,6 +228,7 @@ class Result:
             "dropped_engines": manifest.dropped_engines,
             "model": self.model,
             "model_revision": manifest.model_revision,
+            "checkpoints": manifest.checkpoints,
             "device": manifest.device,
             "gpus": manifest.gpus,
             "nodes": manifest.nodes,

@@ -16,7 +16,7 @@ def check_label(trial: Trial, startup: Startup, domain: Domain, context: int | N
         cause = "backend_fallback" if "backend" in changed else "setting_changed"
         raise LaunchError(Finding(cause, f"The engine ran with {listed(changed)} instead.", "Ask for what it can do."))
 
-    shape, model = domain.candidate(trial.config).fit.shape, domain.spaces[trial.config.engine].setting.model
+    shape, model = domain.candidate(trial.config).fit.shape, domain.setting_of(trial.config).model
     logged_gib = domain.logged_kv_cache_gib(trial.config, startup)
     held = startup.kv_cache_tokens or (cache_tokens(model, shape, logged_gib) if logged_gib and model.known else None)
     # A cache for sliding windows holds a full context in fewer tokens than it has.

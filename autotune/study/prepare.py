@@ -17,11 +17,13 @@ from autotune.records import Installed, Manifest
 from autotune.search.domain import Domain
 from autotune.search.params import Axes, axes_of
 from autotune.sizing.cards import card_of_type
+from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hub import Source, describe, locate
 from autotune.spec.study import StudySpec, identity
 from autotune.spec.workload import PRESETS
 from autotune.store.folder import FORMAT
 from autotune.study import preflight
+from autotune.study.checkpoints import left_out, read_checkpoints
 from autotune.study.request import Request
 from autotune.study.setup import Setup
 
@@ -39,7 +41,8 @@ class Prepared:
     def sources(self) -> list[Source]:
         """Every checkpoint that a launch may load."""
         drafts = (draft for space in self.setup.domain.spaces.values() for draft in space.setting.drafts)
-        return list(dict.fromkeys([self.source, *(Source(draft.name, draft.revision) for draft in drafts)]))
+        others = (Source(name, revision) for name, revision in self.manifest.checkpoints.items())
+        return list(dict.fromkeys([self.source, *others, *(Source(draft.name, draft.revision) for draft in drafts)]))
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Begun:
         same_revision = earlier.spec.get("revision") == spec.revision
         revisions = {earlier.spec["model"]: earlier.model_revision} if same_revision else {}
         same_study = identity(earlier.spec) == identity(spec.stored())
-        return cls(revisions, earlier.space if same_study else None, earlier.workload_digest)
+        return cls(earlier.checkpoints | revisions, earlier.space if same_study else None, earlier.workload_digest)
 
 
 def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
@@ -68,15 +71,19 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     stated_context = request.stated_context()
     stated_card = card_of_type(spec.gpu_type) if spec.gpu_type else None
     source = locate(spec.model, begun.revisions.get(spec.model) or request.revision)
-    model = describe(source)
+    derivatives, model = Derivatives(source), describe(source)
     tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source)
     workload = prepare_workload(spec, rows, tokens, model.vocabulary).as_begun(begun.workload_digest)
     if spec.workload not in PRESETS and not stated_context and model.max_context:
         fitting = workload.within(model.max_context)
-        if 0 < (left_out := len(workload.items) - len(fitting.items)) < len(fitting.items):
+        if 0 < (too_long := len(workload.items) - len(fitting.items)) < len(fitting.items):
             workload = fitting
-            notes.append(f"{left_out} requests are longer than the model's context, and were left out.")
+            notes.append(f"{too_long} requests are longer than the model's context, and were left out.")
     context = request.context(model, workload.longest_tokens)
+    checkpoints, unused = read_checkpoints(spec, source, model, context, begun.revisions)
+    if tokens is None:
+        unused += [left_out(each.name, "its quality cannot be checked") for each in checkpoints]
+        checkpoints = ()
 
     nodes = cluster.recruit(request.paths, spec.gpus)
     sizes = [len(node.gpus) for node in nodes]
@@ -88,7 +95,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     found = {name: each for name, each in nodes[0].found.engines.items() if name not in dropped}
     versions = {name: each.installed.version for name, each in found.items()}
     flags = {name: each.flags for name, each in found.items()}
-    spaces = request.spaces(model, card, largest, context, versions, flags, workload.real_text)
+    spaces = request.spaces(model, card, largest, context, versions, flags, workload.real_text, checkpoints)
     spaces = [space.as_stored(begun.space) for space in spaces] if begun.space else spaces
     for space in spaces:
         if reason := _hopeless(space, Domain([space], workload.lengths, sizes)):
@@ -96,12 +103,14 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     spaces = [space for space in spaces if space.engine.name not in dropped]
     if not spaces or (request.own and request.engines[0].name in dropped):
         raise AutotuneError(" ".join(dropped.values()))
-    if spec.set.get("load-format") != "dummy" and (problem := preflight.missing_weights(source)):
-        raise AutotuneError(problem)
+    for weights in source, *(Source(each.name, each.revision) for each in checkpoints):
+        if spec.set.get("load-format") != "dummy" and (problem := preflight.missing_weights(weights)):
+            raise AutotuneError(problem)
     preflight.check_disk(spec.dir.expanduser())
     for node in nodes:
         notes += preflight.check_host(node.found.machine, len(node.gpus))
-    notes += [note for space in spaces for note in space.notes]
+    notes += [note for space in spaces for note in space.notes] + unused
+    notes += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
     if not model.known:
         little = "only weights that do not fit are" if model.counted else "nothing is"
         notes.append(f"The architecture {model.family} is not known, so {little} ruled out before a launch.")
@@ -134,6 +143,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         context=context,
         space=axes_of(domain),
         limits=spec.slo,
+        checkpoints={each.name: each.revision for each in checkpoints},
         dropped_engines=dropped,
         notes=list(dict.fromkeys(notes + cluster.notes)),
     )

@@ -12,6 +12,7 @@ from autotune.engines.space import Overrides, Space, build_space
 from autotune.errors import InputError
 from autotune.records import Knobs
 from autotune.sizing.cards import Card
+from autotune.sizing.checkpoint import Checkpoint
 from autotune.sizing.hub import describe_draft
 from autotune.sizing.model import Model
 from autotune.spec.command import parse_command, unaliased
@@ -101,6 +102,7 @@ class Request:
         versions: Mapping[str, str],
         flags: Mapping[str, Flags],
         real_text: bool = False,
+        checkpoints: tuple[Checkpoint, ...] = (),
     ) -> list[Space]:
         """One for each engine in `versions`."""
         spaces, drafts = [], tuple(describe_draft(name, model) for name in self.spec.draft)
@@ -116,7 +118,7 @@ class Request:
             known = flags.get(engine.name)
             host = {name: value for name, value in host.items() if known is None or name in known}
             overrides = Overrides(host | pinned, added, own, context, self.spec.lossless, real_text)
-            setting = Setting(model, card, versions[engine.name], drafts)
+            setting = Setting(model, card, versions[engine.name], drafts, checkpoints)
             spaces.append(build_space(engine, setting, gpus, overrides, known))
         return spaces
 

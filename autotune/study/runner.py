@@ -19,6 +19,7 @@ from autotune.store.folder import Folder
 from autotune.store.journal import Journal
 from autotune.study.bottleneck import bottleneck
 from autotune.study.budget import Budget
+from autotune.study.checkpoint_trials import own_fault
 from autotune.study.finalists import challengers
 from autotune.study.live import LiveLimits
 from autotune.study.setup import Setup
@@ -157,7 +158,7 @@ class Runner:
                 self.waiting.append(trial)
                 self._save(trial)
             else:
-                self._conclude(trial, failure)
+                self._conclude(trial, own_fault(trial.config, failure))
 
     def _take_over(self, trial: Trial, launched: Config) -> None:
         task = asyncio.current_task()

@@ -13,6 +13,7 @@ from autotune.search.params import config_of
 from autotune.search.sampler import Opening, Sampler
 from autotune.store.journal import Journal
 from autotune.study.budget import Budget, OutOfTime
+from autotune.study.checkpoint_trials import is_rejected, may_calibrate, owed_layouts
 from autotune.study.finalists import Finalists, challengers
 from autotune.study.runner import Runner
 from autotune.study.setup import Setup
@@ -88,6 +89,9 @@ class Search:
         if default := self._next_default():
             return self._new_default(default) if self._domain.candidate(default).gpus <= room else "no_gpu"
 
+        if checkpoint := self._next_checkpoint():
+            return runner.new_trial(checkpoint.config, "candidate") if checkpoint.gpus <= room else "no_gpu"
+
         owed = [config for config in self._ablations() if self._domain.candidate(config).gpus <= room]
         owed = [config for config in owed if not runner.will_reach(config)]
         # They come last, unless that would leave them no time.
@@ -104,6 +108,8 @@ class Search:
         runner, budget = self._runner, self._budget
         reaches = partial(runner.live.reaches, launched)
         if self._is_full() or not budget.allows(budget.live_change_s, runner.reserve_s) or self._next_default():
+            return None
+        if self._setup.spec.trials and self._next_checkpoint():  # Those few trials go to what the user named first.
             return None
         if again := next(
             (trial for trial in runner.waiting if trial.role == "candidate" and reaches(trial.config)), None
@@ -173,11 +179,16 @@ class Search:
             return "exhausted"
         if default:
             return "trials" if self._is_full() else self._new_default(default)
-        if waiting := [trial for trial in runner.waiting if self._is_in(trial.config)]:
+        eligible = [each for each in runner.waiting if may_calibrate(self._domain, each.config)]
+        if waiting := [trial for trial in eligible if self._is_in(trial.config)]:
             return min(waiting, key=lambda trial: trial.lossy)
         if self._is_full():
             return "trials"
-        return self._ask(Opening(self._allowed, True, partial(min, key=self._domain.is_lossy))) or "exhausted"
+
+        def allowed(candidate: Candidate) -> bool:
+            return self._allowed(candidate) and may_calibrate(self._domain, candidate.config)
+
+        return self._ask(Opening(allowed, True, partial(min, key=self._domain.is_lossy))) or "exhausted"
 
     def _next_default(self) -> Config | None:
         """Each engine starts from its own defaults, on more GPUs if they ran out of memory. A champion comes first."""
@@ -192,6 +203,13 @@ class Search:
                     if fits and all(trial.config != config for trial in judged):
                         return config
         return None
+
+    def _next_checkpoint(self) -> Candidate | None:
+        """In its most promising layout. Earlier nights count, so there the sampler decides."""
+        if self._setup.prior or not (layouts := owed_layouts(self._domain, self._journal.trials, self._allowed)):
+            return None
+        scores = self._journal.consult(self._sampler.read).predict(layouts)
+        return layouts[scores.index(max(scores))]
 
     def _is_owed_again(self, default: Trial) -> bool:
         """One that the environment broke in an earlier run gets a new trial."""
@@ -237,6 +255,7 @@ class Search:
             and forced in (None, config.knobs.get("backend"))
             and self._bench.replicas(candidate.gpus) > 0
             and not ((unchecked or setup.spec.lossless) and self._loses_bits(candidate))
+            and not (config.checkpoint and (unchecked or is_rejected(config, self._journal.trials)))
             and (setup.real_text or not candidate.fit.shape.speculative)
         )
 

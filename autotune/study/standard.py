@@ -33,14 +33,19 @@ class Standard:
         return None if goal.limits is None else cls(goal, candidate, manifest.reference, setup.spec.quality_tolerance)
 
     async def check_quality(self, candidate: Candidate, replica: Replica) -> Quality | None:
-        """None if it computes as the standard does, or if there is no reference."""
-        if self.reference is None or candidate.arithmetic == self.source.arithmetic:
+        """None if there is no reference, or if it computes as the standard does.
+
+        Another checkpoint is always checked: as a nightly job's champion, it may have changed since its reference.
+        """
+        if self.reference is None or (
+            candidate.arithmetic == self.source.arithmetic and not candidate.config.checkpoint
+        ):
             return None
         return await replica.quality(self.reference, self.tolerance)
 
-    def refuse_if_damaged(self, quality: Quality | None, loses_bits: bool) -> None:
-        if quality is None and self.reference is None and loses_bits:
-            evidence = "It keeps fewer bits than the baseline, and there is no reference to check its outputs against."
+    def refuse_if_damaged(self, quality: Quality | None, needs_proof: bool) -> None:
+        if quality is None and self.reference is None and needs_proof:
+            evidence = "It has other weights or fewer bits than the baseline, and there is no reference to check it by."
         elif quality and not quality.passed:
             evidence = (
                 f"Its outputs are {quality.distance:.3f} from the baseline's by {quality.method.replace('_', ' ')}, "

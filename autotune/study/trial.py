@@ -68,7 +68,9 @@ class Examiner:
         assert self.standard
         with self._timed(trial):
             trial.quality = await self.standard.check_quality(domain.candidate(trial.config), replica)
-        self.standard.refuse_if_damaged(trial.quality, trial.lossy and not domain.is_lossy(self.standard.source))
+        source = self.standard.source
+        is_other = trial.config.checkpoint != source.config.checkpoint
+        self.standard.refuse_if_damaged(trial.quality, is_other or (trial.lossy and not domain.is_lossy(source)))
 
     async def adjust(self, trial: Trial, replica: Replica, limits: Knobs) -> None:
         began = self._budget.now

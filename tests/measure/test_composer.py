@@ -1,6 +1,5 @@
 import itertools
 import json
-import os
 import re
 
 import pytest
@@ -39,7 +38,7 @@ def text_of(prompt):
 
 
 def common(one, other):
-    return len(os.path.commonprefix([one, other]))
+    return next(at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
 
 
 @pytest.mark.parametrize("name", PRESETS)

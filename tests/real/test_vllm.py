@@ -42,10 +42,11 @@ def lab(tmp_path):
 
 
 @contextmanager
-def exported(lab, study, kind="shell"):
+def exported(lab, study, kind="shell", trial=None):
     """The exported command, or the one at the head of the exported config file, pasted into a shell."""
     url = f"http://127.0.0.1:{(port := free_port())}"
-    script = lab.autotune("export", study, "--format", kind, "--port", port).stdout
+    chosen = [] if trial is None else ["--trial", trial]
+    script = lab.autotune("export", study, "--format", kind, "--port", port, *chosen).stdout
     if kind == "yaml":
         (lab.path / "config.yaml").write_text(script)
         script = script.partition("# Start it with: ")[2].partition("\n")[0]

@@ -224,7 +224,9 @@ def main(name, script_path):
 
     flags, model = parse(dialect, sys.argv[2:])
     for rule in script["rules"]:
-        script |= rule if all(flags.get(flag) == value for flag, value in rule["when"].items()) else {}
+        script |= (
+            rule if all((flags | {"model": model}).get(flag) == value for flag, value in rule["when"].items()) else {}
+        )
     # Like some real workers, the child leaves the process group and ignores SIGTERM.
     stubborn = ["sh", "-c", "trap '' TERM; exec sleep 3600"] if script["fault"] == "stubborn" else ["sleep", "3600"]
     if script["worker"]:
@@ -232,7 +234,7 @@ def main(name, script_path):
         child.stdout.readline()
     else:
         child = subprocess.Popen(stubborn, start_new_session=True)
-    note("start", engine=name, flags=flags, child=child.pid, nice=os.nice(0), environment=dict(os.environ))
+    note("start", engine=name, model=model, flags=flags, child=child.pid, nice=os.nice(0), environment=dict(os.environ))
     signal.signal(signal.SIGTERM, lambda *_: (note("stop"), os._exit(0)))
     print(f"INFO starting {name}", script["log"], flush=True)
     if script["fault"] == "port_in_use_once" and not (marker := Path(script_path).with_name("clashed")).exists():

@@ -12,6 +12,7 @@ from autotune.engines.base import Setting
 from autotune.engines.space import Overrides, build_space
 from autotune.search.domain import Domain
 from autotune.sizing.cards import card_of_type
+from autotune.sizing.checkpoint import Checkpoint
 from autotune.sizing.model import read_model
 from autotune.sizing.roofline import Lengths
 from autotune.spec.study import StudySpec
@@ -22,19 +23,20 @@ from tests.standin.lab import CONFIG
 TP = "tensor-parallel-size"
 
 
-def setup_of(space, nodes=(1,), own=None, **settings):
-    """A study of these knobs alone."""
+def setup_of(space, nodes=(1,), own=None, checkpoints=None, **settings):
+    """A study of these knobs alone. `checkpoints` has what each one's config adds to the model's."""
     spec = StudySpec(**{"model": "model", "slo": "tpot_p95=20ms", "space": space} | settings)
     engine = ENGINES["vllm"]
-    setting = Setting(read_model(CONFIG), card_of_type("H100"), engine.version)
+    others = [Checkpoint(name, "c" * 40, read_model(CONFIG | added)) for name, added in (checkpoints or {}).items()]
+    setting = Setting(read_model(CONFIG), card_of_type("H100"), engine.version, checkpoints=tuple(others))
     built = build_space(engine, setting, max(nodes), Overrides(spec.set, spec.space, own, 2048))
-    built = type(built)(**vars(built) | {"knobs": {name: built.knobs[name] for name in spec.space}})
+    built = type(built)(**vars(built) | {"knobs": {name: built.knobs[name] for name in [*spec.space, *built.added]}})
     return Setup(spec, Domain([built], Lengths(1024, 256), nodes), [[1, 2]])
 
 
 @dataclass
 class Scripted(World):
-    """`speed`, `damaged` and `fails` are given a launch: its `flags`, `place`, `probes`, and `nth` of its command."""
+    """`speed`, `damaged` and `fails` are given a launch: `model`, `flags`, `place`, `probes`, `nth` of its command."""
 
     speed: object = lambda launch: 1
     damaged: object = lambda launch: False
@@ -51,7 +53,7 @@ class Scripted(World):
         self.rng = random.Random(self.seed)
 
     def launch(self, number, launch, place):
-        nth = sum(each.flags == launch.flags for each in self.launches.values())
+        nth = sum((each.model, each.flags) == (launch.model, launch.flags) for each in self.launches.values())
         self.launches[number] = new = SimpleNamespace(
             flags=launch.flags,
             is_live=launch.live,
@@ -61,6 +63,7 @@ class Scripted(World):
             at=asyncio.get_running_loop().time(),
             world=self,
         )
+        new.model = launch.model
         new.slower = math.exp(self.rng.gauss(0, self.noise))
         self.live.add(number)
         return Answer(self.start_s, self.fails(new, None))

@@ -8,7 +8,7 @@ from autotune.engines.base import Engine, Setting
 from autotune.engines.help import Flags, check, complaint
 from autotune.engines.space.configs import Space
 from autotune.errors import InputError, suggest
-from autotune.records import Knobs, Value
+from autotune.records import CHECKPOINT, Knobs, Value
 from autotune.spec.command import fields_merged, unaliased
 from autotune.spec.space import ENV, Knob, knob_value, members, parse_space
 
@@ -47,6 +47,9 @@ def build_space(engine: Engine, setting: Setting, gpus: int, overrides: Override
         elif name in added:
             left_out[name] = reason or "each of its values goes against --set"
 
+    if setting.checkpoints:
+        knobs[CHECKPOINT] = added[CHECKPOINT] = Knob(values=[None, *(each.name for each in setting.checkpoints)])
+
     # Of the user's own flags, a bundle takes over those that it sets differently in different choices.
     varied = {member for name, knob in knobs.items() for member in knob.settings(name)}
     context: Knobs = {engine.context_flag: overrides.context} if overrides.context else {}
@@ -72,6 +75,8 @@ class _Builder:
             raise InputError(
                 f"The context length is a requirement, not a knob. Set {engine.context_flag} with --context."
             )
+        if CHECKPOINT in wishes.pinned | wishes.added or any(CHECKPOINT in knobs for knobs in searched):
+            raise InputError(f"{CHECKPOINT} is no flag of {engine.name}. Name other checkpoints with --checkpoint.")
         ours = (engine.host_flag, engine.port_flag, engine.model_flag or "model", "revision", "config")
         for knobs in wishes.pinned, *searched:
             fields_merged((wishes.own or {}) | wishes.pinned | knobs)

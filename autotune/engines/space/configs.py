@@ -10,7 +10,7 @@ from functools import cached_property
 
 from autotune.engines.base import Engine, Setting
 from autotune.engines.help import Flags
-from autotune.records import Config, Knobs, Value
+from autotune.records import CHECKPOINT, Config, Knobs, Value
 from autotune.spec.space import Knob, bundle_choice, members
 
 
@@ -34,7 +34,14 @@ class Space:
 
     @property
     def notes(self) -> list[str]:
-        return [f"{name} is not tried on {self.engine.name}: {reason}." for name, reason in self.left_out.items()]
+        return [
+            *(f"{name} is not tried on {self.engine.name}: {reason}." for name, reason in self.left_out.items()),
+            *(
+                f"Your --{flag} is left off for {each.name}, whose own config says how it is quantized."
+                for each in self.setting.checkpoints
+                for flag in self._settled_by_checkpoint((self.own or {}) | self.fixed | {CHECKPOINT: each.name})
+            ),
+        ]
 
     @cached_property
     def bundles(self) -> dict[str, dict[Value, Knobs]]:
@@ -86,7 +93,13 @@ class Space:
             if any(flat.get(other, self.defaults.get(other)) != value for other, value in knob.only_with.items()):
                 chosen[name] = self._untouched(name)
                 flat = self._expanded(chosen)
-        return Config(self.engine.name, flat)
+        return Config(self.engine.name, flat | self._settled_by_checkpoint(flat))
+
+    def _settled_by_checkpoint(self, knobs: Knobs) -> Knobs:
+        """A checkpoint says itself how it is quantized, and an engine refuses a flag that says otherwise."""
+        flag, models = self.engine.roles.get("quantization", ""), (self.setting.model, self.setting.given(knobs).model)
+        is_settled = knobs.get(CHECKPOINT) and knobs.get(flag) and any(model.is_quantized for model in models)
+        return {flag: None} if is_settled else {}
 
     def _expanded(self, chosen: Knobs) -> Knobs:
         flat = {name: value for name, value in chosen.items() if name not in self.bundles}
@@ -121,7 +134,11 @@ class Space:
         return self.changed(config, back)
 
     def layouts(self) -> list[Knobs]:
-        """The choices for each tensor parallel size, and for each layout with data-parallel attention."""
+        """For each checkpoint, the choices for each tensor parallel size and for data-parallel attention."""
+        others = self.knobs[CHECKPOINT].values if CHECKPOINT in self.knobs else [None]
+        return [layout | ({CHECKPOINT: name} if name else {}) for name in others for layout in self._parallel_layouts()]
+
+    def _parallel_layouts(self) -> list[Knobs]:
         tp, wide = self.engine.roles["tp"], self.engine.roles.get("dp_attention", "")
         sizes: list[Knobs] = [{tp: size} for size in self.knobs[tp].values] if tp in self.knobs else [{}]
         if wide not in self.bundles:
@@ -156,7 +173,7 @@ class Space:
                 and (value is not False or self._can_negate(name))
             }
         )
-        needed = self.engine.companions(config.knobs, self.setting)
+        needed = self.engine.companions(config.knobs, self.setting.given(config.knobs))
         return flags | {name: value for name, value in needed.items() if name not in flags and self.has(name)}
 
     def has(self, name: str) -> bool:

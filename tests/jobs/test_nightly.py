@@ -20,7 +20,7 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab):
     file = lab.path / "nightly.yaml"
     file.write_text(json.dumps({"budget": "10m", "jobs": [job | {"name": "broken", "model": "./gone/model"}, job]}))
     slower = {"tpot_ms": 24, "per_user_ms": 1}
-    lab.engine("vllm", **slower, rules=[{"when": {"flavour": "fast"}, "speed": 2}])
+    lab.engine("vllm", **slower, version="0.33.0", rules=[{"when": {"flavour": "fast"}, "speed": 2}])
 
     broken, first = lab.json("nightly", file, code=1)["jobs"]
     assert (broken["status"], first["status"]) == ("failed", "first_champion")

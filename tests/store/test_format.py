@@ -103,7 +103,7 @@ def test_a_study_of_the_first_release_resumes_its_search(lab):
     folder = shutil.copytree(STORED.with_name("format-1-searching"), lab.path / "runs/study")
     (folder / "study.json").write_text((folder / "study.json").read_text().replace("/srv/example", str(lab.path)))
     before = autotune.load(folder).trials
-    lab.engine("vllm", rules=[{"when": {"flavour": "c"}, "speed": 3}])
+    lab.engine("vllm", version="0.33.0", rules=[{"when": {"flavour": "c"}, "speed": 3}])
     study = lab.study("abc", free=["speculative-config"], slo="tpot_p95=30ms")
     assert lab.json("run", study)["winner"]["knobs"]["flavour"] == "c"
 

@@ -26,6 +26,7 @@ from autotune.spec.limits import format_limits
 from autotune.spec.space import members
 from autotune.spec.study import StudySpec
 from autotune.spec.workload import PRESETS
+from autotune.study.checkpoint_trials import first_launches, owed_layouts
 from autotune.study.checkpoints import read_checkpoints
 from autotune.study.request import Request
 
@@ -109,7 +110,8 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
             Probe(1, ttft_ms=Percentiles(unloaded.ttft_ms[0]), tpot_ms=Percentiles(unloaded.tpot_ms[0]))
         )
     optimizer = Optimizer(domain, goal, spec.seed)
-    first = optimizer.proposals(insist=True)[:_FIRST_TRIALS]
+    named = first_launches(optimizer, owed_layouts(domain, [], lambda _: True))
+    first = list(dict.fromkeys([*named, *optimizer.proposals(insist=True)]))[:_FIRST_TRIALS]
     wider = request.spaces(model, card, gpus, context, versions, {}, real_text, checkpoints) if len(nodes) > 1 else []
     spanning = [domain.candidate(config) for config in _spanning(wider)]
     ranked = {each.key: each for each in [*first, *layouts, *spanning]}

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from autotune.records import Blame, Config, Finding, Trial
 from autotune.search.domain import Candidate, Domain
-from autotune.search.optimizer import Allowed
+from autotune.search.optimizer import Allowed, Optimizer
 from autotune.store.journal import Journal
 from autotune.study.checkpoints import left_out
 
@@ -16,7 +16,16 @@ def owed_layouts(domain: Domain, trials: Sequence[Trial], allowed: Allowed) -> l
     launched = {None, *(trial.config.checkpoint for trial in trials)}
     layouts = [domain.candidate(config) for config in domain.layouts() if config.checkpoint not in launched]
     possible = [each for each in layouts if not each.ruled_out and allowed(each)]
-    return [each for each in possible if each.fit.is_roomy] or possible
+    roomy = {each.config.checkpoint for each in possible if each.fit.is_roomy}
+    return [each for each in possible if each.fit.is_roomy or each.config.checkpoint not in roomy]
+
+
+def first_launches(optimizer: Optimizer, layouts: Sequence[Candidate]) -> list[Candidate]:
+    """Each checkpoint in the most promising of these layouts, best first."""
+    scores, best = dict(zip(layouts, optimizer.predict(layouts), strict=True)), dict[str | None, Candidate]()
+    for layout in sorted(layouts, key=lambda each: -scores[each]):
+        best.setdefault(layout.config.checkpoint, layout)
+    return list(best.values())
 
 
 def is_rejected(config: Config, trials: Sequence[Trial]) -> bool:

@@ -13,7 +13,7 @@ from autotune.search.params import config_of
 from autotune.search.sampler import Opening, Sampler
 from autotune.store.journal import Journal
 from autotune.study.budget import Budget, OutOfTime
-from autotune.study.checkpoint_trials import is_rejected, may_calibrate, owed_layouts
+from autotune.study.checkpoint_trials import first_launches, is_rejected, may_calibrate, owed_layouts
 from autotune.study.finalists import Finalists, challengers
 from autotune.study.runner import Runner
 from autotune.study.setup import Setup
@@ -205,11 +205,10 @@ class Search:
         return None
 
     def _next_checkpoint(self) -> Candidate | None:
-        """In its most promising layout. Earlier nights count, so there the sampler decides."""
+        """One that has had no launch. Earlier nights count, so in a nightly job the sampler decides."""
         if self._setup.prior or not (layouts := owed_layouts(self._domain, self._journal.trials, self._allowed)):
             return None
-        scores = self._journal.consult(self._sampler.read).predict(layouts)
-        return layouts[scores.index(max(scores))]
+        return first_launches(self._journal.consult(self._sampler.read), layouts)[0]
 
     def _is_owed_again(self, default: Trial) -> bool:
         """One that the environment broke in an earlier run gets a new trial."""

@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from autotune.errors import InputError
 from autotune.records import Knobs
 from autotune.spec.command import parse_command
+from autotune.spec.deployed.record import Deployed
 from autotune.spec.files import field_names, read_settings, validate
 from autotune.spec.limits import Statistic, format_limits, parse_limits, parse_seconds
 from autotune.spec.space import Knob, parse_pins, parse_space
@@ -101,6 +102,8 @@ class StudySpec(TrafficSpec):
     latency: str = "e2e_p50"
     context: Tokens | None = None
     baseline: str | None = None
+    # What was read from `baseline`, of which that keeps only the engine's command.
+    deployed: Deployed | None = None
     checkpoint: list[Annotated[str, Field(min_length=1)]] = []
     draft: list[Annotated[str, Field(min_length=1)]] = []
     set: Annotated[Knobs, BeforeValidator(parse_pins)] = {}

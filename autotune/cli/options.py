@@ -48,6 +48,10 @@ ProbeTime = Annotated[str | None, _option("The longest window of one probe, as i
 StallTimeout = Annotated[str | None, _option("How long an engine may make no progress. Default: 5m.", "TIME")]
 
 EnginePath = Annotated[list[str] | None, _option("An engine's command or environment; NAME=PATH if several.", "PATH")]
+Image = Annotated[
+    list[str] | None, _option("Run the engine from this image; ENGINE=IMAGE if several. Repeat it to compare.", "IMAGE")
+]
+Runtime = Annotated[str | None, _option("docker or podman. Default: the one that is installed.", "NAME")]
 Budget = Annotated[str | None, _option("Wall-clock time, as in 30m. Default: 1h.", "TIME", "Search")]
 Trials = Annotated[int | None, _option("Run this many trials, time allowing.", "N", "Search")]
 Sampler = Annotated[str | None, _option("guided (default), tpe, random or grid.", "NAME", "Search")]

@@ -22,7 +22,8 @@ MAX_LOAD = 20_000
 NAME = re.compile(r"\w[\w.-]{0,99}")
 
 # Settings that may change when a study resumes: they do not alter what a trial measures.
-_ADJUSTABLE = {"budget", "trials", "name", "dir", "storage", "ray_address", "gpu_price", "stall_timeout", "engine_path"}
+_ADJUSTABLE = {"budget", "trials", "name", "dir", "storage", "ray_address", "gpu_price", "stall_timeout"}
+_ADJUSTABLE |= {"engine_path", "runtime"}
 _LISTS_OF_MODELS = ("checkpoint", "draft")
 
 
@@ -96,6 +97,8 @@ class StudySpec(TrafficSpec):
     gpu_type: str | None = None
     engine: list[str] = []
     engine_path: list[str] = []
+    image: list[str] = []
+    runtime: Annotated[Literal["docker", "podman"] | None, Word] = None
     budget: Duration = "1h"
     trials: Annotated[int, Field(ge=1)] | None = None
     objective: Annotated[Literal["goodput", "throughput", "latency", "energy"], Word] = "goodput"
@@ -123,11 +126,12 @@ class StudySpec(TrafficSpec):
         text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         return list(dict.fromkeys(re.findall(r"[^\s,;]+", text.lower())))
 
-    @field_validator("engine_path", mode="before")
+    @field_validator("engine_path", "image", mode="before")
     @classmethod
     def _paths(cls, value: object) -> list[str]:
         if isinstance(value, dict):
-            return [f"{_lower(name)}={path}" for name, path in value.items()]
+            lists = {name: each if isinstance(each, list) else [each] for name, each in value.items()}
+            return [f"{_lower(name)}={each}" for name, given in lists.items() for each in given]
         return list(map(str, value if isinstance(value, list | tuple) else [value]))
 
     @field_validator("checkpoint", "draft", mode="before")

@@ -64,6 +64,10 @@ Name = Annotated[str | None, _option("The study's name. Default: made from its s
 StudyDir = Annotated[Path | None, _option("Where studies are kept. Default: runs.", "DIR", "Storage")]
 Storage = Annotated[str | None, _option("Keep the study in PostgreSQL too.", "URL", "Storage")]
 RayAddress = Annotated[str | None, _option("Join this Ray cluster.", "HOST:PORT", "Storage")]
+Prefetch = Annotated[
+    bool | None,
+    Option("--prefetch", help="Read the weights into RAM before the clock starts.", rich_help_panel="Storage"),
+]
 
 
 def given(flags: dict[str, Any], names: Container[str]) -> dict[str, Any]:

@@ -60,6 +60,7 @@ def run(
     dir: o.StudyDir = None,
     storage: o.Storage = None,
     ray_address: o.RayAddress = None,
+    prefetch: o.Prefetch = None,
     json: o.Json = False,
 ) -> None:
     """Tune an engine, and print the winning command. Run it again to resume."""

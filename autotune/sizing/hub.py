@@ -4,11 +4,14 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from autotune.errors import AutotuneError, InputError
 from autotune.sizing.draft import Draft, read_draft
@@ -17,6 +20,7 @@ from autotune.sizing.tensors import Tensor
 from autotune.spec.files import open_text
 
 _TIMEOUT_S = 10
+_READERS, _BLOCK_BYTES = 8, 2**24  # As in the prefetchers of vLLM and SGLang.
 _NEVER_LOADED = [
     "original/*",
     "onnx/*",
@@ -39,6 +43,8 @@ class Source:
     name: str
     revision: str | None = None
     checkpoint_bytes: int | None = None
+    # Whether `download` also reads the weights into the page cache.
+    prefetch: bool = False
 
     @property
     def is_local(self) -> bool:
@@ -145,6 +151,26 @@ def _is_whole(folder: Path) -> bool:
 
 def download(source: Source) -> str:
     """The folder that holds the weights, fetched first if this machine lacks them."""
+    folder = _download(source)
+    if source.prefetch:
+        _prefetch(_shards(Path(folder)))
+    return folder
+
+
+def _prefetch(files: list[Path]) -> None:
+    """Weights that do not fit the free RAM would push each other out of the cache."""
+
+    def read(path: Path) -> None:
+        with suppress(OSError), path.open("rb") as file:  # The engine reports a file that cannot be read.
+            while file.read(_BLOCK_BYTES):
+                pass
+
+    if sum(file.stat().st_size for file in files) < psutil.virtual_memory().available:
+        with ThreadPoolExecutor(_READERS) as readers:
+            list(readers.map(read, files))
+
+
+def _download(source: Source) -> str:
     if source.is_local:
         return source.name
     from huggingface_hub import HfApi, constants, snapshot_download, try_to_load_from_cache

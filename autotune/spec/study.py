@@ -23,7 +23,7 @@ NAME = re.compile(r"\w[\w.-]{0,99}")
 
 # Settings that may change when a study resumes: they do not alter what a trial measures.
 _ADJUSTABLE = {"budget", "trials", "name", "dir", "storage", "ray_address", "gpu_price", "stall_timeout"}
-_ADJUSTABLE |= {"engine_path", "runtime"}
+_ADJUSTABLE |= {"engine_path", "runtime", "prefetch"}
 _LISTS_OF_MODELS = ("checkpoint", "draft")
 
 
@@ -119,6 +119,7 @@ class StudySpec(TrafficSpec):
     dir: Path = Path("runs")
     storage: Annotated[str | None, Field(repr=False, exclude=True)] = None
     ray_address: str | None = None
+    prefetch: bool = False
 
     @field_validator("engine", mode="before")
     @classmethod

@@ -26,6 +26,7 @@ from autotune.study import preflight
 from autotune.study.checkpoints import left_out, read_checkpoints
 from autotune.study.request import Request
 from autotune.study.setup import Setup
+from autotune.study.weights import as_loaded
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Prepared:
         """Every checkpoint that a launch may load."""
         drafts = (draft for space in self.setup.domain.spaces.values() for draft in space.setting.drafts)
         others = (Source(name, revision) for name, revision in self.manifest.checkpoints.items())
-        return list(dict.fromkeys([self.source, *others, *(Source(draft.name, draft.revision) for draft in drafts)]))
+        every = dict.fromkeys([self.source, *others, *(Source(draft.name, draft.revision) for draft in drafts)])
+        return [as_loaded(each, self.setup) for each in every]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from huggingface_hub import constants
 
@@ -38,3 +41,13 @@ def test_offline_a_named_commit_or_a_recorded_branch_wins(cache):
 def test_offline_what_is_not_in_the_cache_is_an_error(cache, name, revision):
     with pytest.raises(AutotuneError, match="Check the name, the network"):
         download(locate(name, revision))
+
+
+@pytest.mark.parametrize(("asked", "free_bytes", "read"), [(False, 2**40, 0), (True, 2**40, 3), (True, 2**21, 0)])
+def test_weights_are_prefetched_if_asked_and_the_ram_holds_them(tmp_path, monkeypatch, asked, free_bytes, read):
+    for name in "model-1.safetensors", "model-2.safetensors", "model-3.safetensors", "training.state":
+        (tmp_path / name).write_bytes(bytes(2**20))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free_bytes))
+    source, before = replace(locate(str(tmp_path)), prefetch=asked), psutil.Process().io_counters().read_chars
+    assert download(source) == str(tmp_path)
+    assert (psutil.Process().io_counters().read_chars - before) // 2**20 == read

@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import signal
+import site
 import sys
 import tempfile
 import threading
@@ -38,7 +39,7 @@ _EMBEDDED = {
 }
 _PREFIX = "autotune-ray-"
 _OBJECT_STORE_BYTES = 2**28
-_LONGEST_TEMP_PATH = 8  # A socket's path may have 107 characters, and Ray and our prefix take the rest.
+_LONGEST_TEMP_PATH = 6  # A socket's path may have 107 characters, and Ray and our prefix take the rest.
 
 
 @contextmanager
@@ -60,7 +61,7 @@ def connected(address: str | None) -> Iterator[None]:
             if home is None:
                 ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
             else:
-                os.environ["HOME"] = str(home)
+                os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())  # For `pip install --user`.
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -70,7 +71,7 @@ def connected(address: str | None) -> Iterator[None]:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
                     log_to_driver=False,
-                    _temp_dir=str(home),
+                    _temp_dir=str(home / "t"),  # Ray opens this folder to every user, so it must lie inside ours.
                 )
         except SystemExit:  # While it starts, Ray answers SIGTERM with a handler of its own.
             ray.shutdown()

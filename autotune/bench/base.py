@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Container, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Protocol
 
 from autotune.bench.placement import Place, Placer
@@ -68,9 +69,12 @@ class Bench(ABC):
 
     @asynccontextmanager
     async def launch(
-        self, launch: Launch, gpus: int, log: Log, half: int | None = None, wait: bool = True
+        self, launch: Launch, gpus: int, log: Log, half: int | None = None, wait: bool = True, pinned: bool = True
     ) -> AsyncIterator[Replica]:
-        """Waits for room. On leaving, the engine is gone and `log` has had all of its output."""
+        """Waits for room. On leaving, the engine is gone and `log` has had all of its output.
+
+        A `pinned` launch keeps to cores of its own, so that a neighbour's start does not disturb it.
+        """
         while (place := self._placer.take(gpus, half)) is None:
             if not wait:
                 raise NoRoom
@@ -79,7 +83,7 @@ class Bench(ABC):
                 await self._freed.wait()
             elif not await self.recover():
                 raise NoRoom
-        replica = self._replica(launch, place, log)
+        replica = self._replica(launch, place if pinned else replace(place, cores=()), log)
         try:
             yield replica
         finally:

@@ -9,7 +9,8 @@ from autotune.sizing.hardware import FAR, Gpu, Machine
 # How many launches of other sizes may end while the first proposal waits, for each GPU, before GPUs are held for it.
 _PATIENCE = 2
 _BEST_FEW = 3
-_LEAST_CORES = 2
+# Physical cores for each GPU: vLLM keeps three processes busy, and the fourth is for their other threads.
+_LEAST_CORES = 4
 _MAX_GROUPS = 20_000
 _CPU = -1
 
@@ -36,6 +37,14 @@ def best_group(machine: Machine, free: Sequence[Gpu], size: int) -> tuple[Gpu, .
     return min(groups, key=lambda group: _cost(machine, free, group))
 
 
+def by_links(machine: Machine, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """In an order in which each run of two, four or eight is well connected."""
+    if len(gpus) <= 2:
+        return list(gpus)
+    group = best_group(machine, gpus, 2 ** ((len(gpus) - 1).bit_length() - 1))
+    return by_links(machine, group) + by_links(machine, [gpu for gpu in gpus if gpu not in group])
+
+
 def _cost(machine: Machine, free: Sequence[Gpu], group: tuple[Gpu, ...]) -> tuple[int, int, int]:
     inside = [gpu.index for gpu in group]
     links = [machine.distances.get(pair, FAR) for pair in itertools.combinations(inside, 2)]
@@ -44,15 +53,19 @@ def _cost(machine: Machine, free: Sequence[Gpu], group: tuple[Gpu, ...]) -> tupl
 
 
 def _cores(machine: Machine, gpus: Sequence[Gpu]) -> dict[int, tuple[int, ...]]:
-    """Each GPU's own share of the cores near it; none if there are too few to share out."""
+    """Each GPU's own share of the physical cores near it, with their hyperthreads; none if there are too few."""
     near = {gpu.index: tuple(core for core in gpu.cores if core in machine.cores) or machine.cores for gpu in gpus}
     if any(set(a) & set(b) for a, b in itertools.combinations(set(near.values()), 2)):
         near = dict.fromkeys(near, machine.cores)
     shares = {}
     for index, cores in near.items():
         neighbours = [other for other in near if near[other] == cores]
-        shares[index] = cores[neighbours.index(index) :: len(neighbours)]
-    return shares if len(gpus) > 1 and min(map(len, shares.values())) >= _LEAST_CORES else {}
+        physical = sorted({machine.physical.get(core, core) for core in cores})
+        if (size := len(physical) // len(neighbours)) < _LEAST_CORES:
+            return {}
+        own = physical[neighbours.index(index) * size :][:size]  # Adjacent cores share a cache.
+        shares[index] = tuple(core for core in cores if machine.physical.get(core, core) in own)
+    return shares if len(gpus) > 1 else {}
 
 
 class _Node:

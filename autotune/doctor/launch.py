@@ -133,7 +133,7 @@ def _split(case: Case) -> Iterator[Finding]:
         return
     sizes = case.tp_sizes() if case.setting.model.known else []
     fewest = next((size for size in sizes if case.changed("tp", size).fit.spare_gib > 0), shape.tp)
-    on_pcie = card.known and not card.has_nvlink
+    on_pcie = card.known and not card.among(shape.tp).has_nvlink
     if on_pcie or fewest <= shape.tp / 4:
         evidence = f"{case.flag('tp')} {shape.tp} makes the GPUs exchange results twice in every layer"
         evidence += ", over PCIe" if on_pcie else ""

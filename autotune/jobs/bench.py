@@ -102,7 +102,7 @@ def _own_tokens(model: str) -> Tokens | None:
 
 
 @contextmanager
-def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, list[int], str]]:
+def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, list[int | str], str]]:
     """The user's command as it is, but on a loopback port of our choosing."""
     command = parse_command(text)
     engine = engine_of(command)
@@ -117,7 +117,7 @@ def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, lis
     launch = render(engine.name, own.knobs, own.model, own.revision, installed).instrumented(found.flags)
     machine = survey(environment)
     size = engine.shape(own.knobs, Setting(read_model({}), machine.card(None), installed.version)).gpus
-    gpus = [gpu.index for gpu in machine.gpus[:size]]
+    gpus = [gpu.nvml_id for gpu in machine.gpus[:size]]
     with tempfile.TemporaryFile() as log_file:
         server = Server(Order(launch, installed, environment, stall_s), log_file)
         log.info("launching", engine=engine.name, version=installed.version)

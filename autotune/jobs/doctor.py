@@ -229,7 +229,7 @@ def _refused_flags(subject: Subject, installed: Found | None) -> Iterator[Findin
 def _examine(
     machine: Machine, subject: Subject, installed: Found | None, probe_device: bool, serving: bool
 ) -> Iterator[Finding]:
-    readings = read_gpus([gpu.index for gpu in machine.gpus])
+    readings = read_gpus([gpu.nvml_id for gpu in machine.gpus])
     yield from host.machine_findings(machine, readings, installed.build if installed else None, serving)
     idle = [gpu for gpu in machine.gpus if not gpu.busy]
     if not (probe_device and idle):

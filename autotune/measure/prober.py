@@ -59,7 +59,7 @@ def request_failure(error: str) -> Finding:
 class Prober:
     endpoint: Endpoint
     workload: Workload
-    gpus: Sequence[int] = ()
+    gpus: Sequence[int | str] = ()
     alive: Callable[[], bool] = lambda: True
     own_pids: Callable[[], set[int]] = set
     # Half the cores are left to the engine.

@@ -87,7 +87,7 @@ def wait_for_memory(gpus: tuple[Gpu, ...], timeout_s: float = _MEMORY_WAIT_S) ->
     """Until the GPUs are as empty as they were when the study began."""
     until = monotonic() + timeout_s
     while True:
-        pairs = zip(gpus, read_gpus([gpu.index for gpu in gpus]), strict=False)
+        pairs = zip(gpus, read_gpus([gpu.nvml_id for gpu in gpus]), strict=False)
         held = [(gpu, used) for gpu, now in pairs if (used := now.used_gib or 0) > gpu.used_gib + _MEMORY_SLACK_GIB]
         if not held:
             return

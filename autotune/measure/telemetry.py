@@ -57,7 +57,9 @@ class _Moment:
 
 
 class Sampler:
-    def __init__(self, endpoint: Endpoint, gpus: Sequence[int] = (), own_pids: Callable[[], set[int]] = set) -> None:
+    def __init__(
+        self, endpoint: Endpoint, gpus: Sequence[int | str] = (), own_pids: Callable[[], set[int]] = set
+    ) -> None:
         self._endpoint, self._gpus, self._own_pids = endpoint, gpus, own_pids
         self._moments: list[_Moment] = []
         self._stop = threading.Event()

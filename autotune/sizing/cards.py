@@ -26,6 +26,8 @@ class Card(BaseModel):
     capability: Annotated[float, Field(ge=0)]
     # To another GPU, one way.
     link_gb_s: Positive = PCIE_GB_S
+    # The most GPUs that this link joins, if that is not all: a bridge. Between more, there is PCIe.
+    link_gpus: Annotated[int, Field(ge=2)] | None = None
     # The most that one machine holds.
     per_node: Annotated[int, Field(ge=1)] = _USUAL_PER_NODE
     # False where the speeds are a guess. Nothing is then ruled out.
@@ -37,7 +39,15 @@ class Card(BaseModel):
 
     @property
     def has_nvlink(self) -> bool:
-        return self.link_gb_s > 2 * PCIE_GB_S
+        """Between any two of the GPUs."""
+        return self.link_gb_s > 2 * PCIE_GB_S and self.link_gpus is None
+
+    def among(self, gpus: int) -> "Card":
+        """With the link that a group of this many has."""
+        if self.link_gpus is None:
+            return self
+        link_gb_s = self.link_gb_s if gpus <= self.link_gpus else min(self.link_gb_s, 2 * PCIE_GB_S)
+        return self.model_copy(update={"link_gb_s": link_gb_s, "link_gpus": None})
 
 
 # name, the words that a spelling must hold, GiB, GB/s, TFLOPS, capability, link GB/s. The first match wins.
@@ -84,6 +94,7 @@ _TABLE = [
     ("RTX PRO 6000", "pro 6000", 94.97, 1792, 500, 12.0, 64),
 ]
 # Cards that are not sold eight to a machine.
+_BRIDGED = {"H100-NVL": 2}
 _PER_NODE = {"GH200": 1, "GH200-144GB": 2, "GB200": 4, "GB300": 4, "GB10": 1}
 # These words mark another chip, so a spelling that holds one matches only a row that holds it too.
 _VARIANTS = {"laptop", "ti", "super", "mig"}
@@ -102,6 +113,7 @@ def find_card(spelling: str) -> Card | None:
                 tflops=tflops,
                 capability=capability,
                 link_gb_s=link,
+                link_gpus=_BRIDGED.get(name),
                 per_node=_PER_NODE.get(name, _USUAL_PER_NODE),
             )
     return None

@@ -6,7 +6,7 @@ import re
 import resource
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,10 @@ GIB = 2**30
 _IDLE_SHARE = 0.1
 _NVLINK_GB_S = 200  # Between a bridge and a switch, for a card whose own figure we lack.
 NVLINK, SAME_SWITCH, SAME_NUMA_NODE, FAR = range(4)
+NO_GPU = (
+    "No NVIDIA GPU is visible here. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and give a container --gpus all. "
+    "Without a GPU, tune on the CPU with --gpus 0, or try `autotune plan --gpu-type`."
+)
 _THROTTLES = {
     "power cap": pynvml.nvmlClocksThrottleReasonSwPowerCap,
     "hardware slowdown": pynvml.nvmlClocksThrottleReasonHwSlowdown,
@@ -39,9 +43,18 @@ class Gpu:
     used_gib: float = 0.0
     busy: bool = False
     cores: tuple[int, ...] = ()
-    # What CUDA_VISIBLE_DEVICES calls it: its index, or the UUID of a MIG slice.
+    # What CUDA_VISIBLE_DEVICES calls it: its index, or its UUID if it is a MIG slice or CUDA counts otherwise.
     cuda_name: str = ""
     reports_power: bool = False
+
+    @property
+    def is_slice(self) -> bool:
+        return self.cuda_name.startswith("MIG-")
+
+    @property
+    def nvml_id(self) -> int | str:
+        """For `read_gpus`. A slice's index is that of the whole card, which others use too."""
+        return self.cuda_name if self.is_slice else self.index
 
 
 @dataclass(frozen=True)
@@ -56,18 +69,24 @@ class Machine:
     driver: str | None = None
     cuda: tuple[int, int] | None = None
     wsl: bool = False
+    # NVML's error for each GPU that is denied to us, or broken.
+    unreadable: dict[int, str] = field(default_factory=dict)
+    # For each hyperthread, the first one of its physical core.
+    physical: dict[int, int] = field(default_factory=dict)
 
-    def card(self, gpu: Gpu | None) -> Card:
+    def card(self, gpu: Gpu | None, among: Sequence[Gpu] = ()) -> Card:
+        """Its link is the one that each of the GPUs `among` has; by default, each of the machine's."""
         if gpu is None:
             return cpu_card(self.ram_gib, len(self.cores))
-        card = None if gpu.cuda_name.startswith("MIG") else find_card(gpu.name)
+        card = None if gpu.is_slice else find_card(gpu.name)
         card = card or guessed_card(gpu.name, gpu.memory_gib, gpu.capability)
-        link = card.link_gb_s
-        if NVLINK in self.distances.values():
-            link = link if card.has_nvlink else _NVLINK_GB_S
-        elif self.distances:
-            link = min(link, 2 * PCIE_GB_S)
-        return card.model_copy(update={"memory_gib": gpu.memory_gib, "capability": gpu.capability, "link_gb_s": link})
+        seen: dict[str, Any] = {"memory_gib": gpu.memory_gib, "capability": gpu.capability}
+        if len(gpus := among or self.gpus) > 1:
+            joined = 1 + min(sum(self.distances.get((a.index, b.index)) == NVLINK for b in gpus) for a in gpus)
+            nvlink_gb_s = card.link_gb_s if card.among(2).has_nvlink else _NVLINK_GB_S
+            seen["link_gb_s"] = nvlink_gb_s if joined > 1 else min(card.link_gb_s, 2 * PCIE_GB_S)
+            seen["link_gpus"] = joined if 1 < joined < len(gpus) else None
+        return card.model_copy(update=seen)
 
 
 @dataclass(frozen=True)
@@ -88,6 +107,7 @@ def survey(environment: Mapping[str, str] = os.environ) -> Machine:
     host: dict[str, Any] = {
         "host": platform.node(),
         "cores": tuple(sorted(os.sched_getaffinity(0))),
+        "physical": physical_cores(),
         "ram_gib": psutil.virtual_memory().total / GIB,
         "shm_free_gib": shutil.disk_usage("/dev/shm").free / GIB if Path("/dev/shm").is_dir() else 0.0,
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
@@ -98,13 +118,14 @@ def survey(environment: Mapping[str, str] = os.environ) -> Machine:
         return Machine(**host)
     try:
         with _nvml():
-            handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            handles, unreadable = _handles()
             gpus = _visible_gpus(handles, visible)
             pairs = [(a.index, b.index) for a in gpus for b in gpus if a.index != b.index]
             cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
             return Machine(
                 **host,
                 gpus=gpus,
+                unreadable=unreadable,
                 distances={(a, b): _distance(handles[a], handles[b]) for a, b in pairs},
                 driver=pynvml.nvmlSystemGetDriverVersion(),
                 cuda=cuda and (cuda // 1000, cuda % 1000 // 10),
@@ -128,12 +149,18 @@ def has_nvidia_hardware(root: Path = Path("/")) -> bool:
     )
 
 
-def read_gpus(indices: Sequence[int]) -> list[Reading]:
-    if not indices:
+def physical_cores(root: Path = Path("/")) -> dict[int, int]:
+    files = root.glob("sys/devices/system/cpu/cpu[0-9]*/topology/thread_siblings_list")
+    return {int(file.parents[1].name[3:]): int(re.split(r"\D", file.read_text())[0]) for file in files}
+
+
+def read_gpus(ids: Sequence[int | str]) -> list[Reading]:
+    """By index, or by UUID."""
+    if not ids:
         return []
     try:
         with _nvml():
-            return [_reading(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in indices]
+            return [_reading(_handle(each)) for each in ids]
     except pynvml.NVMLError:
         return []
 
@@ -154,37 +181,74 @@ def _optional(query: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def _visible_gpus(handles: list[Any], visible: str | None) -> list[Gpu]:
-    if visible is None:
-        return [_gpu(index, handle, handle, str(index)) for index, handle in enumerate(handles)]
-    uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    gpus: dict[int, Gpu] = {}
-    for name in map(str.strip, visible.split(",")):
+def _handle(name: int | str) -> Any:
+    return pynvml.nvmlDeviceGetHandleByUUID(name) if isinstance(name, str) else pynvml.nvmlDeviceGetHandleByIndex(name)
+
+
+def _handles() -> tuple[dict[int, Any], dict[int, str]]:
+    """NVML also counts the GPUs that we may not open, and gives an error for each."""
+    handles, errors = {}, {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            pynvml.nvmlDeviceGetUUID(handle := _handle(index))
+            handles[index] = handle
+        except pynvml.NVMLError as error:
+            errors[index] = error
+    if errors and not handles:
+        raise errors[0]
+    return handles, {index: str(error) for index, error in errors.items()}
+
+
+def _visible_gpus(handles: dict[int, Any], visible: str | None) -> list[Gpu]:
+    """CUDA numbers only the GPUs that it can open, and gives a process whole GPUs or else one MIG slice."""
+    uuids = {index: pynvml.nvmlDeviceGetUUID(handle) for index, handle in handles.items()}
+    ordinals = {index: str(place) for place, index in enumerate(handles)}
+    named: set[int] = set()
+    for name in ordinals.values() if visible is None else map(str.strip, visible.split(",")):
         if name.startswith("MIG-"):
-            piece = pynvml.nvmlDeviceGetHandleByUUID(name)
+            piece = _handle(name)
             index = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(piece))
-            return [_gpu(index, handles[index], piece, name)]  # A CUDA process sees one slice.
-        found = [
-            i for i, uuid in enumerate(uuids) if name == str(i) or (re.match("GPU-.", name) and uuid.startswith(name))
-        ]
+            return [_gpu(index, handles[index], piece, name)]
+        found = [i for i in handles if name == ordinals[i] or (re.match("GPU-.", name) and uuids[i].startswith(name))]
         if not found:
             break  # CUDA also stops at the first entry that names no GPU.
-        gpus[found[0]] = _gpu(found[0], handles[found[0]], handles[found[0]], str(found[0]))
-    if handles and not gpus:
+        named.add(found[0])
+    if handles and not named:
         raise AutotuneError(f"CUDA_VISIBLE_DEVICES={visible} names none of the {len(handles)} GPUs here. Correct it.")
-    return sorted(gpus.values(), key=lambda gpu: gpu.index)
+    if whole := [index for index in sorted(named) if not _is_sliced(handles[index])]:
+        return [_gpu(i, handles[i], handles[i], str(i) if ordinals[i] == str(i) else uuids[i]) for i in whole]
+    slices = [gpu for index in sorted(named) for gpu in _slices(index, handles[index])]
+    if named and not slices:
+        raise AutotuneError("The GPUs are in MIG mode, and no slice is visible. Create one, or give the container one.")
+    return sorted(slices, key=lambda gpu: (gpu.busy, -gpu.memory_gib))[:1]
 
 
-def _memory_gib(handle: Any) -> tuple[float, float] | None:
+def _is_sliced(handle: Any) -> bool:
+    current, _ = _optional(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
+    return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
+def _slices(index: int, handle: Any) -> Iterator[Gpu]:
+    for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with suppress(pynvml.NVMLError):  # The place is empty, or its slice is someone else's.
+            piece = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+            yield _gpu(index, handle, piece, pynvml.nvmlDeviceGetUUID(piece))
+
+
+def _memory_gib(handle: Any) -> tuple[float, float]:
     """The memory that CUDA can have, and the part of it in use. Only version 2 tells the driver's own apart."""
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    memory = memory or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return None if memory is None else ((memory.total - getattr(memory, "reserved", 0)) / GIB, memory.used / GIB)
+    memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return (memory.total - getattr(memory, "reserved", 0)) / GIB, memory.used / GIB
 
 
 def _gpu(index: int, handle: Any, piece: Any, cuda_name: str) -> Gpu:
-    # A GPU that shares the host's memory reports none of its own.
-    total, used = _memory_gib(piece) or (psutil.virtual_memory().total / GIB, 0.0)
+    try:
+        total, used = _memory_gib(piece)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        total, used = psutil.virtual_memory().total / GIB, 0.0  # It shares the host's memory, as a GB10 does.
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     words = _optional(pynvml.nvmlDeviceGetCpuAffinity, handle, ((os.cpu_count() or 1) + 63) // 64) or []
     working = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, piece) or []
@@ -197,7 +261,7 @@ def _gpu(index: int, handle: Any, piece: Any, cuda_name: str) -> Gpu:
         busy=used > max(_IDLE_SHARE * total, 1.5) or any((p.usedGpuMemory or 0) > GIB / 4 for p in working),
         cores=tuple(64 * place + bit for place, word in enumerate(words) for bit in range(64) if word >> bit & 1),
         cuda_name=cuda_name,
-        reports_power=_optional(pynvml.nvmlDeviceGetPowerUsage, handle) is not None,
+        reports_power=_optional(pynvml.nvmlDeviceGetPowerUsage, piece) is not None,
     )
 
 
@@ -213,7 +277,7 @@ def _distance(one: Any, other: Any) -> int:
 
 def _reading(handle: Any) -> Reading:
     use = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    memory = _memory_gib(handle)
+    memory = _optional(_memory_gib, handle)
     power_mw = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
     clock = _optional(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM)
     top_clock = _optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM)

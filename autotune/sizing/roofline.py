@@ -80,7 +80,7 @@ def max_prefill_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
 
 def max_link_tok_per_s(model: Model, card: Card, shape: Shape) -> float | None:
     sent = _link_bytes(model, shape)
-    return shape.pooled_ranks * card.link_gb_s * 1e9 / sent if sent else None
+    return shape.pooled_ranks * card.among(shape.tp * shape.pooled_ranks).link_gb_s * 1e9 / sent if sent else None
 
 
 def load_curve(model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cache_gib: float, users: Floats) -> Curve:
@@ -197,7 +197,7 @@ def _step(
     kv *= 1 if shape.kv_bytes >= 2 else _KV_UNPACKING
 
     peers = shape.tp * shape.pooled_ranks
-    hops = np.log2(peers * shape.dcp)
+    hops, card = np.log2(peers * shape.dcp), card.among(peers)
     # Over PCIe, a group's GPUs share switches and cross sockets.
     link = card.link_gb_s * 1e9 * (_NVLINK if card.has_nvlink else _PCIE / max(peers - 1, 1))
     latency = 2 * model.layers * hops * (_NVLINK_LATENCY_S if card.has_nvlink else _PCIE_LATENCY_S)

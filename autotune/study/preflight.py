@@ -42,7 +42,10 @@ def check_host(machine: Machine, gpus: int) -> list[str]:
             f"/dev/shm on {machine.host} has {machine.shm_free_gib * 1024:.0f} MiB free, too little for an engine on "
             "several GPUs. Start the container with --ipc=host or --shm-size=16g."
         )
-    warnings = []
+    warnings = [
+        f"GPU {index} of {machine.host} cannot be read ({error}), and is left alone."
+        for index, error in machine.unreadable.items()
+    ]
     if machine.shm_free_gib < max(_SHM_GIB_PER_GPU * gpus, _LEAST_SHM_GIB):
         warnings.append(f"/dev/shm has only {machine.shm_free_gib:.2f} GiB free. If launches fail, use --ipc=host.")
     if 0 <= machine.open_files < _LEAST_OPEN_FILES:

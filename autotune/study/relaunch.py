@@ -140,7 +140,9 @@ class _Group:
         self._stacks.append(stack := AsyncExitStack())
         for _ in range(_START_ATTEMPTS):
             try:
-                placed = self._bench.launch(rendered, launch.gpus_per_replica, write_log, self._half, wait=False)
+                placed = self._bench.launch(  # On all cores, as it is exported.
+                    rendered, launch.gpus_per_replica, write_log, self._half, wait=False, pinned=False
+                )
                 replica = await stack.enter_async_context(placed)
                 launch.devices = sorted({*launch.devices, *replica.place.devices})
                 launch.startup = await replica.start(salt(self._round, 0))

@@ -1,10 +1,13 @@
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.bench.placement import Placer
+from autotune.bench import simulated
+from autotune.bench.placement import Placer, by_links
 from autotune.sizing.hardware import FAR, NVLINK, SAME_NUMA_NODE, SAME_SWITCH, Gpu, Machine
+from tests.standin.world import Scripted, by_flavour, study
 
 
 def placer_for(distance=lambda a, b: NVLINK, count=8, cores=32):
@@ -35,6 +38,38 @@ def test_launches_that_run_together_get_their_own_cores_near_their_gpus():
     assert sorted(core for place in places for core in place.cores) == list(range(32))
     assert all(core // 16 == place.gpus[0].index // 4 for place in places for core in place.cores)
     assert placer_for(cores=2).take(1).cores == ()
+
+
+@pytest.mark.parametrize("core_of", [lambda thread, count: thread % (count // 2), lambda thread, _: thread // 2 * 2])
+@pytest.mark.parametrize(("threads", "each"), [(16, 0), (48, 0), (64, 8), (100, 12)])
+def test_launches_share_no_physical_core_and_get_enough_or_are_not_pinned(core_of, threads, each):
+    gpus, placer = [Gpu(index, "H100", 80, 9.0) for index in range(8)], Placer()
+    physical = {thread: core_of(thread, threads) for thread in range(threads)}
+    placer.add("node", Machine("host", tuple(physical), 512, 64, 65536, gpus, physical=physical), gpus)
+    shares = [placer.take(1).cores for _ in gpus]
+    assert set(map(len, shares)) == {each}
+    assert len({physical[thread] for share in shares for thread in share}) == 8 * each // 2
+
+
+def test_the_search_is_pinned_and_a_confirmation_has_all_cores_as_the_export_does(monkeypatch):
+    class Watched(Scripted):
+        def launch(self, number, launch, place):
+            pinned.append(bool(place.cores))
+            return super().launch(number, launch, place)
+
+    pinned = []
+    monkeypatch.setattr(simulated, "Machine", lambda host, _, *rest: Machine(host, tuple(range(8)), *rest))
+    result = study({"flavour": ["fast"]}, Watched(by_flavour(fast=1.5)), nodes=[2])
+    searched = len(result.trials)
+    assert result.verdict == "better" and all(pinned[:searched]) and set(pinned[searched:]) == {False}
+
+
+def test_gpus_are_ordered_so_that_neighbours_are_linked():
+    gpus = [Gpu(index, "H100", 80, 9.0) for index in range(8)]
+    pairs = itertools.permutations(range(8), 2)
+    distances = {(a, b): NVLINK if a % 4 == b % 4 else SAME_NUMA_NODE if a % 2 == b % 2 else FAR for a, b in pairs}
+    machine = Machine("host", (0,), 512, 64, 65536, gpus, distances)
+    assert [gpu.index for gpu in by_links(machine, gpus)] == [0, 4, 2, 6, 1, 5, 3, 7]
 
 
 def test_a_large_launch_is_not_starved_by_small_ones():

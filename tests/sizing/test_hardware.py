@@ -1,15 +1,22 @@
 import importlib.util
 import sys
 
+import numpy as np
 import pytest
 
 from autotune.bench.ray.cluster import Cluster
+from autotune.engines import ENGINES
+from autotune.engines.base import Setting
+from autotune.engines.space import Overrides, build_space
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.prober import LaunchError
 from autotune.measure.server import wait_for_memory
 from autotune.sizing import hardware
 from autotune.sizing.cards import card_of_type
-from tests.standin.lab import ROOT
+from autotune.sizing.model import read_model
+from autotune.sizing.roofline import Lengths, load_curve
+from autotune.study.preflight import check_host
+from tests.standin.lab import CONFIG, ROOT
 
 
 @pytest.fixture
@@ -75,6 +82,99 @@ def test_a_launch_waits_for_gpu_memory_to_return(declare):
     declare([{"used_gib": 30}])
     with pytest.raises(LaunchError, match=r"30\.0 GiB in use"):
         wait_for_memory(gpus, timeout_s=0)
+
+
+@pytest.mark.parametrize("visible", [None, "0", "GPU-0abc", "MIG-0-2"])
+def test_mig_in_a_container_gives_the_slices_memory(declare, visible):
+    declare([{"memory_error": "NO_PERMISSION", "slices": [None, None, {"gib": 9.5}]}])
+    machine = hardware.survey({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    (gpu,) = machine.gpus
+    assert (gpu.cuda_name, gpu.memory_gib, gpu.reports_power) == ("MIG-0-2", 9.5, False)
+    assert not machine.card(gpu).known, "a slice has not the speed of its card"
+
+
+def test_a_busy_neighbour_slice_does_not_hold_up_a_launch(declare):
+    def neighbour_uses(gib, own_gib=0):
+        slices = [{"gib": 39, "used_gib": gib}, {"gib": 9.5}, {"gib": 19, "used_gib": own_gib}]
+        declare([{"used_gib": gib + own_gib, "slices": slices}])
+
+    neighbour_uses(20)
+    (gpu,) = hardware.survey({}).gpus
+    assert (gpu.cuda_name, gpu.busy) == ("MIG-0-2", False), "the largest idle slice"
+    neighbour_uses(35)
+    wait_for_memory((gpu,), timeout_s=0)
+    neighbour_uses(35, own_gib=5)
+    with pytest.raises(LaunchError, match=r"5\.0 GiB in use"):
+        wait_for_memory((gpu,), timeout_s=0)
+
+
+def test_whole_gpus_come_before_slices_and_a_card_without_any_is_an_error(declare):
+    declare([{"slices": [{"gib": 9.5}]}, {}, {}])
+    assert [gpu.cuda_name for gpu in hardware.survey({}).gpus] == ["1", "2"]
+    declare([{"slices": []}])
+    with pytest.raises(AutotuneError, match="no slice is visible"):
+        hardware.survey({})
+
+
+def test_only_a_gpu_without_memory_of_its_own_is_given_the_hosts(declare):
+    declare([{"memory_error": "NOT_SUPPORTED"}])
+    machine = hardware.survey({})
+    assert machine.gpus[0].memory_gib == machine.ram_gib
+    declare([{"memory_error": "NO_PERMISSION"}])
+    with pytest.raises(AutotuneError, match="NVML fails"):
+        hardware.survey({})
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [(None, {0: "0", 2: "GPU-2abc-0000"}), ("0", {0: "0"}), ("1", {2: "GPU-2abc-0000"}), ("0,GPU-1abc", {0: "0"})],
+)
+def test_a_denied_gpu_is_passed_over_as_cuda_does(declare, visible, expected):
+    declare([{}, {"denied": True}, {}])
+    machine = hardware.survey({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    assert {gpu.index: gpu.cuda_name for gpu in machine.gpus} == expected
+    assert "GPU 1 of" in check_host(machine, 1)[0]
+    declare([{"denied": True}])
+    with pytest.raises(AutotuneError, match="NVML fails"):
+        hardware.survey({})
+
+
+@pytest.mark.parametrize(
+    ("pairs", "linked"),
+    [("aaaa", [2, 4]), ("aabb", [2]), ("aabc", []), ("abcd", []), ("aaaabbbb", [2, 4]), ("aa", [2])],
+)
+@pytest.mark.parametrize("name", ["NVIDIA H100 NVL", "NVIDIA RTX A6000"])
+def test_nvlink_counts_only_for_the_groups_that_it_joins(declare, name, pairs, linked):
+    declare([{"name": name, "pair": pair} for pair in pairs])
+    card, sizes = Cluster(None).recruit({}, None)[0].card, [size for size in (2, 4, 8) if size <= len(pairs)]
+    assert [size for size in sizes if card.among(size).has_nvlink] == linked
+    space = build_space(ENGINES["vllm"], Setting(read_model(CONFIG), card, "0.35.0"), len(pairs), Overrides())
+    assert ("pipeline-parallel-size" in space.knobs) == (linked != sizes)
+
+
+def test_bridged_cards_have_the_speeds_of_nvlink_only_within_a_bridge(declare):
+    def tpot_ms(pairs, tp, gpus=None):
+        declare([{"pair": pair} for pair in pairs])
+        setting = Setting(read_model(CONFIG), Cluster(None).recruit({}, gpus)[0].card, "0.35.0")
+        shape = ENGINES["vllm"].shape({"tensor-parallel-size": tp}, setting)
+        return load_curve(setting.model, setting.card, shape, Lengths(1024, 256), 50, np.array([32.0])).tpot_ms[0]
+
+    assert tpot_ms("aabb", 2) == tpot_ms("abbc", 2, gpus=2) == tpot_ms("aaaa", 2) < tpot_ms("abcd", 2)
+    assert tpot_ms("aabb", 4) == tpot_ms("abcd", 4) > tpot_ms("aaaa", 4)
+
+
+def test_asking_for_gpus_where_there_are_none_says_so(declare, monkeypatch):
+    declare({"error": hardware.pynvml.NVML_ERROR_LIBRARY_NOT_FOUND})
+    monkeypatch.setattr(hardware, "has_nvidia_hardware", lambda: False)
+    with pytest.raises(InputError, match=r"No NVIDIA GPU is visible.*--gpus 0"):
+        Cluster(None).recruit({}, 8)
+
+
+def test_hyperthreads_are_known_by_their_core(tmp_path):
+    for thread, siblings in enumerate(["0,2", "1,3", "0,2", "1,3", "4-5", "4-5"]):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{thread}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{siblings}\n")
+    assert hardware.physical_cores(tmp_path) == {0: 0, 1: 1, 2: 0, 3: 1, 4: 4, 5: 4}
 
 
 @pytest.mark.parametrize(

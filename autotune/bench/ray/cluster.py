@@ -18,7 +18,7 @@ from autotune.errors import AutotuneError, InputError
 from autotune.measure.prober import LaunchError
 from autotune.records import Finding
 from autotune.sizing.cards import Card
-from autotune.sizing.hardware import Gpu
+from autotune.sizing.hardware import NO_GPU, Gpu
 from autotune.sizing.hub import Source, download
 
 _LOCAL = "local"
@@ -38,7 +38,7 @@ class Node:
 
     @property
     def card(self) -> Card:
-        return self.found.machine.card(self.gpus[0] if self.gpus else None)
+        return self.found.machine.card(self.gpus[0] if self.gpus else None, self.gpus)
 
 
 class Cluster:
@@ -97,6 +97,8 @@ class Cluster:
             if count or not every:
                 added.append(replace(node, gpus=list(best_group(node.found.machine, usable, count))))
                 wanted = wanted and wanted - count
+        if like is None and wanted and offered and not every:
+            raise InputError(NO_GPU)
         if like is None and (wanted or not added):
             have = sum(len(node.gpus) for node in added)
             problem = AutotuneError if every and len(every) >= (gpus or 0) else InputError

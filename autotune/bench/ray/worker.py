@@ -85,7 +85,7 @@ class Worker:
         self._prober = Prober(
             endpoint,
             self._workload,
-            [gpu.index for gpu in self._order.gpus],
+            [gpu.nvml_id for gpu in self._order.gpus],
             lambda: server.process.alive,
             lambda: {member.pid for member in server.process.members()},
         )

@@ -24,7 +24,15 @@ class Blame(Enum):
     # It says nothing of the configuration, so the launch is tried again.
     ENVIRONMENT = ("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time", "not_live")
     # No configuration of that engine can mend it.
-    MODEL = ("model_access", "unsupported_model", "remote_code", "context_too_long", "driver_mismatch", "no_gpu")
+    MODEL = (
+        "model_access",
+        "unsupported_model",
+        "remote_code",
+        "context_too_long",
+        "driver_mismatch",
+        "no_gpu",
+        "no_compiler",
+    )
 
 
 class Config(Struct, frozen=True):
@@ -128,6 +136,8 @@ class Startup(Struct, frozen=True):
     context: int | None = None
     # Knobs to which the engine gave a value of its own.
     actual: Knobs = {}
+    # The fast kernels that it does without.
+    missing_kernels: list[str] = []
 
 
 class Memory(Struct, frozen=True):

@@ -92,6 +92,8 @@ class Engine(ABC):
     help_flags: ClassVar[tuple[str, ...]] = ("--help",)
     # The words of its command that installs precompiled kernels.
     fetches_kernels: ClassVar[tuple[str, ...]] = ()
+    # What an install of its published wheel must hold its dependencies to.
+    constraints: ClassVar[tuple[str, ...]] = ()
     ready_path: ClassVar[str] = "/health"
     image: ClassVar[str]
     runs_on_cpu: ClassVar[bool] = False
@@ -114,7 +116,7 @@ class Engine(ABC):
     compiled_knobs: ClassVar[tuple[str, ...]] = ()
     # Its Prometheus names for the fields of `Telemetry`.
     metrics: ClassVar[dict[str, tuple[str, ...]]]
-    # Log lines of its own for the causes in fault_kinds.py, as patterns.
+    # Log lines of its own for the causes in fault_kinds.py, as patterns. That of slow_kernels captures their name.
     faults: ClassVar[dict[str, str]] = {}
 
     @abstractmethod
@@ -151,6 +153,17 @@ class Engine(ABC):
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
 
+    def defaults_beside(self, knobs: Knobs, setting: Setting) -> Knobs:
+        """Its defaults in a command that has these knobs, some of which move others."""
+        return self.defaults(setting)
+
+    def loads_consolidated(self, model: str, knobs: Knobs) -> bool:
+        """Whether it takes Mistral's own files from a repository that holds its weights in both formats."""
+        return False
+
+    def image_tag(self, release: str) -> str:
+        return f"v{release}"
+
     def offers(self, setting: Setting) -> dict[str, Knob]:
         """The knobs whose values follow the model, the card or the version. They replace those of its space file."""
         return {}
@@ -166,6 +179,11 @@ class Engine(ABC):
     def companions(self, knobs: Knobs, setting: Setting) -> Knobs:
         """Flags that these knobs need beside them."""
         return {}
+
+    def missing_kernels(self, log: str) -> list[str]:
+        """The fast kernels that its log says it does without."""
+        pattern = self.faults.get("slow_kernels")
+        return sorted(set(re.findall(pattern, log))) if pattern else []
 
     def argv(self, executable: str, model: str, flags: Knobs, host: str, port: int) -> list[str]:
         named = [f"--{self.model_flag}", model] if self.model_flag else [model]

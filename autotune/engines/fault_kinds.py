@@ -127,6 +127,20 @@ KINDS = (
         r" | no accelerator | libcuda\.so\S* cannot open | not compiled with cuda",
     ),
     Kind(
+        "no_compiler",
+        "Triton builds its launcher as the engine starts. Install gcc and the headers of the engine's Python "
+        "(python3-dev or python3-devel), or use the engine's image.",
+        r"failed to find c compiler | python\.h: no such file | python\.h' file not found",
+    ),
+    Kind(
+        "toolchain",
+        "This configuration compiles kernels as it starts. Install g++, ninja and the CUDA toolkit and set CUDA_HOME, "
+        "or use the engine's image.",
+        r"could not find nvcc | nvcc'?: (command )?(not found|no such file)"
+        r" | no working c\+\+ compiler | failed to find c\+\+ compiler | cuda_home environment variable is not set"
+        r" | ninja is required | no such file or directory: '\S*(nvcc|ninja)'",
+    ),
+    Kind(
         "disk_full",
         "A disk is full. Make room, or point HF_HOME and TMPDIR at a larger one.",
         r"no space left on device | disk quota exceeded",
@@ -173,6 +187,12 @@ KINDS = (
         "It runs another backend than was asked for, usually a slower one. Mend the install or choose a model that "
         "the backend supports; or name the backend that you want.",
         r"fall(ing)? ?back to (the )?(pytorch (engine|backend)|transformers)",
+        "notice",
+    ),
+    Kind(
+        "slow_kernels",
+        "It runs without some of its fast kernels. Install what the line names, or use the engine's image.",
+        r"kernels are disabled:",
         "notice",
     ),
     Kind(

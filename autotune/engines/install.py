@@ -50,7 +50,8 @@ def install(requirement: str, wheel: str | None = None, community_build: bool = 
         if community_build:
             _install_community_build(target)
         else:
-            _pip(target, wheel or requirement, cpu_torch="+cpu" in (wheel or "").replace("%2B", "+"))
+            wanted = [wheel] if wheel else [requirement, *engine.constraints]
+            _pip(target, *wanted, cpu_torch="+cpu" in (wheel or "").replace("%2B", "+"))
         if not (target / "bin" / engine.name).exists():
             raise AutotuneError(
                 f"{wheel or requirement} has no `{engine.name}` command. Check that it is the right wheel."

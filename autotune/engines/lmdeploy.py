@@ -3,6 +3,8 @@
 import re
 from typing import ClassVar
 
+from packaging.version import Version
+
 from autotune.engines.base import (
     Engine,
     Json,
@@ -45,6 +47,8 @@ class LMDeploy(Engine):
     reads_config_file = False
     image = "openmmlab/lmdeploy"
     loads_folder = True  # Given a hub id, it wants every file of the repository.
+    # Its wheel is built for CUDA 12, and from 2.11 torch's is for 13. Their two NCCL wheels would overwrite each other.
+    constraints = ("torch<2.11",)
     always_scores = False
     environment_prefixes = ("LMDEPLOY_", "TM_")
     # It logs its capacity only at INFO, where it would also log every prompt.
@@ -75,6 +79,7 @@ class LMDeploy(Engine):
         "bad_parallelism": r"no valid parallel config|head_num % tp_size|num_attention_heads % tp",
         "bad_flag": r"invalid (cache_max_entry_count|quant_policy)",
         "backend_fallback": r"Fallback to pytorch|not supported by turbomind",
+        "slow_kernels": r"For higher performance, please install (FlashAttention-3)",
     }
 
     def defaults(self, setting: Setting) -> Knobs:
@@ -95,6 +100,9 @@ class LMDeploy(Engine):
             "quant-policy": 0,
             "enable-prefix-caching": False,
         }
+
+    def image_tag(self, release: str) -> str:
+        return f"v{release}-cu12.8" if Version(release) >= Version("0.12") else f"v{release}-cu12"
 
     def offers(self, setting: Setting) -> dict[str, Knob]:
         family = setting.model.family
@@ -168,8 +176,8 @@ class LMDeploy(Engine):
 
     def read_log(self, log: str) -> Startup:
         budget_mib = last_number(r"Object cache budget: ([\d.]+) MB", log)
-        blocks = last_count(r"(?:Building CacheEngine with config:\s.*\bnum_gpu_blocks=|max_block_count = )(\d+)", log)
-        block_tokens = last_count(r"CacheEngine with config:\s.*\bblock_size=(\d+)", log) or 64
+        blocks = last_count(r"(?:Building CacheEngine with config:\s*.*\bnum_gpu_blocks=|max_block_count = )(\d+)", log)
+        block_tokens = last_count(r"CacheEngine with config:\s*.*\bblock_size=(\d+)", log) or 64
         actual: Knobs = {"backend": "pytorch"} if "Fallback to pytorch engine" in log else {}
         if prefill := last_count(r"No enough memory\. Update max_prefill_token_num=(\d+)", log):
             actual["max-prefill-token-num"] = prefill
@@ -178,6 +186,7 @@ class LMDeploy(Engine):
             kv_cache_tokens=blocks and blocks * block_tokens,
             context=last_count(r"`session_len` truncated to (\d+)", log),
             actual=actual,
+            missing_kernels=self.missing_kernels(log),
         )
 
     def request(self, model: str, prompt: list[int], max_tokens: int) -> tuple[str, Json]:

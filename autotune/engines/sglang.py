@@ -1,5 +1,6 @@
 """SGLang. Its memory fraction is a share of the memory free before loading, and pays for weights and KV only."""
 
+import re
 from typing import ClassVar
 
 from autotune.engines.base import (
@@ -113,6 +114,10 @@ class SGLang(Engine):
             "tokenizer-worker-num": 1,
         }
 
+    def loads_consolidated(self, model: str, knobs: Knobs) -> bool:
+        only_native = re.search("mistral-large-3|mistral-small-4|leanstral", model.lower())
+        return (knobs.get("load-format") or "auto") in (("auto", "mistral") if only_native else ("mistral",))
+
     def offers(self, setting: Setting) -> dict[str, Knob]:
         return offers(setting)
 
@@ -191,7 +196,9 @@ class SGLang(Engine):
         return None
 
     def read_log(self, log: str) -> Startup:
-        running = last_count(r"max_running_requests was reduced from the requested \d+ to (\d+)", log)
+        # For want of KV cache, of a hybrid model's state cache, or of CUDA graphs.
+        lowered = r"max_running_requests (?:was reduced from the requested \d+ to|is capped to|\d+ ->) (\d+)"
+        running = min(map(int, re.findall(lowered, log)), default=None)
         return Startup(
             kv_cache_tokens=last_count(r"max_total_num_tokens=(\d+)", log),
             context=last_count(r"max_total_num_tokens=.*\bcontext_len=(\d+)", log),

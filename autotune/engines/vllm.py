@@ -25,6 +25,7 @@ from autotune.spec.space import Knob
 _RUNTIME_GIB = 0.25
 _CPU_RUNTIME_GIB = 0.8  # On the CPU the worker's whole process counts.
 _LOAD_TIME_BITS = {"fp8": 8, "mxfp8": 8.25, "int8": 8, "nvfp4": 4.5, "bitsandbytes": 4.5}
+_BATCHED_ALL_TO_ALL = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 _METHODS: dict[str, Method] = {"mtp": "mtp", "eagle3": "eagle3", "eagle": "eagle", "gram": "ngram", "suffix": "ngram"}
 
 
@@ -107,12 +108,14 @@ class Vllm(Engine):
         "kv_too_small": r"To serve at least one request|exceeds available Mamba cache|requested memory for kv \(-",
         "bad_flag": r"must be greater than or equal to max_num_seqs|is smaller than max_model_len",
         "context_truncated": r"Auto-fit max_model_len: reduced",
+        "slow_kernels": r"(FlashInfer|DeepGEMM) (?:kernels are disabled|is not available\. Falling back)",
     }
 
     def defaults(self, setting: Setting) -> Knobs:
         card = setting.card
         tokens, sequences = 2048, 128 if card.is_cpu else 256
-        if not card.is_cpu and card.memory_gib >= 70 and "a100" not in card.name.lower() and setting.since("0.8"):
+        is_slow = "a100" in card.name.lower() or card.capability == 12.1
+        if not card.is_cpu and card.memory_gib >= 70 and not is_slow and setting.since("0.8"):
             tokens, sequences = 16384 if card.memory_gib >= 160 else 8192, 1024
         return {
             "tensor-parallel-size": 1,
@@ -134,6 +137,24 @@ class Vllm(Engine):
             "api-server-count": None,
         }
 
+    def defaults_beside(self, knobs: Knobs, setting: Setting) -> Knobs:
+        defaults = self.defaults(setting)
+        if defaults["max-num-batched-tokens"] is None:
+            return defaults
+        factor = 2 if knobs.get("performance-mode") == "throughput" else 1
+        if setting.card.is_cpu:
+            factor *= number(knobs, "tensor-parallel-size", 1) * number(knobs, "pipeline-parallel-size", 1)
+        experts_apart = knobs.get("enable-expert-parallel") and number(knobs, "data-parallel-size", 1) > 1
+        batched = experts_apart and knobs.get("all2all-backend") in _BATCHED_ALL_TO_ALL
+        tokens = factor * (256 if batched else number(defaults, "max-num-batched-tokens", 1))
+        if knobs.get("enable-chunked-prefill") is False:
+            tokens = max(tokens, context_of(knobs, self.context_flag, setting.model))
+        sequences = min(factor * number(defaults, "max-num-seqs", 1), number(knobs, "max-num-batched-tokens", tokens))
+        return defaults | {"max-num-seqs": sequences, "max-num-batched-tokens": tokens}
+
+    def loads_consolidated(self, model: str, knobs: Knobs) -> bool:
+        return knobs.get("load-format") in (None, "auto", "mistral")
+
     def offers(self, setting: Setting) -> dict[str, Knob]:
         return offers(setting)
 
@@ -144,7 +165,7 @@ class Vllm(Engine):
         return ["all2all-backend", *(["enable-expert-parallel"] if alone else [])]
 
     def shape(self, knobs: Knobs, setting: Setting) -> Shape:
-        knobs = self.defaults(setting) | knobs
+        knobs = self.defaults_beside(knobs, setting) | knobs
         context = context_of(knobs, self.context_flag, setting.model)
         batch = number(knobs, "max-num-seqs", 256)
         captured = min(2 * batch, 1024 if 10 <= setting.card.capability < 12 else 512)
@@ -223,6 +244,7 @@ class Vllm(Engine):
             kv_cache_gib=last_number(kv_cache_gib, log),
             kv_cache_tokens=last_count(r"[GC]PU KV cache size: ([\d,]+) tokens", log) or (blocks and 16 * blocks),
             context=last_count(r"Auto-fit max_model_len: reduced from \d+ to (\d+)", log),
+            missing_kernels=self.missing_kernels(log),
         )
 
     def log_likelihood(self, post: Post, model: str, tokens: list[int], start: int) -> float | None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import psutil
 
@@ -34,6 +34,8 @@ _NEVER_LOADED = [
     "*.pth",
 ]
 _BITS = re.compile(r"\d+")
+# By the start of their files' names: Hugging Face's, and Mistral's own.
+Format = Literal["model", "consolidated"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Source:
     checkpoint_bytes: int | None = None
     # Whether `download` also reads the weights into the page cache.
     prefetch: bool = False
+    # Which to take of a repository that holds its weights in both formats.
+    formats: frozenset[Format] = frozenset({"model", "consolidated"})
 
     @property
     def is_local(self) -> bool:
@@ -56,7 +60,7 @@ def locate(name: str, revision: str | None = None) -> Source:
     if path.is_file() and path.name == "config.json":
         path = path.parent
     if path.is_dir():
-        size = sum(file.stat().st_size for file in _shards(path))
+        size = sum(file.stat().st_size for file in _shards(path) or _shards(path, "consolidated"))
         return Source(str(path.absolute()), None, size or None)
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"The model {name} is neither a folder nor a hub id such as Qwen/Qwen3-8B. Check the path.")
@@ -139,21 +143,26 @@ def read_tensors(source: Source) -> list[Tensor]:
     ]
 
 
-def _shards(folder: Path) -> list[Path]:
-    return [file for file in folder.glob("*.safetensors") if file.exists() and not file.name.startswith("consolidated")]
+def _shards(folder: Path, format: Format = "model", suffix: str = "safetensors") -> list[Path]:
+    files = (file for file in folder.glob(f"*.{suffix}") if file.exists())
+    return [file for file in files if file.name.startswith("consolidated") == (format == "consolidated")]
 
 
-def _is_whole(folder: Path) -> bool:
-    """Whether it holds weights, and as many shards as their names say."""
-    shards = _shards(folder)
-    return bool(shards) and all(int(n[1]) <= len(shards) for file in shards if (n := re.search(r"of-(\d+)", file.name)))
+def _is_whole(folder: Path, format: Format = "model", suffix: str = "safetensors") -> bool:
+    """Whether it holds weights, and as many shards as their names and their index say."""
+    shards = _shards(folder, format, suffix)
+    counts = [int(match[1]) for file in shards if (match := re.search(r"of-(\d+)", file.name))]
+    for index in _shards(folder, format, f"{suffix}.index.json"):
+        counts.append(len(set(read_json(index).get("weight_map", {}).values())))
+    return len(shards) >= max([1, *counts])
 
 
 def download(source: Source) -> str:
     """The folder that holds the weights, fetched first if this machine lacks them."""
     folder = _download(source)
     if source.prefetch:
-        _prefetch(_shards(Path(folder)))
+        held = (_shards(Path(folder), each) for each in [*sorted(source.formats), *get_args(Format)])
+        _prefetch(next(filter(None, held), []))
     return folder
 
 
@@ -179,12 +188,14 @@ def _download(source: Source) -> str:
         with _hub_errors(source.name):
             info = HfApi().model_info(source.name, revision=source.revision, files_metadata=True, timeout=_TIMEOUT_S)
     except AutotuneError:
-        if (cached := _cached(source.name, source.revision)) and _has_weights(cached):
+        if (cached := _cached(source.name, source.revision)) and _has_weights(cached, source.formats):
             return str(cached)
         raise
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     has_shards = any(fnmatch(name, "model*.safetensors") for name in sizes)
     skipped = _NEVER_LOADED + (["*.bin", "*.pt"] if has_shards else [])
+    if has_shards and any(fnmatch(name, "consolidated*.safetensors") for name in sizes):
+        skipped += [f"{each}*.safetensors*" for each in get_args(Format) if each not in source.formats]
     wanted = [name for name in sizes if not any(fnmatch(name, pattern) for pattern in skipped)]
     missing = [name for name in wanted if not try_to_load_from_cache(source.name, name, revision=source.revision)]
     cache = Path(constants.HF_HUB_CACHE)
@@ -210,8 +221,10 @@ def _cached(name: str, revision: str | None) -> Path | None:
     return max(folders, key=lambda folder: (_has_weights(folder), folder.stat().st_mtime), default=None)
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(folder.glob("*.safetensors"))
+def _has_weights(folder: Path, formats: frozenset[Format] = frozenset()) -> bool:
+    """Whole, and in each of these formats of which it holds a part."""
+    whole = {each for each in get_args(Format) if _is_whole(folder, each) or _is_whole(folder, each, "bin")}
+    return bool(whole) and all(each in whole for each in formats if _shards(folder, each))
 
 
 @contextmanager

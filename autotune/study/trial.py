@@ -61,6 +61,11 @@ class Examiner:
                 f"With its defaults, {trial.config.engine} chose {listed(changed)} by itself. "
                 f"Trial {trial.number} is labelled so."
             )
+        for kernels in trial.startup.missing_kernels:
+            self._journal.note(
+                f"{trial.config.engine} ran without its {kernels} kernels, as its log explains. "
+                "Where they are installed, it may be faster, and another configuration may win."
+            )
         domain.correct(launched, trial.startup)
         if self.standard is None and trial is self.calibrator:
             await self._calibrate(trial, replica)

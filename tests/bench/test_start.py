@@ -31,7 +31,7 @@ def test_a_user_install_starts_ray_and_its_workers_home_is_private(tmp_path):
     """Every package is found only through the user's site folder, as after `pip install --user`."""
     user_site = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": tmp_path / ".local"}))
     user_site.mkdir(parents=True)
-    (user_site / "everything.pth").write_text(f"{ROOT}\n{sysconfig.get_path('purelib')}\n")
+    (user_site / "everything.pth").write_text("\n".join([str(ROOT), *sys.path]))
     environment = {"HOME": str(tmp_path), "PATH": os.defpath}
     python = Path(sys.executable).resolve()  # Outside a virtual environment, which has no user site.
     done = subprocess.run([python, "-c", SCRIPT], env=environment, cwd=tmp_path, capture_output=True, text=True)

@@ -51,6 +51,21 @@ WORDINGS = {
         "huggingface_hub.errors.LocalEntryNotFoundError: Cannot find an appropriate cached snapshot folder",
     ],
     "unsupported_model": ["ValueError: Model architectures ['NewForCausalLM'] are not supported for now."],
+    "no_compiler": [
+        "RuntimeError: Failed to find C compiler. Please specify via CC environment variable.",
+        "/tmp/tmpab/cuda_utils.c:6:10: fatal error: Python.h: No such file or directory\n"
+        "subprocess.CalledProcessError: Command '['/usr/bin/gcc', 'cuda_utils.c']' returned non-zero exit status 1.",
+    ],
+    "toolchain": [
+        "RuntimeError: Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist",
+        "/bin/sh: 1: /usr/local/cuda/bin/nvcc: not found",
+        "FileNotFoundError: [Errno 2] No such file or directory: 'ninja'",
+        "InductorError: InvalidCxxCompiler: No working C++ compiler found in torch._inductor.config.cpp.cxx",
+    ],
+    "slow_kernels": [
+        "WARNING 01-02 03:04:05 [deep_gemm.py:175] DeepGEMM kernels are disabled: DeepGEMM JIT-compiles its kernels",
+        "lmdeploy - WARNING - __init__.py:47 - For higher performance, please install FlashAttention-3 https://x",
+    ],
     "remote_code": ["Please pass the argument `trust_remote_code=True` to allow custom code to be run."],
     "kernel_crash": ["RuntimeError: CUDA error: an illegal memory access was encountered", "Segmentation fault"],
     "hang": ["Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5)", "Engine iteration timed out."],

@@ -51,6 +51,15 @@ def test_known_delays_are_measured_through_chunks_of_several_tokens_split_anywhe
     assert (probe.requests_failed, probe.telemetry.waiting) == (0, 0)
 
 
+def test_a_load_is_warmed_up_with_as_many_requests_before_its_window(lab):
+    with serving(lab, "lmdeploy", record_prompts=True) as server:
+        for load in 48, 50:
+            server.warm_up_at(Plan(load))
+    lengths = [request["max_tokens"] for request in lab.events("request")]
+    assert len(lengths) == 48, "a load that is barely higher needs no more"
+    assert len(set(lengths)) > 4, "they end one after another, so the smaller batches run too"
+
+
 def test_throughput_is_that_of_the_steady_state(lab):
     with serving(lab, ttft_ms=20, tpot_ms=20, per_user_ms=0) as server:
         probe = server.probe(Plan(8, window_s=1, statistics=(Statistic("ttft", 99),)))

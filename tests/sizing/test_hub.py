@@ -1,13 +1,16 @@
+import json
 import os
 from dataclasses import replace
+from fnmatch import fnmatch
 from types import SimpleNamespace
 
+import huggingface_hub
 import psutil
 import pytest
 from huggingface_hub import constants
 
 from autotune.errors import AutotuneError
-from autotune.sizing.hub import download, locate
+from autotune.sizing.hub import Source, download, locate
 
 OLD, NEW, PLANNED = "a" * 40, "b" * 40, "c" * 40
 
@@ -51,3 +54,53 @@ def test_weights_are_prefetched_if_asked_and_the_ram_holds_them(tmp_path, monkey
     source, before = replace(locate(str(tmp_path)), prefetch=asked), psutil.Process().io_counters().read_chars
     assert download(source) == str(tmp_path)
     assert (psutil.Process().io_counters().read_chars - before) // 2**20 == read
+
+
+@pytest.mark.parametrize(
+    ("files", "listed", "whole"),
+    [
+        (["model-00001-of-00002.safetensors"], 0, False),
+        (["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"], 2, True),
+        (["model-00000-of-00002.safetensors", "model-00001-of-00002.safetensors"], 3, False),
+        (["layers-0.safetensors"], 2, False),
+        (["model-00001-of-00002.safetensors", "consolidated.safetensors"], 0, False),
+        (["consolidated.safetensors"], 0, True),
+        (["pytorch_model.bin"], 0, True),
+    ],
+)
+def test_offline_a_download_counts_only_if_it_is_whole(cache, files, listed, whole):
+    folder = cache / "snapshots" / PLANNED
+    for name in files:
+        (folder / name).touch()
+    if listed:
+        index = {"weight_map": {f"tensor{n}": f"shard{n}" for n in range(listed)}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    if whole:
+        assert download(Source("org/model", PLANNED)) == str(folder)
+    else:
+        with pytest.raises(AutotuneError, match="Check the name, the network"):
+            download(Source("org/model", PLANNED))
+
+
+SHARD, NATIVE = "model-00001-of-00001.safetensors", "consolidated.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("held", "formats", "fetched"),
+    [
+        ([SHARD, NATIVE], ["model"], [SHARD]),
+        ([SHARD, NATIVE], ["consolidated"], [NATIVE]),
+        ([SHARD, NATIVE], ["model", "consolidated"], [SHARD, NATIVE]),
+        ([SHARD], ["consolidated"], [SHARD]),
+        ([NATIVE], ["model"], [NATIVE]),
+    ],
+)
+def test_weights_that_a_repository_holds_twice_are_fetched_once(cache, monkeypatch, held, formats, fetched):
+    names, asked = ["config.json", "params.json", *held], []
+    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name, size=1) for name in names])
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: info)
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda *_, **given: asked.extend(given["ignore_patterns"])
+    )
+    download(Source("org/model", NEW, formats=frozenset(formats)))
+    assert [name for name in names if not any(fnmatch(name, each) for each in asked)][2:] == fetched

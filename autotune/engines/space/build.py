@@ -127,7 +127,9 @@ class _Builder:
             return self._bundle_values(name, knob)
         if name in self.wishes.added:
             return knob.values
-        default = self.engine.defaults(self.setting).get(name)
+        first = self.wishes.pinned if self.wishes.own is None else self.wishes.own
+        context: Knobs = {self.engine.context_flag: self.wishes.context} if self.wishes.own is None else {}
+        default = self.engine.defaults_beside(context | first, self.setting).get(name)
         today = (self.wishes.own or {}).get(name, default)
         values = _in_order(list({repr(value): value for value in [*knob.values, default, today]}.values()))
         if name == "dtype":

@@ -30,7 +30,8 @@ class Space:
 
     @cached_property
     def defaults(self) -> Knobs:
-        return self.engine.defaults(self.setting)
+        """In the first launch."""
+        return self.engine.defaults_beside(self.fixed if self.own is None else self.own, self.setting)
 
     @property
     def notes(self) -> list[str]:
@@ -162,6 +163,7 @@ class Space:
     def flags_of(self, config: Config) -> Knobs:
         """The knobs that its launch must name. What the user pinned is always named, if it can be."""
         named = self.fixed.keys() | (self.own or {}).keys() | self.added
+        defaults = self.engine.defaults_beside(config.knobs, self.setting)
         flags = (
             self.own
             if self.own is not None and config == next(self.first_configs())
@@ -169,7 +171,7 @@ class Space:
                 name: value
                 for name, value in config.knobs.items()
                 if value is not None
-                and (name in named or value != self.defaults.get(name))
+                and (name in named or value != defaults.get(name))
                 and (value is not False or self._can_negate(name))
             }
         )

@@ -5,8 +5,8 @@ PIP := $(BIN)/uv --quiet pip install --compile-bytecode
 export AUTOTUNE_HOME := $(CURDIR)/.engines
 # uv does not read pip's settings. The CPU build of torch comes from those links if it is there, else from PyTorch.
 LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
-PACKAGES := chromium docker-compose iproute2 nginx-light postgresql strace systemd zsh
-TOOLS := chromium docker-compose ip nginx pg_createcluster strace systemd-analyze zsh
+PACKAGES := catatonit chromium docker-compose iproute2 nginx-light podman postgresql runc strace systemd zsh
+TOOLS := catatonit chromium docker-compose ip nginx pg_createcluster podman runc strace systemd-analyze zsh
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):/usr/sbin
 

@@ -14,6 +14,8 @@ Stop = Literal["converged", "exhausted", "trials", "budget", "no_gpu", "environm
 _KEYS = json.Encoder(order="sorted")
 # The knob that names another checkpoint of the model. It is no flag of any engine.
 CHECKPOINT = "checkpoint"
+# Nor is the one that names another image of the engine.
+IMAGE = "image"
 MEMORY_CAUSES = ("out_of_memory", "kv_too_small", "context_truncated")
 
 
@@ -49,6 +51,11 @@ class Config(Struct, frozen=True):
     def checkpoint(self) -> str | None:
         """None for the model itself."""
         return str(name) if (name := self.knobs.get(CHECKPOINT)) else None
+
+    @property
+    def image(self) -> str | None:
+        """None for the engine as the baseline has it, in a container or not."""
+        return str(name) if (name := self.knobs.get(IMAGE)) else None
 
 
 class Finding(Struct, frozen=True):
@@ -245,6 +252,14 @@ class Outcome(Struct, frozen=True):
     needed_s: float | None = None
 
 
+class Image(Struct, frozen=True):
+    # As the user gave it.
+    name: str
+    # With its digest; or its id alone, if the runtime knows no digest.
+    pinned: str
+    id: str
+
+
 class Installed(Struct, frozen=True):
     """An engine as it was found. `environment` holds what its launches set, without secrets."""
 
@@ -252,6 +267,8 @@ class Installed(Struct, frozen=True):
     version: str
     on_path: bool = True
     environment: dict[str, str] = {}
+    # With one, `executable` is a command inside it.
+    image: Image | None = None
 
 
 class Manifest(Struct):
@@ -286,7 +303,18 @@ class Manifest(Struct):
     searched: Stop | None = None
     # The model's other checkpoints in the search, each with its commit if it is on the hub.
     checkpoints: dict[str, str | None] = {}
+    # By name, the images that compete with an engine's first.
+    images: dict[str, Installed] = {}
+
+    @property
+    def pins(self) -> dict[str, Image]:
+        """Every image of the study, by its name."""
+        return {each.image.name: each.image for each in (self.engines | self.images).values() if each.image}
+
+    def installed(self, config: Config) -> Installed:
+        return self.images[config.image] if config.image else self.engines[config.engine]
 
     def can_launch(self, config: Config) -> bool:
         """Of a configuration from an earlier study."""
-        return config.engine in self.engines and config.checkpoint in (None, *self.checkpoints)
+        has_image = config.image in (None, *self.images)
+        return config.engine in self.engines and config.checkpoint in (None, *self.checkpoints) and has_image

@@ -15,6 +15,7 @@ from autotune.study.budget import Budget, OutOfTime
 from autotune.study.checkpoint_trials import flag_checkpoints
 from autotune.study.confirm import Confirmation
 from autotune.study.finalists import Finalists, challengers
+from autotune.study.images import flag_images
 from autotune.study.outcome import flag_disturbances, outcome
 from autotune.study.relaunch import Relauncher
 from autotune.study.runner import Runner
@@ -39,6 +40,7 @@ async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sam
         await runner.finish()
     journal.manifest.searched = stop
     flag_checkpoints(setup.domain, journal)
+    flag_images(journal)
     if runner.examiner.standard is None:
         return outcome(journal, budget, stop, None, has_prior=False)
 

@@ -4,6 +4,7 @@ import signal
 import pytest
 from hypothesis import settings
 
+from tests.podman import BASE, STANDIN, private_podman
 from tests.standin.lab import Lab, until
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
@@ -20,3 +21,24 @@ def lab(tmp_path):
     finally:
         for pid in lab.survivors():
             os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+def image_store():
+    with private_podman() as podman:
+        podman.standin(STANDIN, podman.base(BASE, changes=["ENV PATH=/usr/local/bin:/usr/bin"]))
+        yield podman
+
+
+@pytest.fixture
+def podman(image_store, lab):
+    """Has the stand-in's image. Every test that uses it also shows that no container is left."""
+    lab.environment |= image_store.environment
+    (lab.bin / "vllm").unlink()
+    (image_store.shared / "events.jsonl").unlink(missing_ok=True)
+    image_store.script()
+    yield image_store
+    try:
+        until(lambda: not image_store.containers(), 30)
+    finally:
+        image_store.clear()

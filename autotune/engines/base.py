@@ -4,14 +4,14 @@ import re
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from packaging.version import InvalidVersion, Version
 
 from autotune.errors import InputError
-from autotune.records import CHECKPOINT, Knobs, Memory, Startup, Value
+from autotune.records import CHECKPOINT, IMAGE, Knobs, Memory, Startup, Value
 from autotune.sizing.cards import Card
 from autotune.sizing.checkpoint import Checkpoint
 from autotune.sizing.draft import Draft, Method, Speculation
@@ -40,11 +40,14 @@ class Setting:
     version: str
     drafts: tuple[Draft, ...] = ()
     checkpoints: tuple[Checkpoint, ...] = ()
+    # The version in each image that competes with the first.
+    images: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def given(self, knobs: Knobs) -> "Setting":
-        """With the model as the checkpoint that these knobs name has it."""
+        """With the model and the version as the checkpoint and the image that these knobs name have them."""
         named = next((each for each in self.checkpoints if each.name == knobs.get(CHECKPOINT)), None)
-        return replace(self, model=named.model) if named else self
+        setting = replace(self, version=self.images[str(knobs[IMAGE])]) if knobs.get(IMAGE) in self.images else self
+        return replace(setting, model=named.model) if named else setting
 
     def speculation(self, method: Method, depth: int, draft: object = None, width: int | None = None) -> Speculation:
         """`draft` is the checkpoint that a command names."""
@@ -171,6 +174,9 @@ class Engine(ABC):
     def idle(self, knobs: Knobs) -> list[str]:
         """The built-in knobs that the parallel layout leaves without effect."""
         return []
+
+    def ready_path_at(self, version: str) -> str:
+        return self.ready_path
 
     def side_ports(self, flags: Knobs) -> range:
         """The further ports that a launch takes, counted from the one that it serves on."""

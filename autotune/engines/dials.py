@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from autotune.records import Knobs
 
+PLUGIN = Path(__file__).with_name("plugin")
 # Sends a body to a path of the running server, and gives its answer.
 Send = Callable[[str, dict[str, Any]], str]
 
@@ -48,7 +49,7 @@ class VllmDials(Dials):
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         # A name that begins with VLLM_ would enter the compile hash.
-        paths = filter(None, [str(Path(__file__).with_name("plugin")), inherited.get("PYTHONPATH")])
+        paths = filter(None, [str(PLUGIN), inherited.get("PYTHONPATH")])
         return {"PYTHONPATH": os.pathsep.join(paths), "AUTOTUNE_LIMITS": str(self._folder / "limits")}
 
     def turn(self, knobs: Knobs, send: Send) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK
-from autotune.records import CHECKPOINT, Installed, Knobs, Manifest, Trial
+from autotune.records import CHECKPOINT, IMAGE, Installed, Knobs, Manifest, Trial
 from autotune.spec.command import fields_merged
 from autotune.spec.space import ENV
 
@@ -21,6 +21,8 @@ class Launch:
     environment: dict[str, str]
     # Whether its scheduler limits are to be changed while it runs.
     live: bool = False
+    # The name of the image that it runs from.
+    image: str | None = None
 
     def argv(self, executable: str, host: str = LOOPBACK, port: int | None = None) -> list[str]:
         engine = ENGINES[self.engine]
@@ -41,14 +43,15 @@ def render(engine: str, flags: Knobs, model: str, revision: str | None, installe
     }
     # An engine that reads dotted flags lets them replace the whole flag, so beside that they are merged too.
     named = fields_merged(named, only_beside_whole=ENGINES[engine].reads_dotted_flags)
-    return Launch(engine, model, pinned | named, installed.environment | variables)
+    image = installed.image.name if installed.image else None
+    return Launch(engine, model, pinned | named, installed.environment | variables, image=image)
 
 
 def launch_of(trial: Trial, manifest: Manifest) -> Launch:
     """Another checkpoint is served under the model's name, so that no client has to change."""
     engine, model, revision = trial.config.engine, manifest.spec["model"], manifest.model_revision
-    flags = {name: value for name, value in trial.flags.items() if name != CHECKPOINT}
+    flags = {name: value for name, value in trial.flags.items() if name not in (CHECKPOINT, IMAGE)}
     if checkpoint := trial.config.checkpoint:
         flags = {ENGINES[engine].served_name_flag: model} | flags
         model, revision = checkpoint, manifest.checkpoints[checkpoint]
-    return render(engine, flags, model, revision, manifest.engines[engine])
+    return render(engine, flags, model, revision, manifest.installed(trial.config))

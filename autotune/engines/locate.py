@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,16 +62,21 @@ def find(engine: Engine, given: str | None = None, environment: Mapping[str, str
             f"{engine.name} was not found {f'at {given}' if given and given != engine.name else 'on PATH'}. "
             f"Run `autotune engine install {engine.name}`, or give its place with --engine-path."
         )
+    settings = settings_of(engine, environment)
+    version, flags = _interview(engine, executable, {**environment, **settings, "HF_HUB_OFFLINE": "1"})
+    on_path = shutil.which(engine.name, path=environment.get("PATH", "")) == str(executable)
+    return Found(Installed(str(executable), version, on_path, settings), flags, _torch_build(executable))
+
+
+def settings_of(engine: Engine, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that every launch and every export of this engine has."""
     prefixes = engine.environment_prefixes + _SHARED_PREFIXES
     own = {
         name: value
         for name, value in environment.items()
         if name.startswith(prefixes) and not (is_secret(name) or _TUNING_ONLY.search(name) or "/" in value)
     }
-    settings = own | _SHARED_ENVIRONMENT | engine.environment
-    version, flags = _interview(engine, executable, {**environment, **settings, "HF_HUB_OFFLINE": "1"})
-    on_path = shutil.which(engine.name, path=environment.get("PATH", "")) == str(executable)
-    return Found(Installed(str(executable), version, on_path, settings), flags, _torch_build(executable))
+    return own | _SHARED_ENVIRONMENT | engine.environment
 
 
 def python_of(executable: Path) -> Path | None:
@@ -95,24 +100,40 @@ def version_of(engine: Engine, executable: Path, environment: Mapping[str, str] 
     """From its environment's records where they can be found, since importing an engine takes many seconds."""
     if records := _packages(executable, f"{engine.name}-*.dist-info"):
         return records[-1].name.removesuffix(".dist-info").partition("-")[2]
-    answers = (_ask([str(executable), word], dict(environment)).stdout for word in ("--version", "version"))
+    return version_said(lambda word: _ask([str(executable), word], dict(environment)).stdout)
+
+
+def version_said(ask: Callable[[str], str]) -> str:
+    answers = map(ask, ("--version", "version"))
     return next((said[-1] for answer in answers if (said := re.findall(r"\d+\.\d+[\w.+]*", answer))), "unknown")
 
 
 def _interview(engine: Engine, executable: Path, environment: dict[str, str]) -> tuple[str, Flags]:
-    """The flags are cached until the engine's files change."""
     version, records = version_of(engine, executable, environment), _packages(executable, f"{engine.name}-*.dist-info")
     stamp = [version, *(f"{path}:{path.stat().st_mtime_ns}" for path in (executable, *records))]
+    return version, flags_of(
+        engine, str(executable), stamp, lambda *words: _ask([str(executable), *words], environment), environment
+    )
+
+
+def flags_of(
+    engine: Engine,
+    executable: str,
+    stamp: list[str],
+    ask: Callable[..., subprocess.CompletedProcess[str]],
+    environment: Mapping[str, str],
+) -> Flags:
+    """`ask` runs the engine with some words. The flags are cached until `stamp` changes."""
     cache = home(environment) / "flags" / f"{hashlib.sha256(str(stamp).encode()).hexdigest()[:24]}.json"
     with suppress(OSError, msgspec.DecodeError):
-        return version, msgspec.json.decode(cache.read_bytes(), type=Flags)
+        return msgspec.json.decode(cache.read_bytes(), type=Flags)
     for help_flag in engine.help_flags:
-        answer = _ask([str(executable), *engine.subcommand, help_flag], environment)
+        answer = ask(*engine.subcommand, help_flag)
         if answer.returncode == 0 and (flags := read_help(answer.stdout)):
             with suppress(OSError):
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 cache.write_bytes(msgspec.json.encode(flags))
-            return version, flags
+            return flags
     if no_gpu := next((fault for fault in read_faults(answer.stderr, [engine]) if fault.cause == "no_gpu"), None):
         raise AutotuneError(
             f"{executable} is built for a GPU. {no_gpu.remedy} "

@@ -93,6 +93,11 @@ class SGLang(Engine):
         "port_in_use": r"is used by a process already",
     }
 
+    def ready_path_at(self, version: str) -> str:
+        """Up to 0.5.19 there is no /ready. Every build has /health, so that serves for one of unknown age."""
+        release = re.match(r"(\d+)\.(\d+)\.(\d+)", version)
+        return self.ready_path if release and tuple(map(int, release.groups())) > (0, 5, 19) else "/health"
+
     def defaults(self, setting: Setting) -> Knobs:
         gib = setting.card.memory_gib
         return {

@@ -47,7 +47,7 @@ def _pod(recipe: Recipe) -> dict[str, Any]:
         environment.append({"name": "HF_TOKEN", "valueFrom": secret})
 
     def probe(failures: int) -> dict[str, Any]:
-        request = {"path": recipe.engine.ready_path, "port": "http"}
+        request = {"path": recipe.ready_path, "port": "http"}
         return {"httpGet": request, "periodSeconds": _PERIOD_S, "timeoutSeconds": 5, "failureThreshold": failures}
 
     container = {

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK, Engine
 from autotune.errors import InputError
-from autotune.records import Installed, Knobs
+from autotune.records import Config, Installed, Knobs
 from autotune.search.goal import Goal
 from autotune.spec.command import parse_command
 from autotune.spec.limits import parse_limits
@@ -50,7 +50,11 @@ class Recipe:
 
     @property
     def installed(self) -> Installed:
-        return self.result.manifest.engines[self.engine.name]
+        return self.result.manifest.installed(Config(self.engine.name, self.deployment.knobs))
+
+    @property
+    def ready_path(self) -> str:
+        return self.engine.ready_path_at(self.installed.version)
 
     @property
     def port(self) -> int:
@@ -106,13 +110,14 @@ class Recipe:
         engine, model, flags = self.engine, MODEL_MOUNT if self.is_local else self.deployment.checkpoint, self.flags
         if model != self.result.model and flags.get(engine.served_name_flag) in (None, self.result.model):
             flags[engine.served_name_flag] = self.model_name
-        return engine.argv(engine.name, model, flags, "0.0.0.0", engine.default_port)
+        executable = self.installed.executable if self.installed.image and not self.asked_image else engine.name
+        return engine.argv(executable, model, flags, "0.0.0.0", engine.default_port)
 
     def readiness_argv(self, host: str, port: int) -> list[str]:
         """Every engine brings a Python, and unlike curl and urllib this asks no proxy."""
         code = (
             f'import sys, http.client as h; c = h.HTTPConnection("{host}", int(sys.argv[1]), timeout=5); '
-            f'c.request("GET", "{self.engine.ready_path}"); sys.exit(c.getresponse().status != 200)'
+            f'c.request("GET", "{self.ready_path}"); sys.exit(c.getresponse().status != 200)'
         )
         return ["python3", "-c", code, str(port)]
 
@@ -133,6 +138,8 @@ class Recipe:
     def image(self) -> str:
         if self.asked_image:
             return self.asked_image
+        if self.installed.image:
+            return self.installed.image.pinned
         if self._release:
             return f"{self.engine.image}:v{self._release[1]}"
         return f"localhost/{self.engine.name}:{re.sub(r'[^A-Za-z0-9.]', '-', self.installed.version)}"
@@ -148,6 +155,8 @@ class Recipe:
             + (f"with {size} x {manifest.device} per replica." if size else "on the CPU."),
             self._capacity(),
         ]
+        if image := self.installed.image:
+            notes.append(f"It was measured in the image {image.name}.")
         if deployment.checkpoint != result.model:
             notes.append(f"It loads the checkpoint {_short(deployment.checkpoint)}, under the name of the model.")
         if result.verdict == "unfinished":
@@ -170,7 +179,10 @@ class Recipe:
         notes, build = [], f"{self.engine.name} {self.installed.version}"
         if self.is_local and self.deployment.checkpoint != self.result.model:
             notes.append(f"The files to mount are those of {_short(self.deployment.checkpoint)}.")
-        if not self.asked_image and not self._release:
+        if image := self.installed.image:
+            if image.pinned == image.id and not self.asked_image:
+                notes.append("The image has no digest, so its id stands in. To use it elsewhere, push it.")
+        elif not self.asked_image and not self._release:
             notes.append(f"No image is known to match this build of {build}. Build {self.image}, or use --image.")
         elif not self.asked_image and self._release and self._release[2]:
             notes.append(f"The image is the same release as {build}, but may be built for another CUDA.")

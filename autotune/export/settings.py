@@ -31,7 +31,7 @@ def plain_json(recipe: Recipe) -> str:
             for replica in recipe.replicas
         ],
         "nginx_conf": host_balancer(recipe) if len(recipe.replicas) > 1 else None,
-        "ready_path": recipe.engine.ready_path,
+        "ready_path": recipe.ready_path,
         "start_limit_s": recipe.start_limit_s,
         "shared_memory_gib": SHARED_MEMORY_GIB,
     }

@@ -15,6 +15,7 @@ from autotune.bench.ray.bench import RayBench
 from autotune.bench.ray.cluster import Cluster, Node
 from autotune.doctor.diagnosis import speed_findings
 from autotune.errors import AutotuneError
+from autotune.measure import hub_cache
 from autotune.records import Manifest
 from autotune.report import render
 from autotune.search.goal import DERIVED_LIMITS, Goal
@@ -25,7 +26,7 @@ from autotune.store.journal import Journal
 from autotune.store.result import Result, load
 from autotune.store.stored import StoredJournal, stored_manifest
 from autotune.study.budget import Budget
-from autotune.study.prepare import Begun, Prepared, prepare, unusable
+from autotune.study.prepare import Begun, Prepared, baseline_cache, prepare, unusable
 from autotune.study.request import Request
 from autotune.study.setup import Prior, Setup
 from autotune.tune import sampler_for, tune
@@ -58,7 +59,7 @@ def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
 def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | None = None) -> Result:
     spec = spec.with_absolute_paths()
     request, folder = Request.of(spec), Folder(spec.folder)
-    with Cluster(spec.ray_address) as cluster:
+    with Cluster(spec.ray_address) as cluster, hub_cache.using(baseline_cache(request)):
         if folder.exists:  # A live study's GPUs look busy, which is not what its owner should be told.
             with locked(folder.path, "The study"):
                 pass
@@ -127,6 +128,7 @@ async def _spares(request: Request, prepared: Prepared, cluster: Cluster, lost: 
     fit = [
         node for node in found if not any(unusable(request, [lost, node], name) for name in prepared.manifest.engines)
     ]
+    fit = [node for node in fit if prepared.manifest.images.keys() <= node.found.images.keys()]
     for node in fit:
         node.weights.update({each.name: await cluster.download_on(node, each) for each in prepared.sources})
     return fit

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+import re
 import signal
 import socket
 import tempfile
@@ -18,25 +19,27 @@ from msgspec.structs import replace
 
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK
-from autotune.engines.dials import DIALS
+from autotune.engines.dials import DIALS, PLUGIN
 from autotune.engines.faults import read_faults
 from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
+from autotune.measure import hub_cache
 from autotune.measure.client import allow_many_files
 from autotune.measure.endpoint import Endpoint, call, served_models
+from autotune.measure.mounts import model_paths, named_paths, same_path
 from autotune.measure.prober import GpusTaken, LaunchError
-from autotune.measure.process import Process
+from autotune.measure.progress import Progress
+from autotune.measure.runtime import HostRuntime, Resources, Runtime
 from autotune.records import Finding, Installed, Startup
 from autotune.secrets import redact
 from autotune.sizing.hardware import Gpu, read_gpus
 
 _MEMORY_WAIT_S = 60
 _MEMORY_SLACK_GIB = 0.5
-_BUSY_CORES = 0.2
-_GROWTH_BYTES = 2**26
-_SILENT_STALLS = 4  # A deadlocked collective spins on the CPU, so busy silence has a limit too.
 _MAX_LOG_BYTES = 2**23
 _DYING_S = 0.5
+# Left alone, an engine finds free ports for its own processes. With these, launches side by side would take the same.
+FIXED_PORTS = re.compile(r"MASTER_(ADDR|PORT)|(VLLM|SGLANG|LMDEPLOY)(_\w+)?_PORT")
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,28 @@ class Order:
     stall_s: float
     gpus: tuple[Gpu, ...] = ()
     cores: tuple[int, ...] = ()
+    runtime: Runtime = field(default_factory=HostRuntime)
+    # The folder into which its model was downloaded.
+    hub_cache: str | None = None
+    # The baseline's variables that nothing may store or show.
+    private: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 def launch_environment(order: Order) -> dict[str, str]:
-    environment = order.environment | order.launch.environment | ENGINES[order.launch.engine].tuning_environment
-    if order.gpus:
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.cuda_name for gpu in order.gpus)
-    if not order.installed.on_path:  # An engine runs tools such as ninja from its own environment.
-        environment["PATH"] = f"{Path(order.installed.executable).parent}:{environment.get('PATH', '')}"
-    return environment | {"PYTHONUNBUFFERED": "1"}
+    environment = order.runtime.inherited(order.environment) | order.private | order.launch.environment
+    environment |= ENGINES[order.launch.engine].tuning_environment
+    if order.hub_cache:
+        environment |= hub_cache.pointed_at(order.hub_cache, environment)
+    executable = Path(order.installed.executable)
+    if not order.installed.on_path and executable.is_absolute():  # It runs tools such as ninja from its own folder.
+        environment["PATH"] = f"{executable.parent}:{environment.get('PATH', '')}"
+    if any(name.lower() in ("http_proxy", "all_proxy") for name in environment):
+        # SGLang warms itself up over HTTP, and ends itself if a proxy answers in its place.
+        direct = environment.get("no_proxy") or environment.get("NO_PROXY")
+        direct = direct if direct == "*" else ",".join(filter(None, [direct, LOOPBACK, "localhost"]))
+        environment |= {"no_proxy": direct, "NO_PROXY": direct}
+    kept = {name: value for name, value in environment.items() if not FIXED_PORTS.fullmatch(name)}
+    return kept | {"PYTHONUNBUFFERED": "1"}
 
 
 def claim_port(claims: ExitStack, side_ports: Sequence[int] = ()) -> int:
@@ -107,35 +123,40 @@ class Server:
         self._began = monotonic()
         self._sent_bytes = 0
         launch, environment = order.launch, launch_environment(order)
-        self._scratch = tempfile.TemporaryDirectory(prefix="autotune-") if launch.live else None
-        self.dials = DIALS[launch.engine](Path(self._scratch.name)) if self._scratch else None
-        if self.dials:
+        self._secrets = order.environment | environment
+        mounts = model_paths(launch)
+        if order.hub_cache and Path(order.hub_cache).is_dir():
+            # Offline it only reads, and then a container's root leaves no files there that the user cannot remove.
+            mounts.append(same_path(order.hub_cache, read_only=environment.get("HF_HUB_OFFLINE") == "1"))
+        self.dials = None
+        if launch.live:
+            scratch = Path(self._claim.enter_context(tempfile.TemporaryDirectory(prefix="autotune-")), "dials")
+            scratch.mkdir()
+            scratch.chmod(0o777)  # For an image's own user. The folder above it keeps the host's users out.
+            self.dials = DIALS[launch.engine](scratch)
             launch = dataclasses.replace(launch, flags=launch.flags | self.dials.flags)
             environment |= self.dials.environment(environment)
+            mounts += [same_path(scratch, read_only=False), same_path(PLUGIN)]
         self.command = launch.argv(order.installed.executable, LOOPBACK, port)
         allow_many_files()
         log.seek(0)
         log.truncate()
-        self.process = Process(self.command, environment, log, order.cores)
+        self._api_key = environment.get("VLLM_API_KEY")
+        resources = Resources(order.gpus, order.cores, mounts, named_paths(launch))
+        self.process = order.runtime.start(self.command, environment, log, resources)
 
     def wait_until_ready(self) -> tuple[Endpoint, Startup]:
         """A start may take any time, as long as it makes progress."""
-        stall_s, api_key = self._order.stall_s, self._order.environment.get("VLLM_API_KEY")
-        size, (cpu_s, resident) = 0, (0.0, 0)
-        spoke = worked = looked = monotonic()
-        while call(self._url + self._engine.ready_path, api_key, timeout_s=5)[0] != 200:
+        ready, api_key = self._url + self._engine.ready_path_at(self._order.installed.version), self._api_key
+        progress, heard = Progress(self.process, self._order.stall_s, monotonic()), 0
+        while call(ready, api_key, timeout_s=5)[0] != 200:
             if not self.process.alive:
                 raise LaunchError(self.why_it_died())
-            now = monotonic()
-            if size < (size := self._log_size()):
-                spoke = now
-            if now - looked > min(stall_s / 4, 2):
-                before, (cpu_s, resident) = (cpu_s, resident), self.process.work_done()
-                if cpu_s - before[0] > _BUSY_CORES * (now - looked) or resident - before[1] > _GROWTH_BYTES:
-                    worked = now
-                looked = now
-            if now - max(spoke, worked) > stall_s or now - spoke > _SILENT_STALLS * stall_s:
-                evidence = f"The start made no progress for {now - spoke:.0f} s."
+            now, news = monotonic(), self._read(heard, size := self._log_size())
+            progress.hear(news.decode(errors="replace"), now)
+            heard = size
+            if progress.has_stalled(now):
+                evidence = f"The start made no progress for {now - progress.advanced:.0f} s."
                 raise LaunchError(self.fault() or Finding("hang", evidence, "See the log, or raise --stall-timeout."))
             time.sleep(min(0.02 + (now - self._began) / 20, 0.5))
         startup = self._engine.read_log(self._text())
@@ -151,8 +172,6 @@ class Server:
     def stop(self) -> None:
         self.process.stop()
         self._claim.close()
-        if self._scratch:
-            self._scratch.cleanup()
 
     def fault(self) -> Finding | None:
         """The root cause in its log, if that names one."""
@@ -186,10 +205,10 @@ class Server:
         data = self._read(self._sent_bytes, size := self._log_size())
         unfinished = 0 if whole else len(data) - data.rfind(b"\n") - 1
         self._sent_bytes = size - unfinished
-        return redact(data[: len(data) - unfinished].decode(errors="replace"), self._order.environment)
+        return redact(data[: len(data) - unfinished].decode(errors="replace"), self._secrets)
 
     def _text(self) -> str:
-        return redact(self._read(0, self._log_size()).decode(errors="replace"), self._order.environment)
+        return redact(self._read(0, self._log_size()).decode(errors="replace"), self._secrets)
 
     def _log_size(self) -> int:
         return os.fstat(self._log.fileno()).st_size

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from autotune.engines.base import Setting, number
 from autotune.engines.fit import Fit, assess
+from autotune.engines.help import Flags, complaint
 from autotune.engines.space import Space
-from autotune.records import Config, Knobs, Probe, Startup, Value
+from autotune.records import CHECKPOINT, IMAGE, Config, Knobs, Probe, Startup, Value
 from autotune.search.model import priors
 from autotune.sizing.memory import Shape, sequence_gib
 from autotune.sizing.roofline import Curve, Floats, Lengths, load_curve
@@ -82,7 +83,7 @@ class Candidate:
         """Candidates that agree on this give the same outputs, but for the order of their sums."""
         knobs, shape = self.config.knobs, self.fit.shape
         weights = self.config.checkpoint, knobs.get("quantization")
-        return self.config.engine, knobs.get("backend"), *weights, shape.dtype, shape.kv_dtype
+        return self.config.engine, self.config.image, knobs.get("backend"), *weights, shape.dtype, shape.kv_dtype
 
 
 def is_lossy(shape: Shape, baseline: Shape) -> bool:
@@ -100,6 +101,7 @@ class Domain:
         users_of: Callable[[Config], Floats] = lambda _: LADDER,
         offered: Sequence[Config] = (),
         any_load: bool = True,
+        image_flags: Mapping[str, Flags] | None = None,
     ) -> None:
         """`nodes` has the GPUs of each machine, and 0 for one that serves from its CPU.
 
@@ -108,11 +110,13 @@ class Domain:
         `offered` lists the configurations, where they are fewer than every combination of the knobs.
 
         With `any_load`, the confirmation will find the load between those steps that just meets the limits.
+
+        `image_flags` has the flags of each image that competes with its engine's first.
         """
         self.spaces = {space.engine.name: space for space in spaces}
         self.lengths, self.any_load = lengths, any_load
         self.nodes = [max(gpus, 1) for gpus in nodes]
-        self._users_of, self._offered = users_of, offered
+        self._users_of, self._offered, self._image_flags = users_of, offered, image_flags or {}
         self._candidates: dict[str, Candidate] = {}
         self._errors: dict[tuple[str, int], list[float]] = {}
         self._corrections: dict[tuple[str, int], float] = {}
@@ -135,6 +139,7 @@ class Domain:
             users = self._users_of(config)
             users = users[: np.searchsorted(users, fit.shape.batch * fit.shape.dp) + 1]  # Any more would only queue.
             ruled_out = fit.ruled_out or (None if len(users) else "it is not among the configurations offered")
+            ruled_out = ruled_out or self._unknown_to_its_image(config)
             if self._gap_is_bounded(config) and not ruled_out:
                 gaps_ms = fit.shape.stream_interval * self._curve(config, fit, users).tpot_ms
                 users = users[: max(np.count_nonzero(gaps_ms <= MAX_GAP_MS), 1)]
@@ -145,6 +150,14 @@ class Domain:
             roofline = partial(self._curve, config, fit)
             self._candidates[key] = Candidate(config, key, fit, replicas, users, roofline, codes, ruled_out, minor)
         return self._candidates[key]
+
+    def _unknown_to_its_image(self, config: Config) -> str | None:
+        """The space was cut to the flags of the first image."""
+        if (flags := self._image_flags.get(config.image or "")) is None:
+            return None
+        named = self.spaces[config.engine].flags_of(config)
+        problems = (complaint(flags, name, value) for name, value in named.items() if name not in (CHECKPOINT, IMAGE))
+        return next((f"{config.image} {problem}" for problem in problems if problem), None)
 
     def is_lossy(self, candidate: Candidate) -> bool:
         """Against the first engine's start, so that a lossy champion does not become the standard."""
@@ -266,7 +279,7 @@ class Domain:
 
     def compile_key(self, config: Config) -> str:
         compiled = self.spaces[config.engine].engine.compiled_knobs
-        return repr([config.engine, config.checkpoint, *map(config.knobs.get, compiled)])
+        return repr([config.engine, config.checkpoint, config.image, *map(config.knobs.get, compiled)])
 
 
 def _drafter(config: Config, shape: Shape) -> object:

@@ -24,6 +24,8 @@ def upgrades(old: Manifest, new: Manifest) -> list[str]:
     }
     for name in sorted(old.checkpoints.keys() & new.checkpoints.keys()):
         pairs[f"revision of {name}"] = old.checkpoints[name], new.checkpoints[name]
+    for name in sorted(old.pins | new.pins):
+        pairs[f"image {name}"] = _pinned(old, name), _pinned(new, name)
     for name in sorted(old.engines | new.engines):
         before, now = old.engines.get(name), new.engines.get(name)
         pairs[name] = before.version if before else "absent", now.version if now else "absent"
@@ -31,3 +33,7 @@ def upgrades(old: Manifest, new: Manifest) -> list[str]:
             for variable in sorted(before.environment | now.environment):
                 pairs[variable] = before.environment.get(variable, "unset"), now.environment.get(variable, "unset")
     return [f"{name}: {before} -> {now}" for name, (before, now) in pairs.items() if before != now]
+
+
+def _pinned(manifest: Manifest, image: str) -> str:
+    return manifest.pins[image].pinned if image in manifest.pins else "absent"

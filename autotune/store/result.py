@@ -42,6 +42,8 @@ class Deployment:
     probe: Probe | None
     # What its command loads: the model, or another checkpoint of it.
     checkpoint: str
+    # The image in which it was measured, with its digest.
+    image: str | None = None
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ class Result:
     def deployment(self, trial: Trial, probe: Probe | None = None) -> Deployment:
         """A trial at its best load, or at the load of one of its probes."""
         manifest, engine = self.manifest, trial.config.engine
-        installed = manifest.engines[engine]
+        installed = manifest.installed(trial.config)
         relaunches = [] if probe else self.relaunches(trial)
         probes = [probe] if probe else self._at_its_load(trial, relaunches)
         speed = statistics.geometric_mean(max(p.output_tok_per_s, 1e-9) for p in probes) if probes else None
@@ -200,6 +202,7 @@ class Result:
             cost_per_million_tokens=price * trial.gpus_per_replica / 3600 / speed * 1e6 if speed and price else None,
             probe=shown,
             checkpoint=launch.model,
+            image=installed.image.pinned if installed.image else None,
         )
 
     def _at_its_load(self, trial: Trial, relaunches: list[Trial]) -> list[Probe]:
@@ -234,6 +237,7 @@ class Result:
             "nodes": manifest.nodes,
             "driver": manifest.driver,
             "engine_versions": {name: installed.version for name, installed in manifest.engines.items()},
+            "images": {name: image.pinned for name, image in manifest.pins.items()},
             "objective": self.objective,
             "limits": manifest.limits,
             "gpu_minutes": self.gpu_minutes,

@@ -43,7 +43,9 @@ def may_calibrate(domain: Domain, config: Config) -> bool:
 
 
 def own_fault(config: Config, failure: Finding) -> Finding:
-    """That an engine cannot load one checkpoint says nothing of the model's others."""
+    """That an engine cannot load one checkpoint says nothing of the model's others, nor one image of the next."""
+    if config.image and not config.checkpoint and failure.blame is Blame.MODEL:
+        return replace(failure, cause="bad_image")
     return replace(failure, cause="bad_checkpoint") if config.checkpoint and failure.blame is Blame.MODEL else failure
 
 

@@ -7,13 +7,19 @@ from msgspec.structs import replace
 
 from autotune import __version__
 from autotune.bench.ray.cluster import Cluster, Node
+from autotune.bench.ray.worker import Needs
+from autotune.engines import ENGINES
+from autotune.engines.locate import Found
 from autotune.engines.space import Space
 from autotune.errors import AutotuneError, InputError
+from autotune.measure.hub_cache import cache_of
+from autotune.measure.image import WantedImage
 from autotune.measure.quality import quality_prompts
+from autotune.measure.server import FIXED_PORTS
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import Workload, read_rows
 from autotune.measure.workload import prepare as prepare_workload
-from autotune.records import Installed, Manifest
+from autotune.records import Image, Installed, Manifest
 from autotune.search.domain import Domain
 from autotune.search.params import Axes, axes_of
 from autotune.sizing.cards import card_of_type
@@ -24,6 +30,7 @@ from autotune.spec.workload import PRESETS
 from autotune.store.folder import FORMAT
 from autotune.study import preflight
 from autotune.study.checkpoints import left_out, read_checkpoints
+from autotune.study.images import image_left_out, wanted_images, with_rivals
 from autotune.study.request import Request
 from autotune.study.setup import Setup
 from autotune.study.weights import as_loaded
@@ -55,6 +62,7 @@ class Begun:
     revisions: dict[str, str | None] = field(default_factory=dict)
     space: Axes | None = None
     workload_digest: str | None = None
+    images: dict[str, Image] = field(default_factory=dict)
 
     @classmethod
     def of(cls, earlier: Manifest | None, spec: StudySpec) -> "Begun":
@@ -63,12 +71,14 @@ class Begun:
         same_revision = earlier.spec.get("revision") == spec.revision
         revisions = {earlier.spec["model"]: earlier.model_revision} if same_revision else {}
         same_study = identity(earlier.spec) == identity(spec.stored())
-        return cls(earlier.checkpoints | revisions, earlier.space if same_study else None, earlier.workload_digest)
+        space = earlier.space if same_study else None
+        return cls(earlier.checkpoints | revisions, space, earlier.workload_digest, earlier.pins)
 
 
 def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     """Mistakes in the user's input are reported first, then the machine's faults, then a missing engine or weights."""
     spec, notes = request.spec, list(request.notes)
+    images, about_images = wanted_images(request, begun.images)
     rows = read_rows(spec)
     stated_context = request.stated_context()
     stated_card = card_of_type(spec.gpu_type) if spec.gpu_type else None
@@ -87,7 +97,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         unused += [left_out(each.name, "its quality cannot be checked") for each in checkpoints]
         checkpoints = ()
 
-    nodes = cluster.recruit(request.paths, spec.gpus)
+    nodes = cluster.recruit(request.paths, spec.gpus, Needs(images, baseline_cache(request), _private(request)))
     sizes = [len(node.gpus) for node in nodes]
     gpus, largest = sum(sizes), max(sizes)
     card = stated_card if stated_card and gpus else nodes[0].card
@@ -98,6 +108,8 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     versions = {name: each.installed.version for name, each in found.items()}
     flags = {name: each.flags for name, each in found.items()}
     spaces = request.spaces(model, card, largest, context, versions, flags, workload.real_text, checkpoints)
+    rivals = _rivals(nodes, images, about_images)
+    spaces = [with_rivals(space, rivals.get(space.engine.name, {}), about_images) for space in spaces]
     spaces = [space.as_stored(begun.space) for space in spaces] if begun.space else spaces
     for space in spaces:
         if reason := _hopeless(space, Domain([space], workload.lengths, sizes)):
@@ -111,7 +123,10 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     preflight.check_disk(spec.dir.expanduser())
     for node in nodes:
         notes += preflight.check_host(node.found.machine, len(node.gpus))
-    notes += [note for space in spaces for note in space.notes] + unused
+        notes += [note for image in node.found.images.values() for note in image.notes]
+    notes += [note for space in spaces for note in space.notes] + unused + about_images
+    if ports := list(filter(FIXED_PORTS.fullmatch, request.own_environment)):
+        notes.append(f"The baseline's {', '.join(ports)} is left out of trials, since those run side by side.")
     notes += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
     if not model.known:
         little = "only weights that do not fit are" if model.counted else "nothing is"
@@ -128,7 +143,8 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     if not workload.real_text and any(space.engine.shape(space.fixed, space.setting).speculative for space in spaces):
         raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
 
-    domain = Domain(spaces, workload.lengths, sizes)
+    others = {name: (space, rivals[space.engine.name][name]) for space in spaces for name in space.setting.images}
+    domain = Domain(spaces, workload.lengths, sizes, image_flags={name: e.flags for name, (_, e) in others.items()})
     manifest = Manifest(
         format=FORMAT,
         autotune_version=__version__,
@@ -141,7 +157,8 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         gpus=gpus,
         nodes=sizes,
         driver=nodes[0].found.machine.driver,
-        engines={name: _installed(request, nodes[0], name) for name in domain.spaces},
+        engines={name: _installed(request, name, found[name]) for name in domain.spaces},
+        images={name: _installed(request, space.engine.name, each) for name, (space, each) in others.items()},
         context=context,
         space=axes_of(domain),
         limits=spec.slo,
@@ -168,8 +185,44 @@ def unusable(request: Request, nodes: list[Node], name: str) -> str | None:
     return None
 
 
-def _installed(request: Request, node: Node, engine: str) -> Installed:
-    installed = node.found.engines[engine].installed
+def unusable_image(nodes: list[Node], engine: str, name: str) -> str | None:
+    """Of an image that competes with its engine's first."""
+    for node in nodes:
+        where = f"On {node.found.machine.host}: " if node.agent else ""
+        if name not in node.found.images:
+            return where + node.found.missing.get(f"--image {name}", f"{engine} itself cannot be used")
+        found = node.found.images[name].found
+        if reason := preflight.unusable(ENGINES[engine], found, node.found.machine, on_cpu=not node.gpus):
+            return where + reason
+    return None
+
+
+def baseline_cache(request: Request) -> str | None:
+    """Where the baseline keeps its models, so that the study downloads nothing that is there already."""
+    container = request.spec.deployed.container if request.spec.deployed else None
+    variables = request.own_environment | _private(request).get(request.engines[0].name, {})
+    return cache_of(request.own.knobs, variables, container) if request.own else None
+
+
+def _private(request: Request) -> dict[str, dict[str, str]]:
+    return {request.engines[0].name: request.spec.deployed.private} if request.spec.deployed else {}
+
+
+def _rivals(nodes: list[Node], images: list[WantedImage], notes: list[str]) -> dict[str, dict[str, Found]]:
+    """Each engine's further images. `notes` is told of those that some node cannot run."""
+    rivals: dict[str, dict[str, Found]] = {}
+    for image in images:
+        if image.engine not in rivals:
+            rivals[image.engine] = {}
+        elif reason := unusable_image(nodes, image.engine, image.name):
+            notes.append(image_left_out(image.name, reason))
+        else:
+            rivals[image.engine][image.name] = nodes[0].found.images[image.name].found
+    return rivals
+
+
+def _installed(request: Request, engine: str, found: Found) -> Installed:
+    installed = found.installed
     own = request.own_environment if engine == request.engines[0].name else {}
     return replace(installed, environment=installed.environment | own)
 

@@ -119,7 +119,8 @@ class Engine:
 
     def answer(self, path, body):
         logprob = -3.0 if self.fault == "damaged" else -1.0
-        if path == ("/ready" if self.name == "sglang" else "/health"):
+        has_ready = self.name == "sglang" and not (self.script["version"] or "").startswith("0.")
+        if path == "/health" or (path == "/ready" and has_ready):
             return 200, ""
         if path == "/v1/models":
             context = 64 if self.fault == "short_context" else int(self.flags.get(self.dialect["context"], 8192))
@@ -199,6 +200,9 @@ def parse(dialect, words):
     flags, model = {}, None
     while words:
         word = words.pop(0)
+        if word == "--scheduler-cls":  # Its help leaves this out, so that no study counts on live limits.
+            words.pop(0)
+            continue
         if word[2:] in dialect["switches"].split():
             flags[word[2:]] = "on"
         elif word[2:] in dialect["values"].split():
@@ -247,8 +251,11 @@ def main(name, script_path):
     if script["fault"] == "fallback":
         print("WARNING - Fallback to pytorch engine because this model is not supported by turbomind", flush=True)
     time.sleep(3600 if script["fault"] == "hang_on_start" else 0)
-    for _ in range(round(script["start_s"] * 10)):
+    while script["fault"] == "waits_aloud":
         time.sleep(0.1)
-        print("INFO loading", flush=True)
+        print(f"INFO {time.strftime('%m-%d %H:%M:%S')} No block found in {time.process_time():.4f} seconds", flush=True)
+    for shard in range(round(script["start_s"] * 10)):
+        time.sleep(0.1)
+        print(f"INFO loading shard {shard}", flush=True)
     print(dialect["capacity"], flush=True)
     return asyncio.run(Engine(name, script, flags, model, note).serve())

@@ -14,8 +14,10 @@ from autotune.engines import ENGINES
 from autotune.engines.dials import DIALS
 from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
+from autotune.measure.hub_cache import DOWNLOAD_FLAG
 from autotune.measure.pooling import Measurement
 from autotune.measure.prober import GpusTaken, LaunchError
+from autotune.measure.runtime import HostRuntime
 from autotune.measure.server import Order
 from autotune.measure.tokens import Tokens
 from autotune.measure.window import Plan
@@ -84,24 +86,29 @@ class RayBench(Bench):
 
     def live_knobs(self, config: Config) -> Container[str]:
         dials, node = DIALS.get(config.engine), next(iter(self.cluster.nodes.values()), None)
-        return (
-            dials.knobs if dials and node and dials.fit(node.found.engines[config.engine].flags, config.knobs) else ()
-        )
+        if not (dials and node):
+            return ()
+        found = node.found.images[config.image].found if config.image else node.found.engines[config.engine]
+        return dials.knobs if dials.fit(found.flags, config.knobs) else ()
 
     def _replica(self, launch: Launch, place: Place, log: Log) -> Replica:
-        return _RayReplica(self, _order(launch, self.cluster.nodes[place.node], place, self.stall_s), place, log)
+        order = _order(launch, self.cluster.nodes[place.node], place, self.stall_s)
+        return _RayReplica(self, replace(order, private=self.cluster.needs.private.get(launch.engine, {})), place, log)
 
 
 def _order(launch: Launch, node: Node, place: Place, stall_s: float) -> Order:
     """The launch on this node, and offline, so that it never waits on the hub."""
-    engine, found = ENGINES[launch.engine], node.found.engines[launch.engine]
+    engine, image, cache = ENGINES[launch.engine], node.found.images.get(launch.image or ""), node.found.hub_cache
+    found, runtime = (image.found, image.runtime) if image else (node.found.engines[launch.engine], HostRuntime())
+    if DOWNLOAD_FLAG in launch.flags and cache:
+        launch = replace(launch, flags=launch.flags | {DOWNLOAD_FLAG: cache})
     if engine.loads_folder and "revision" in launch.flags:
         flags = {engine.served_name_flag: launch.model} | launch.flags
         flags = {name: value for name, value in flags.items() if name != "revision"}
         launch = replace(launch, model=node.weights[launch.model], flags=flags)
     fetches = any(word in name for name in launch.flags for word in _FETCHING)
     inherited = node.found.environment | ({} if fetches else {"HF_HUB_OFFLINE": "1"})
-    return Order(launch, found.installed, inherited, stall_s, place.gpus, place.cores)
+    return Order(launch, found.installed, inherited, stall_s, place.gpus, place.cores, runtime, cache)
 
 
 class _RayReplica:

@@ -13,7 +13,7 @@ from autotune import __version__
 from autotune.bench.loop import block_on
 from autotune.bench.placement import best_group
 from autotune.bench.ray.start import connected
-from autotune.bench.ray.worker import Agent, Inspection, inspect
+from autotune.bench.ray.worker import Agent, Inspection, Needs, inspect
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.prober import LaunchError
 from autotune.records import Finding
@@ -50,6 +50,7 @@ class Cluster:
         self._ray: Any = None
         self.nodes: dict[str, Node] = {}
         self.notes: list[str] = []
+        self.needs = Needs()
 
     def __enter__(self) -> Self:
         return self
@@ -65,13 +66,14 @@ class Cluster:
 
             self._ray = ray
 
-    def recruit(self, paths: dict[str, str | None], gpus: int | None) -> list[Node]:
-        """Nodes that have this many free GPUs of one model, or all that there are."""
+    def recruit(self, paths: dict[str, str | None], gpus: int | None, needs: Needs | None = None) -> list[Node]:
+        """Nodes that have this many free GPUs of one model, or all that there are. Each has pulled the images."""
+        self.needs = needs or Needs()
         if self._address:
             self.connect()
             return self._enlist(block_on(self._offered_by_cluster(paths, gpus, on_cpu=gpus == 0)), gpus)
         hidden = {"CUDA_VISIBLE_DEVICES": ""} if gpus == 0 else {}
-        found = inspect(paths, self._environment | hidden)
+        found = inspect(paths, self._environment | hidden, self.needs)
         return self._enlist([Node(_LOCAL, found, found.machine.gpus)], gpus)
 
     async def make_up_for(self, lost: Node, paths: dict[str, str | None]) -> list[Node]:
@@ -174,10 +176,17 @@ class Cluster:
                 await self._check_version(name, address)
                 agent = self.actor(Agent, name, num_gpus=count).remote()
                 await self._get(agent.__ray_ready__.remote(), _ANSWER_S)
-                found = await self._get(agent.inspect.remote(paths, on_cpu), None)
+                found = await self._get(agent.inspect.remote(paths, self.needs, on_cpu), None)
+                self._pin(found)
                 found = replace(found, machine=replace(found.machine, host=address))
                 offered.append(Node(name, found, found.machine.gpus, agent))
         return offered
+
+    def _pin(self, found: Inspection) -> None:
+        """A tag may mean another image on the next node, so that is asked for this one's digest."""
+        pins = {name: ready.found.installed.image for name, ready in found.images.items()}
+        images = [replace(image, pin=image.pin or pins.get(image.name)) for image in self.needs.images]
+        self.needs = replace(self.needs, images=images)
 
     async def _check_version(self, node: str, address: str) -> None:
         def version() -> str:  # Nested, so that Ray sends its code to a node that may lack the package.

@@ -4,6 +4,7 @@ import json
 import os
 import pwd
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,8 +15,9 @@ import psutil
 from autotune.engines import ENGINES
 from autotune.engines.locate import Found, find
 from autotune.errors import AutotuneError
-from autotune.measure import quality
+from autotune.measure import hub_cache, quality
 from autotune.measure.endpoint import call
+from autotune.measure.image import ReadyImage, WantedImage, make_ready
 from autotune.measure.pooling import Measurement
 from autotune.measure.prober import LaunchError, Prober, request_failure
 from autotune.measure.server import Order, Server, wait_for_memory
@@ -28,40 +30,70 @@ from autotune.sizing.hub import Source, download
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What a study asks of each node, besides the engines' paths."""
+
+    # An engine that has any runs from its first.
+    images: Sequence[WantedImage] = ()
+    # Where the baseline keeps its models.
+    hub_cache: str | None = None
+    # For each engine, the baseline's variables that nothing may store or show.
+    private: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
 class Inspection:
     machine: Machine
     engines: dict[str, Found]
-    # Why each other engine that was asked for cannot be used.
+    # Why each other engine or image that was asked for cannot be used.
     missing: dict[str, str]
     environment: dict[str, str] = field(repr=False)
+    images: dict[str, ReadyImage] = field(default_factory=dict)
+    hub_cache: str | None = None
 
 
-def inspect(paths: dict[str, str | None], environment: dict[str, str]) -> Inspection:
-    machine, engines, missing = survey(environment), {}, {}
+def inspect(paths: dict[str, str | None], environment: dict[str, str], needs: Needs) -> Inspection:
+    machine, engines, missing, images = survey(environment), {}, {}, {}
+    idle = [gpu for gpu in machine.gpus if not gpu.busy]
     for name, path in paths.items():
+        wanted = [image for image in needs.images if image.engine == name]
         try:
-            engines[name] = find(ENGINES[name], path, environment)
+            if wanted:
+                images[wanted[0].name] = make_ready(wanted[0], environment, idle)
+            engines[name] = images[wanted[0].name].found if wanted else find(ENGINES[name], path, environment)
         except AutotuneError as error:
             missing[name] = str(error)
-    return Inspection(machine, engines, missing, environment)
+        for rival in wanted[1:] if name in engines else ():
+            try:
+                images[rival.name] = make_ready(rival, environment, idle)
+            except AutotuneError as error:
+                missing[f"--image {rival.name}"] = str(error)
+    with hub_cache.using(needs.hub_cache):
+        # A container cannot read the token that `hf auth login` has stored.
+        token = {"HF_TOKEN": saved} if images and (saved := hub_cache.token()) else {}
+        return Inspection(machine, engines, missing, token | environment, images, hub_cache.current())
 
 
 class Agent:
     """On a cluster, holds a node's GPUs in Ray's books for as long as the study runs."""
 
-    def inspect(self, paths: dict[str, str | None], on_cpu: bool) -> Inspection:
+    def inspect(self, paths: dict[str, str | None], needs: Needs, on_cpu: bool) -> Inspection:
+        import ray
+
         # The environment that Ray was started in, before it set OMP_NUM_THREADS and the like for its workers.
         started_in = psutil.Process(os.getppid()).environ()
         environment = {name: value for name, value in started_in.items() if not name.startswith("RAY_")}
         if Path(environment.get("HOME", ""), "ray_bootstrap_config.yaml").exists():
             environment["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
         os.environ["HOME"] = environment.get("HOME", "")  # The weights must go where the engine will look.
-        return inspect(
-            paths, environment | {"CUDA_VISIBLE_DEVICES": "" if on_cpu else os.environ["CUDA_VISIBLE_DEVICES"]}
-        )
+        # A cluster may be told not to set CUDA_VISIBLE_DEVICES for its workers.
+        ours = [] if on_cpu else ray.get_runtime_context().get_accelerator_ids()["GPU"]
+        self._hub_cache = needs.hub_cache
+        return inspect(paths, environment | {"CUDA_VISIBLE_DEVICES": ",".join(sorted(ours))}, needs)
 
     def download(self, source: Source) -> str:
-        return download(source)
+        with hub_cache.using(self._hub_cache):
+            return download(source)
 
 
 class Worker:

@@ -1,0 +1,208 @@
+"""Makes an image ready on this machine: pulls it, pins it, and asks its engine for the version and the flags."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import structlog
+
+from autotune.engines import ENGINES
+from autotune.engines.locate import Found, flags_of, settings_of, version_said
+from autotune.errors import AutotuneError
+from autotune.measure.runtime import Client, ContainerRuntime, Resources
+from autotune.records import Image, Installed
+from autotune.secrets import redact
+from autotune.sizing.hardware import Gpu
+from autotune.spec.deployed.record import Container, Mount
+
+_SCRIPT, _SCRIPT_MOUNT = Path(__file__).with_name("image_script.py"), "/run/autotune-ask/image_script.py"
+_ASK_TIMEOUT_S = 600
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class WantedImage:
+    engine: str
+    name: str
+    # docker or podman; None for whichever is installed.
+    runtime: str | None = None
+    # The engine's command inside the image, if it is not the usual one.
+    executable: str | None = None
+    settings: Container = field(default_factory=Container)
+    # What the name stood for on the first node, or when the study began.
+    pin: Image | None = None
+
+
+@dataclass(frozen=True)
+class ReadyImage:
+    found: Found
+    runtime: ContainerRuntime
+    notes: list[str]
+
+
+class _Facts(msgspec.Struct):
+    executable: str | None
+    version: str | None
+    build: str | None
+    cache: str | None
+
+
+def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequence[Gpu]) -> ReadyImage:
+    """A build for GPUs shows its help only if it sees one, so it is lent the first of `gpus`."""
+    engine, client = ENGINES[wanted.engine], find_client(wanted.runtime, environment)
+    described = _fetched(client, wanted)
+    image, config = wanted.pin or _pinned(wanted.name, described), described["Config"]
+    variables = dict(each.partition("=")[::2] for each in config.get("Env") or [])
+    mounts, notes = _mounts_here(client, wanted.settings.mounts)
+    runtime = ContainerRuntime(
+        client, described["Id"], variables, wanted.settings.model_copy(update={"mounts": mounts})
+    )
+    settings, command = settings_of(engine, environment), wanted.executable or engine.name
+
+    def ask(*argv: str, gpus: Sequence[Gpu] = ()) -> subprocess.CompletedProcess[str]:
+        script = Mount(source=str(_SCRIPT), target=_SCRIPT_MOUNT, read_only=True)
+        given = runtime.inherited(environment) | settings | {"HF_HUB_OFFLINE": "1"}
+        return _run(runtime, argv, given, Resources(gpus, mounts=[script]))
+
+    facts = _facts(ask("python3", _SCRIPT_MOUNT, engine.name, command), wanted.name, client)
+    if facts.executable is None:
+        raise AutotuneError(
+            f"The image {wanted.name} has no command {command}. "
+            "Say which engine it holds, as in --image ENGINE=IMAGE, or give the command's place with --engine-path."
+        )
+    runtime = replace(runtime, cache=facts.cache)
+    # This also fills the new volume with what the image has in that folder, before launches could race to do so.
+    if (trial := ask("python3", "-c", "", gpus=gpus[:1])).returncode:
+        remedy = "Check the NVIDIA Container Toolkit" if gpus else f"Check `{client.name} volume ls`"
+        raise AutotuneError(f"{client.name} cannot start {wanted.name}: {_last_words(trial.stderr)}. {remedy}.")
+    version = facts.version or version_said(lambda word: ask(command, word, gpus=gpus[:1]).stdout)
+    where = f"{command} in {wanted.name}"
+    flags = flags_of(
+        engine, where, [described["Id"], command], lambda *words: ask(command, *words, gpus=gpus[:1]), environment
+    )
+    if not facts.cache:
+        notes.append(f"The user of {wanted.name} has no home folder, so each launch compiles anew.")
+    if (entrypoint := " ".join(config.get("Entrypoint") or [])) and engine.name not in entrypoint:
+        notes.append(f"The entrypoint of {wanted.name} is left out, in trials and exports: {redact(entrypoint):.100}")
+    installed = Installed(command, version, command == engine.name, settings, image)
+    return ReadyImage(Found(installed, flags, facts.build), runtime, notes)
+
+
+def find_client(name: str | None, environment: Mapping[str, str]) -> Client:
+    """Without a name, the first that works. Docker's command is often there without its daemon."""
+    names, problems = [name] if name else ["docker", "podman"], []
+    for executable in filter(None, (shutil.which(each, path=environment.get("PATH")) for each in names)):
+        client = Client(executable, False, dict(environment))
+        if (answer := _call(client, "version")).returncode == 0:
+            # Some hosts have Podman under Docker's name, and that ignores --gpus without a word.
+            return replace(client, is_podman="podman" in _call(client, "--version").stdout.lower())
+        problems.append(f"{executable} does not work: {_last_words(answer.stderr)}.")
+    if problems:
+        raise AutotuneError(f"{' '.join(problems)} Mend that for this user, or change --runtime.")
+    raise AutotuneError(
+        f"An image needs {' or '.join(names)}, which is not on PATH. "
+        f"Install it, or {'change --runtime' if name else 'give the command of an installed engine as the baseline'}."
+    )
+
+
+def _fetched(client: Client, wanted: WantedImage) -> dict[str, Any]:
+    """What the runtime knows of the image. One that is here already is not pulled, as with `docker run`."""
+    pin = wanted.pin
+    for reference in [pin.pinned, pin.id] if pin else [wanted.name]:
+        if described := _described(client, reference):
+            return described
+    reference = pin.pinned if pin else wanted.name
+    log.info("pulling", image=reference)
+    pulled = _call(client, "pull", "--quiet", reference, timeout_s=None)
+    if pulled.returncode == 0 and (described := _described(client, reference)):
+        return described
+    raise AutotuneError(
+        f"{client.name} cannot get the image {reference}: {_last_words(pulled.stderr)}. "
+        f"Check that `{client.name} pull` works for it as this user, or load the image on each machine."
+    )
+
+
+def _described(client: Client, reference: str) -> dict[str, Any] | None:
+    answer = _call(client, "image", "inspect", reference)
+    return dict(msgspec.json.decode(answer.stdout)[0]) if answer.returncode == 0 else None
+
+
+def _pinned(name: str, described: dict[str, Any]) -> Image:
+    """Docker has no digest for an image that was built here and never pushed. Its id then stands in."""
+    its_id = f"sha256:{described['Id'].removeprefix('sha256:')}"
+    repository = re.sub(r":[^/]*$", "", name.partition("@")[0])
+    digests = [each.partition("@") for each in described.get("RepoDigests") or []]
+    # Podman spells a short name out, and Docker leaves its own registry off.
+    ours = [
+        f"{known}{name.removeprefix(repository)}@{digest}"
+        for known, _, digest in digests
+        if f"/{known}".endswith(f"/{repository}") or repository.endswith(f"/{known}")
+    ]
+    return Image(name, name if "@" in name else min(ours, default=its_id), its_id)
+
+
+def _mounts_here(client: Client, mounts: Sequence[Mount]) -> tuple[list[Mount], list[str]]:
+    """The user's mounts that this machine can give, and a note on each of the others."""
+    kept, notes = [], []
+    for mount in mounts:
+        path = Path(mount.source)
+        if path.is_absolute() and not (path.is_dir() or path.is_file()):
+            notes.append(f"The mount at {mount.target} is left out: {path} is no file or folder here.")
+        elif not path.is_absolute() and _call(client, "volume", "inspect", mount.source).returncode:
+            notes.append(f"The mount at {mount.target} is left out: {client.name} has no volume {mount.source} here.")
+        else:
+            kept.append(mount)
+    return kept, notes
+
+
+def _facts(answer: subprocess.CompletedProcess[str], name: str, client: Client) -> _Facts:
+    for line in answer.stdout.splitlines():
+        if line.startswith('{"executable"'):
+            return msgspec.json.decode(line, type=_Facts)
+    raise AutotuneError(
+        f"{client.name} cannot run Python in {name}: {_last_words(answer.stderr)}. "
+        f"Check that `{client.name} run --rm --entrypoint python3 {name} -V` works."
+    )
+
+
+def _run(
+    runtime: ContainerRuntime, argv: Sequence[str], environment: Mapping[str, str], resources: Resources
+) -> subprocess.CompletedProcess[str]:
+    """Under a guard like any launch, so that no way of ending us leaves the container. Both outputs come as one."""
+    with tempfile.TemporaryFile() as output:
+        process, until = runtime.start(argv, environment, output, resources), time.monotonic() + _ASK_TIMEOUT_S
+        try:
+            while process.alive and time.monotonic() < until:
+                time.sleep(0.05)
+        finally:
+            process.stop()
+        output.seek(0)
+        text = redact(output.read().decode(errors="replace"), environment)
+    return subprocess.CompletedProcess(argv, 1 if process.exit_status is None else process.exit_status, text, text)
+
+
+def _call(client: Client, *words: str, timeout_s: float | None = _ASK_TIMEOUT_S) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            [client.executable, *words],
+            env=client.environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=timeout_s,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise AutotuneError(f"{client.executable} does not run: {error}. Mend it, or change --runtime.") from None
+
+
+def _last_words(text: str) -> str:
+    lines = [line for line in text.splitlines() if line.strip()] or ["it says nothing"]
+    said = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1])
+    return redact(said).strip().rstrip(".")[:500]

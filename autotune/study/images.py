@@ -1,0 +1,100 @@
+"""The images of a study. An engine's first runs its baseline, and its others compete as values of one knob."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from autotune.engines.help import complaint
+from autotune.engines.locate import Found
+from autotune.engines.space import Space
+from autotune.errors import InputError
+from autotune.measure.image import WantedImage
+from autotune.records import IMAGE, Image
+from autotune.spec.deployed.record import Container
+from autotune.spec.space import Knob
+from autotune.store.journal import Journal
+from autotune.study.request import Request
+
+_NAME = re.compile(r"[A-Za-z0-9][\w./:@-]*", re.ASCII)
+
+
+def wanted_images(request: Request, pins: Mapping[str, Image]) -> tuple[list[WantedImage], list[str]]:
+    """With notes. --image takes the place of the baseline's own image, unless it names that too."""
+    spec, deployed, first = request.spec, request.spec.deployed, request.engines[0].name
+    names: dict[str, list[str]] = {engine.name: [] for engine in request.engines}
+    for entry in spec.image:
+        engine, name = _owner(entry, list(names))
+        if any(name in others for other, others in names.items() if other != engine):
+            raise InputError(f"image: {name} is given for two engines. Give each its own, or tag it a second time.")
+        names[engine] += [] if name in names[engine] else [name]
+    own, notes = deployed and deployed.image, []
+    if own and names[first] and own not in names[first]:
+        notes.append(f"The baseline runs from {names[first][0]}, not its own {own}. To compare, give --image for both.")
+    elif own:
+        names[first] = [own, *(name for name in names[first] if name != own)]
+    if spec.runtime and not any(names.values()):
+        raise InputError(f"--runtime {spec.runtime} has no image to run. Add --image, or drop --runtime.")
+    settings, wanted = (deployed and deployed.container) or Container(), []
+    for engine, listed in names.items():
+        # A baseline that runs on the host names the host's command, which an image need not have.
+        is_the_hosts = request.own and not own and request.paths[engine] == request.own.executable
+        executable = None if is_the_hosts else request.paths[engine]
+        wanted += [WantedImage(engine, name, spec.runtime, executable, settings, pins.get(name)) for name in listed]
+    return wanted, notes
+
+
+def _owner(entry: str, engines: list[str]) -> tuple[str, str]:
+    engine, _, name = entry.strip().rpartition("=")
+    if not _NAME.fullmatch(name):
+        raise InputError(f"image: {name!r} is not an image's name. Write NAME:TAG or NAME@DIGEST.")
+    if not engine and len(engines) > 1:
+        raise InputError(f"image: say which engine {name} holds, as in {engines[0]}={name}.")
+    if engine and engine.lower() not in engines:
+        raise InputError(f"image: {entry} is for an engine that is not in this study. Add it to --engine.")
+    return engine.lower() or engines[0], name
+
+
+def with_rivals(space: Space, rivals: Mapping[str, Found], notes: list[str]) -> Space:
+    """With the knob that chooses among these images. `notes` is told of each that lacks a flag of today's."""
+    if not rivals:
+        return space
+    named = space.flags_of(space.config({}))
+    problems = {
+        image: next(filter(None, (complaint(found.flags, name, value) for name, value in named.items())), None)
+        for image, found in rivals.items()
+    }
+    notes += [
+        image_left_out(image, f"its {space.engine.name} {problem}") for image, problem in problems.items() if problem
+    ]
+    if not (kept := {image: found for image, found in rivals.items() if not problems[image]}):
+        return space
+    setting = replace(space.setting, images={image: found.installed.version for image, found in kept.items()})
+    knobs = space.knobs | {IMAGE: Knob(values=[None, *kept])}
+    return replace(space, setting=setting, knobs=knobs, added=space.added | {IMAGE})
+
+
+def image_left_out(image: str, reason: str) -> str:
+    return f"--image {image} is not tried: {reason.rstrip('.')}."
+
+
+def flag_images(journal: Journal) -> None:
+    """Says how each rival image did. What an earlier run of the study said of them is out of date."""
+    manifest = journal.manifest
+    for name, installed in manifest.images.items():
+        manifest.notes = [note for note in manifest.notes if not note.startswith(f"--image {name} ")]
+        trials = [trial for trial in journal.trials if trial.config.image == name]
+        failed = next((trial for trial in trials if trial.failure), None)
+        if best := max((trial for trial in trials if trial.score), key=lambda trial: trial.score or 0, default=None):
+            same = [each for each in journal.trials if each.config.engine == best.config.engine]
+            if first := max((each.score or 0 for each in same if not each.config.image), default=0):
+                ratio = (best.score or 0) / first
+                journal.note(
+                    f"--image {name} ({best.config.engine} {installed.version}) scored {ratio:.2f}x the best of the "
+                    f"first image in the search (trial {best.number}). That ratio is unconfirmed."
+                )
+        elif failed and failed.failure:
+            journal.note(f"--image {name} failed (trial {failed.number}). {failed.failure.evidence}")
+        elif any(trial.probes for trial in trials):
+            journal.note(f"--image {name} met the limits at no load.")
+        else:
+            journal.note(image_left_out(name, "the search ended before its turn"))

@@ -22,7 +22,14 @@ Gpus = Annotated[int | None, _option("How many GPUs. Default: all that are visib
 GpuType = Annotated[str | None, _option("A card such as H100, or a YAML file that describes one.", "TYPE")]
 Engine = Annotated[str | None, _option("vllm (default), lmdeploy, sglang, or several with commas.", "NAME")]
 EngineVersion = Annotated[str | None, _option("The engine's release.", "V")]
-Baseline = Annotated[str | None, _option("The command that you run today.", "COMMAND", "Search")]
+Baseline = Annotated[
+    str | None,
+    _option(
+        "What you run today: a command, a script, a Compose file, a Kubernetes manifest or a unit.",
+        "FILE|TEXT",
+        "Search",
+    ),
+]
 Checkpoint = Annotated[
     list[str] | None, _option("Another checkpoint of the model to try, such as FP8. May be repeated.", "X", "Search")
 ]

@@ -13,7 +13,9 @@ from autotune.errors import FAILED, NONE_FEASIBLE
 def bench(
     context_: typer.Context,
     url: Annotated[str | None, Option(help="A running server. Its API key is read from AUTOTUNE_API_KEY.")] = None,
-    command: Annotated[str | None, Option(help="An engine's command, to launch and measure.")] = None,
+    command: Annotated[
+        str | None, Option(help="An engine's command, or a file that has it, to launch and measure.")
+    ] = None,
     model: Annotated[str | None, Option(help="The served name. Default: the first in /v1/models.")] = None,
     requests: Annotated[int | None, Option(help="Send this many, and measure ramp-up and drain too.")] = None,
     concurrency: o.Concurrency = None,
@@ -47,7 +49,7 @@ def bench(
 
 def doctor(
     context_: typer.Context,
-    command: Annotated[str | None, Option(help="A launch command.")] = None,
+    command: Annotated[str | None, Option(help="A launch command, or a file that has it.")] = None,
     log: Annotated[Path | None, Option(help="An engine's log.")] = None,
     url: Annotated[str | None, Option(help="A running server.")] = None,
     observed_tok_per_s: Annotated[float | None, Option(help="The speed that you see.")] = None,
@@ -68,9 +70,10 @@ def doctor(
     json: o.Json = False,
 ) -> None:
     """Explain why an engine is slow or does not start."""
-    from autotune.cli.output import print_json
+    from autotune.cli.output import print_json, set_up_logging
     from autotune.doctor.diagnosis import describe
     from autotune.jobs.doctor import doctor
 
+    set_up_logging()
     diagnosis = doctor(**o.given(context_.params | {"log": log}, context_.params.keys() - {"json"}))
     print_json(diagnosis) if json else print(describe(diagnosis))

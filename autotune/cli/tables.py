@@ -36,6 +36,8 @@ def plan_parts(plan: Plan) -> list[RenderableType]:
             f"{card.memory_gib:.1f} GiB and {card.bandwidth_gb_s:,.0f} GB/s each; a context of {plan.context:,} tokens"
         ),
         Text(f"Workload {plan.workload}; limits {plan.limits or 'none'}"),
+        *([Text("\nThe baseline, as understood", "bold")] if plan.baseline else []),
+        *(Text(f"  {name}: {value}") for name, value in (plan.baseline.facts() if plan.baseline else {}).items()),
         Text(
             f"\nThe default: {default.reason}. GiB for each GPU: weights {default.weights_gib:.1f}, activations "
             f"{default.activations_gib:.1f}, graphs {default.graphs_gib:.1f}, runtime {default.runtime_gib:.1f}, "

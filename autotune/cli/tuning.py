@@ -1,5 +1,6 @@
 """The commands that take a study's settings."""
 
+import os
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
@@ -92,6 +93,7 @@ def plan(
     gpu_type: o.GpuType = None,
     engine: o.Engine = None,
     engine_version: o.EngineVersion = None,
+    baseline: o.Baseline = None,
     image: o.Image = None,
     checkpoint: o.Checkpoint = None,
     draft: o.Draft = None,
@@ -145,6 +147,9 @@ def _spec(file: Path | None, flags: dict[str, Any]) -> "StudySpec":
     from autotune.spec.study import StudySpec
 
     settings = o.given(flags, StudySpec.model_fields)
-    if file is None and "model" not in settings:
-        raise InputError("Name the model with --model, or give a study file.")
-    return StudySpec.from_file(file, **settings) if file else validate(StudySpec, settings)
+    if file is None and not settings.keys() & {"model", "baseline"}:
+        raise InputError("Name the model with --model, or give a --baseline or a study file.")
+    spec = StudySpec.from_file(file, **settings) if file else validate(StudySpec, settings)
+    if spec.deployed and (token := spec.deployed.private.get("HF_TOKEN")):
+        os.environ.setdefault("HF_TOKEN", token)  # autotune downloads the model in the engine's place.
+    return spec

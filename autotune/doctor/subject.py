@@ -15,7 +15,9 @@ from autotune.secrets import redact
 from autotune.sizing.cards import guessed_card
 from autotune.sizing.hardware import Machine
 from autotune.sizing.model import read_model
-from autotune.spec.command import knobs_to_argv, parse_command
+from autotune.spec.command import knobs_to_argv
+from autotune.spec.deployed.read import read_deployed
+from autotune.spec.deployed.record import Deployed
 
 # With no GPU at hand and none named, a command is taken to be meant for some recent one. Nothing is sized on it.
 SOME_GPU = guessed_card("an unnamed GPU", 80, 9.0)
@@ -36,10 +38,12 @@ class Subject:
     environment: dict[str, str] = field(default_factory=dict)
     driver: str | None = None
     on_cpu: bool = False
+    deployed: Deployed | None = None
 
 
 def understand(command: str | None, log: str, asked: Engine | None, pinned: Knobs) -> Subject:
-    typed = parse_command(command) if command is not None else None
+    deployed = read_deployed(command) if command is not None else None
+    typed = deployed and deployed.parsed
     engine = engine_of(typed) if typed else asked or guess_engine(log, ENGINES.values()) or ENGINES[DEFAULT_ENGINE]
     if asked and asked is not engine:
         raise InputError(f"The command starts {engine.name}, but --engine is {asked.name}. Leave --engine out.")
@@ -53,7 +57,7 @@ def understand(command: str | None, log: str, asked: Engine | None, pinned: Knob
         invocation = engine.understand(typed)
         subject.model, subject.revision = invocation.model or launch.model, invocation.revision
         subject.knobs, subject.executable = invocation.knobs, invocation.executable
-        subject.environment = typed.environment
+        subject.environment, subject.deployed = typed.environment, deployed
     subject.served = subject.model
     for name, value in pinned.items():
         owner, _, knob = name.rpartition(":")
@@ -82,7 +86,9 @@ def study_for(subject: Subject, case: Case, load: dict[str, int | None], for_tar
         flags["workload"] = "rag"  # A prefix cache can help only prompts that share a beginning.
     if for_target or load["concurrency"]:
         flags |= {"concurrency": load["concurrency"] or 1, "objective": "latency"}
-    if subject.knobs and not case.fit.ruled_out:
+    if subject.deployed and subject.deployed.file and not case.fit.ruled_out:
+        flags["baseline"] = subject.deployed.given
+    elif subject.knobs and not case.fit.ruled_out:
         named = [f"--{engine.model_flag}", model] if engine.model_flag else [model]
         words = [subject.executable or engine.name, *engine.subcommand, *named, *knobs_to_argv(subject.knobs)]
         assignments = [f"{name}={shlex.quote(value)}" for name, value in subject.environment.items()]

@@ -17,9 +17,9 @@ from autotune.sizing.checkpoint import Checkpoint
 from autotune.sizing.draft import Draft, Method, Speculation
 from autotune.sizing.memory import Shape
 from autotune.sizing.model import Model
-from autotune.spec.command import Command, flags_to_knobs, knobs_to_argv, parse_command
+from autotune.spec.command import Command, config_argv, flags_to_knobs, knobs_to_argv, parse_command
 from autotune.spec.files import read_settings
-from autotune.spec.space import Knob, knob_name, knob_value
+from autotune.spec.space import Knob
 
 LOOPBACK = "127.0.0.1"
 
@@ -210,9 +210,7 @@ class Engine(ABC):
         knobs = flags_to_knobs(command.flags, self.aliases)
         if self.reads_config_file and (file := knobs.pop("config", None)):
             saved = read_settings(Path(str(file)), "engine's config file")
-            # As in the engines, true stands for the bare flag, and false for no flag at all.
-            given = {knob_name(key): knob_value(value) for key, value in saved.items() if value is not False}
-            knobs = flags_to_knobs(parse_command(shlex.join(knobs_to_argv(given))).flags, self.aliases) | knobs
+            knobs = flags_to_knobs(parse_command(shlex.join(config_argv(saved))).flags, self.aliases) | knobs
         arguments = command.words[self.launcher_words(command.words) :]
         if len(arguments) > 1:
             raise InputError(f"The command has a stray word, {arguments[1]!r}, after the model. Remove or quote it.")

@@ -16,6 +16,7 @@ from autotune.engines.help import check
 from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.errors import AutotuneError, InputError
+from autotune.jobs.understood import announce
 from autotune.measure.endpoint import Endpoint, discover
 from autotune.measure.prober import LaunchError, Prober
 from autotune.measure.server import Order, Server
@@ -27,7 +28,7 @@ from autotune.search.goal import Goal
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import locate
 from autotune.sizing.model import read_model
-from autotune.spec.command import parse_command
+from autotune.spec.deployed.read import read_deployed
 from autotune.spec.limits import Statistic, parse_limits, parse_seconds
 from autotune.spec.study import TrafficSpec
 
@@ -104,12 +105,14 @@ def _own_tokens(model: str) -> Tokens | None:
 @contextmanager
 def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, list[int | str], str]]:
     """The user's command as it is, but on a loopback port of our choosing."""
-    command = parse_command(text)
+    deployed = read_deployed(text)
+    announce(deployed)
+    command = deployed.parsed
     engine = engine_of(command)
     own = engine.understand(command)
     if own.model is None:
         raise InputError("The command names no model. Add it after the engine's own words.")
-    environment = {**os.environ, **command.environment}
+    environment = {**os.environ, **deployed.private, **command.environment}
     found = find(engine, own.executable, environment)
     for name, value in own.knobs.items():
         check(found.flags, engine.name, name, value)

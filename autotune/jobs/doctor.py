@@ -23,6 +23,7 @@ from autotune.engines.faults import read_faults
 from autotune.engines.help import complaint
 from autotune.engines.locate import Found, find, find_executable, python_of
 from autotune.errors import AutotuneError, InputError
+from autotune.jobs.understood import announce, tagged_version
 from autotune.measure.device import measure_device
 from autotune.measure.endpoint import discover, one_stream_tok_per_s
 from autotune.measure.telemetry import scrape
@@ -67,6 +68,8 @@ def doctor(
     asked = engine_named(engine.strip().lower()) if engine else None
     pinned = parse_pins(list(pins))
     subject = understand(command, text, asked, pinned)
+    if subject.deployed and (subject.deployed.file or subject.deployed.notes or subject.deployed.image):
+        announce(subject.deployed)
     subject.model, subject.revision = model or subject.model, revision or subject.revision
 
     told = [*read_faults(text, [subject.engine] if asked or command else ENGINES.values())]
@@ -80,7 +83,9 @@ def doctor(
         observed_tok_per_s, concurrency = _visit(url, subject, told, observed_tok_per_s, concurrency)
         subject.on_cpu |= machine is not None and not machine.gpus
     installed = None
-    if not engine_version and (command or (machine and machine.gpus)):
+    image = subject.deployed and subject.deployed.image  # What is installed here says nothing of an image.
+    engine_version = engine_version or (tagged_version(subject.deployed) if subject.deployed else None)
+    if not engine_version and not image and (command or (machine and machine.gpus)):
         with suppress(AutotuneError):
             installed = find(subject.engine, subject.executable)
     subject.version = engine_version or subject.version or (installed.installed.version if installed else None)

@@ -11,6 +11,7 @@ from autotune.engines.base import Engine
 from autotune.engines.fit import assess
 from autotune.engines.space import Space
 from autotune.errors import InputError
+from autotune.jobs.understood import Understood, tagged_version
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import prepare, read_rows
 from autotune.records import Config, Knobs, Percentiles, Probe, Value
@@ -77,12 +78,14 @@ class Plan(Struct):
     space: dict[str, dict[str, list[Value]]]
     bundles: dict[str, dict[str, list[Knobs]]]
     notes: list[str]
+    baseline: Understood | None = None
 
 
 def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     request, rows = Request.of(spec), read_rows(spec)
     if engine_version and not re.fullmatch(r"v?\d+(\.\d+)*[\w.+-]*", engine_version):
         raise InputError(f"{engine_version!r} is not a version. Write it as {request.engines[0].version}.")
+    engine_version = engine_version or (tagged_version(spec.deployed) if spec.deployed and not spec.image else None)
     card, gpus = _hardware(spec)
     source = locate(spec.model, request.revision)
     derivatives, model = Derivatives(source), describe(source)
@@ -154,7 +157,8 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
             space.engine.name: {name: list(map(members, space.knobs[name].values)) for name in space.bundles}
             for space in spaces
         },
-        notes=notes,
+        notes=request.notes + notes,
+        baseline=Understood.of(spec.deployed) if spec.deployed else None,
     )
 
 

@@ -15,6 +15,7 @@ from autotune.bench.ray.bench import RayBench
 from autotune.bench.ray.cluster import Cluster, Node
 from autotune.doctor.diagnosis import speed_findings
 from autotune.errors import AutotuneError
+from autotune.jobs.understood import announce
 from autotune.measure import hub_cache
 from autotune.records import Manifest
 from autotune.report import render
@@ -59,6 +60,8 @@ def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
 def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | None = None) -> Result:
     spec = spec.with_absolute_paths()
     request, folder = Request.of(spec), Folder(spec.folder)
+    if spec.deployed:
+        announce(spec.deployed, with_notes=False)
     with Cluster(spec.ray_address) as cluster, hub_cache.using(baseline_cache(request)):
         if folder.exists:  # A live study's GPUs look busy, which is not what its owner should be told.
             with locked(folder.path, "The study"):

@@ -3,18 +3,20 @@
 import json
 import re
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import InputError
 from autotune.records import Knobs
-from autotune.secrets import is_secret, redact
-from autotune.spec.space import knob_name, knob_value
+from autotune.secrets import is_harmless, is_secret, is_secret_flag
+from autotune.spec.space import flag_value, knob_name, knob_value
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-_FLAG = re.compile(r"--?[A-Za-z]")
-_SHELL = re.compile(r"[|&;]+|\d?[<>].*")
+FLAG = re.compile(r"--?[A-Za-z]")
+# Each use of these adds one value. Of any other flag that is given twice, the last counts.
+_REPEATED = ("middleware",)
 
 
 @dataclass(frozen=True)
@@ -29,37 +31,52 @@ class Command:
     def __str__(self) -> str:
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         assignments += [f"{name}=" for name in self.withheld if not name.startswith("-")]
-        flags = [word for flag, values in self.flags for word in (flag, *values)]
+        flags: list[str] = []
+        for flag, values in self.flags:
+            flags += [f"{flag}={values[0]}"] if len(values) == 1 and FLAG.match(values[0]) else [flag, *values]
         flags += [name for name in self.withheld if name.startswith("-")]
         return " ".join([*assignments, shlex.join([*self.words, *flags])])
 
 
 def parse_command(text: str) -> Command:
+    """Of a command as a study stores it. What a user writes is read by `read_deployed`."""
     try:
         tokens = shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", text))
     except ValueError as error:
         raise InputError(f"Cannot read the command: {str(error).lower()}. Check its quotes.") from None
-    if shell := next((token for token in tokens if _SHELL.fullmatch(token) and not token.endswith(">")), None):
-        raise InputError(f"The command holds {shell!r}, but no shell runs it. Give the engine's command alone.")
     environment: dict[str, str] = {}
-    while tokens and ((match := _ASSIGNMENT.fullmatch(tokens[0])) or tokens[0] == "env"):
+    while tokens and (match := _ASSIGNMENT.fullmatch(tokens[0])):
         tokens.pop(0)
-        environment |= {match[1]: match[2]} if match else {}
+        environment[match[1]] = match[2]
     words: list[str] = []
     flags: list[tuple[str, list[str]]] = []
     for token in tokens:
-        if _FLAG.match(token) and not (token == "-m" and len(words) == 1):
+        if FLAG.match(token) and not (token == "-m" and len(words) == 1):
             flag, equals, value = token.partition("=")
             flags.append((flag, [value] if equals else []))
         else:
             (flags[-1][1] if flags else words).append(token)
-    secret = [name for name, value in environment.items() if is_secret(name) or redact(value, {}) != value]
-    return Command(
-        {name: value for name, value in environment.items() if name not in secret},
-        words,
-        [(flag, values) for flag, values in flags if not is_secret(flag)],
-        [*secret, *filter(is_secret, dict(flags))],
-    )
+    return public(Command(environment, words, flags, []))
+
+
+def public(command: Command, may_store: Callable[[str, str], bool] = is_harmless) -> Command:
+    """Less its secret flags and the variables that may not be stored. One that the command repeats hides nothing."""
+    flags = [(flag, values) for flag, values in command.flags if not is_secret_flag(flag.partition(".")[0])]
+    spoken = {*command.words, *(value for _, values in flags for value in values)} - {""}
+    environment = {
+        name: value
+        for name, value in command.environment.items()
+        if not is_secret(name) and (value in spoken or may_store(name, value))
+    }
+    withheld = [name for name in command.environment if name not in environment]
+    withheld += [flag for flag in dict(command.flags) if flag not in dict(flags)]
+    return Command(environment, command.words, flags, withheld)
+
+
+def config_argv(saved: dict[str, Any]) -> list[str]:
+    """An engine's config file as flags. As in the engines, true stands for the bare flag, and false for none."""
+    named = {knob_name(key): value for key, value in saved.items() if value is not False}
+    return knobs_to_argv({name: flag_value(name, value) for name, value in named.items()})
 
 
 def flags_to_knobs(flags: list[tuple[str, list[str]]], aliases: dict[str, str]) -> Knobs:
@@ -69,8 +86,10 @@ def flags_to_knobs(flags: list[tuple[str, list[str]]], aliases: dict[str, str]) 
             flag, values = "-O", [level[1]]
         head, dot, key = flag.partition(".")
         name = unaliased(knob_name(head) + dot + key, aliases)
+        if name in _REPEATED and (earlier := knobs.get(name)):
+            values = [*(earlier if isinstance(earlier, list) else [str(earlier)]), *values]
         if values:
-            knobs[name] = knob_value(values[0]) if len(values) == 1 else values
+            knobs[name] = flag_value(name, values[0]) if len(values) == 1 else values
         else:
             knobs[name.removeprefix("no-")] = not name.startswith("no-")
     return knobs
@@ -124,6 +143,8 @@ def knobs_to_argv(knobs: Knobs) -> list[str]:
             argv += [f"--{name}", json.dumps(value)]
         elif isinstance(value, bool):
             argv.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list) and name in _REPEATED:
+            argv += [word for each in value for word in (f"--{name}", each)]
         elif isinstance(value, list):
             argv += [f"--{name}", *value]
         elif isinstance(value, str) and value.startswith("-"):

@@ -3,10 +3,12 @@
 import codecs
 import gzip
 import io
+import re
+import zlib
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, ClassVar, TypeVar, cast
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -25,15 +27,15 @@ def open_text(path: Path, what: str, errors: str = "strict") -> Iterator[IO[str]
     try:
         with path.expanduser().open("rb") as file:
             stream = cast(io.BufferedReader, gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file)  # noqa: SIM115
-            yield io.TextIOWrapper(stream, _encoding(stream.peek(2**16), errors), errors)
-    except (OSError, EOFError) as error:
+            yield io.TextIOWrapper(stream, encoding_of(stream.peek(2**16), errors), errors)
+    except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read the {what} {path}: {reason}. Check the path.") from None
     except UnicodeError:
         raise InputError(f"The {what} {path} is not text in one encoding. Save it as UTF-8.") from None
 
 
-def _encoding(head: bytes, errors: str) -> str:
+def encoding_of(head: bytes, errors: str = "strict") -> str:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     if head[1:2] == head[3:4] == b"\0":
@@ -45,8 +47,38 @@ def _encoding(head: bytes, errors: str) -> str:
     return "utf-8-sig"
 
 
+class Spelled(float):
+    """A number that keeps its spelling, for where it is a name: revision 1.10 is not 1.1."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would let the last one win."""
+    """Keeps text as text: 0123456, 1:30, off and a date. Refuses a repeated key, of which YAML lets the last win."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def construct_spelled(self, node: yaml.ScalarNode) -> float:
+        number = Spelled(self.construct_yaml_float(node))
+        number.text = node.value
+        return number
+
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
+        """In [2,048, 4,096], two of the commas part no values."""
+        items: list[yaml.Node] = node.value
+        tight = {n for n in range(1, len(items)) if items[n].start_mark.index == items[n - 1].end_mark.index + 1}
+        pairs = [f"{items[n - 1].value},{items[n].value}" for n in sorted(tight) if node.flow_style]
+        if pairs and all(re.fullmatch(r"\d{1,3},\d{3}", pair) for pair in pairs):
+            if any(",0" in pair for pair in pairs):
+                groups = "".join(f"{'' if n in tight else ' '}{item.value}" for n, item in enumerate(items))
+                return [int(text) if text.isdecimal() else text for text in groups.split()]
+            if len(tight) < len(items) - 1:
+                problem = f"{pairs[0]} may be one number or two, so leave out its comma or put a space after it"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_sequence(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -57,15 +89,31 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"-?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)",
+    "float": r"-?(0|[1-9][0-9]*)?\.[0-9]+([eE][-+][0-9]+)?",
+    "merge": "<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_spelled)
 
 
-def read_settings(path: Path, what: str) -> dict[str, Any]:
-    """The mapping in a YAML or JSON file."""
+def read_text(path: Path, what: str) -> str:
     with open_text(path, what) as file:
         text = file.read(MAX_SETTINGS_BYTES + 1)
     if len(text) > MAX_SETTINGS_BYTES:
         raise InputError(f"The {what} {path} is over the limit of 1 MiB. Check that it is the right file.")
+    return text
+
+
+def read_settings(path: Path, what: str) -> dict[str, Any]:
+    """The mapping in a YAML or JSON file."""
+    return parse_settings(read_text(path, what), what, path)
+
+
+def parse_settings(text: str, what: str, path: object) -> dict[str, Any]:
     too_deep = InputError(f"The {what} {path} has over {MAX_DEPTH} levels or {MAX_NODES:,} values. Flatten it.")
     try:
         # JSON may be indented with tabs, which YAML forbids.
@@ -103,6 +151,7 @@ def field_names(settings: dict[Any, Any]) -> dict[str, Any]:
 def validate(model: type[Model], settings: dict[str, Any], source: object = None) -> Model:
     """Build a pydantic model, turning its complaints into one plain message."""
     prefix = f"{source}: " if source else ""
+    settings = {key: str(value) if isinstance(value, Spelled) else value for key, value in settings.items()}
     try:
         return model.model_validate({key: value for key, value in field_names(settings).items() if value is not None})
     except InputError as error:

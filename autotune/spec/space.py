@@ -12,14 +12,20 @@ from pydantic import BaseModel, ConfigDict
 
 from autotune.errors import InputError
 from autotune.records import Knobs, Value
-from autotune.secrets import is_secret, redact
-from autotune.spec.files import field_names, read_settings, validate
+from autotune.secrets import is_secret, is_secret_flag, redact
+from autotune.spec.files import Spelled, field_names, read_settings, validate
 
 MAX_VALUES = 256
 ENV = "env:"
 _FLAG = re.compile(r"([a-z]+:)?[a-z0-9][a-z0-9-]*(\.[\w+-]+)*", re.ASCII)
 _VARIABLE = re.compile(r"((?:[a-z]+:)?env:)(.*)", re.IGNORECASE | re.DOTALL)
 _WORDS: dict[str, Value] = {"true": True, "false": False, "null": None}
+_ANSWERS: dict[str, Value] = {"yes": True, "on": True, "no": False, "off": False}
+_SWITCH = re.compile(
+    r"(no|enable|disable|enforce|trust|skip|use|allow)-(?!.*-for-).*|.*-only|async-scheduling|eager-mode|headless|ep"
+)
+# Their values are names, even those that look like numbers.
+_NAMING = re.compile(r"(.*[-_.])?(revision|name|model|tokenizer)")
 
 
 class Knob(BaseModel):
@@ -87,7 +93,9 @@ def knob_value(raw: object) -> Value:
         return json.dumps(raw, separators=(",", ":"), default=str)
     if isinstance(raw, list):
         return [str(item) for item in raw]
-    if raw is None or isinstance(raw, int) or (isinstance(raw, float) and math.isfinite(raw)):
+    if isinstance(raw, float) and math.isfinite(raw):
+        return float(raw)
+    if raw is None or isinstance(raw, int):
         return raw
     text = str(raw)
     if "\0" in text:
@@ -99,9 +107,23 @@ def knob_value(raw: object) -> Value:
     return _WORDS.get(text.lower(), text)
 
 
+def looks_like_switch(name: str) -> bool:
+    """For where the engine cannot be asked."""
+    return _SWITCH.fullmatch(split_engine(name)[1]) is not None
+
+
+def flag_value(name: str, raw: object) -> Value:
+    """As `knob_value`, with what the flag's name tells: a revision 1.10 is not 1.1, and only a switch can be on."""
+    value = knob_value(raw)
+    if isinstance(value, float) and _NAMING.fullmatch(split_engine(name)[1]):
+        return str(raw)
+    return _ANSWERS.get(value.lower(), value) if isinstance(value, str) and looks_like_switch(name) else value
+
+
 def _public_name(text: object) -> str:
     name = knob_name(text)
-    if any(map(is_secret, re.split("[:.]", name))):
+    flag, *fields = split_engine(name)[1].split(".")
+    if any(map(is_secret, [flag.removeprefix(ENV)] if flag.startswith(ENV) else fields)) or is_secret_flag(flag):
         raise InputError(f"{name} is a secret, and knobs are stored with the study. Put it in the environment instead.")
     return name
 
@@ -110,15 +132,14 @@ def _value_of(name: str, raw: object) -> Value:
     """A variable's value is text, as it was typed. A field's list keeps its items' types, as JSON."""
     if isinstance(raw, list) and "." in name:
         return json.dumps(raw, separators=(",", ":"), default=str)
-    value = knob_value(raw)
+    value = flag_value(name, raw)
+    if isinstance(value, str) and redact(value) != value:
+        raise InputError(f"{name} holds a secret, and knobs are stored with the study. Put it in the environment.")
     if value is None or not _VARIABLE.match(name):
         return value
     if isinstance(value, list):
         raise InputError(f"{name} takes one text, not a list. Put the value in quotes.")
-    text = raw if isinstance(raw, str) else value if isinstance(value, str) else json.dumps(value)
-    if redact(text) != text:
-        raise InputError(f"{name} holds a secret, and knobs are stored with the study. Put it in the environment.")
-    return text
+    return str(raw) if isinstance(raw, str | Spelled) else value if isinstance(value, str) else json.dumps(value)
 
 
 def parse_pins(raw: object) -> Knobs:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from autotune.errors import InputError
 from autotune.records import Knobs
 from autotune.spec.command import parse_command
+from autotune.spec.deployed.read import file_of, read_deployed
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.files import field_names, read_settings, validate
 from autotune.spec.limits import Statistic, format_limits, parse_limits, parse_seconds
@@ -145,10 +146,18 @@ class StudySpec(TrafficSpec):
     def _latency(cls, value: str) -> str:
         return Statistic.parse(value).name
 
-    @field_validator("baseline")
+    @model_validator(mode="before")
     @classmethod
-    def _without_secrets(cls, value: str | None) -> str | None:
-        return value and str(parse_command(value))
+    def _read_baseline(cls, settings: Any) -> Any:
+        """`baseline` keeps only the engine's command, without secrets. It names the model, unless `model` does."""
+        given = settings.get("baseline") if isinstance(settings, dict) else None
+        if not isinstance(given, str | Path) or not str(given).strip():
+            return settings
+        earlier = settings.get("deployed") and Deployed.model_validate(settings["deployed"])
+        deployed = earlier if earlier and earlier.command == given else read_deployed(str(given))
+        if not (model := settings.get("model") or deployed.model):
+            raise InputError("The baseline names no model. Put it after the engine's own words, or add --model.")
+        return settings | {"baseline": deployed.command, "deployed": deployed, "model": model}
 
     @field_validator("name")
     @classmethod
@@ -202,7 +211,8 @@ class StudySpec(TrafficSpec):
     @property
     def folder(self) -> Path:
         """Without a name, each distinct study has a folder of its own, so the same command finds it again."""
-        digest = hashlib.sha256(json.dumps(identity(self.stored()), sort_keys=True).encode()).hexdigest()
+        typed = {"baseline": self.deployed.typed} if self.deployed and self.deployed.typed else {}
+        digest = hashlib.sha256(json.dumps(identity(self.stored()) | typed, sort_keys=True).encode()).hexdigest()
         slug = re.sub(r"[^a-z0-9.]+", "-", Path(self.model).name.lower()).strip("-.")[:60] or "study"
         return self.dir.expanduser() / (self.name or f"{slug}-{digest[:6]}")
 
@@ -218,7 +228,11 @@ def _absolute(name: str) -> str:
 
 
 def identity(stored: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in stored.items() if name not in _ADJUSTABLE}
+    """Of the baseline, only what runs counts: not its file's name, nor a value that an earlier release stored."""
+    settings = {name: value for name, value in stored.items() if name not in _ADJUSTABLE}
+    deployed = settings.pop("deployed", {})
+    settings |= {"baseline": str(parse_command(settings["baseline"]))} if settings.get("baseline") else {}
+    return settings | ({"the baseline's image": deployed["image"]} if deployed.get("image") else {})
 
 
 def merged(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -233,6 +247,9 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         value = settings.get(name)
         if isinstance(value, str) and value and _lower(value) not in list(PRESETS) and (folder / value).exists():
             settings[name] = str((folder / value).resolve())
+    file, part = file_of(settings["baseline"], folder) if isinstance(settings.get("baseline"), str) else (None, "")
+    if file:
+        settings["baseline"] = f"{file}#{part}" if part else str(file)
     for name in filter(settings.get, _LISTS_OF_MODELS):
         names = map(str, settings[name] if isinstance(settings[name], list) else [settings[name]])
         settings[name] = [str((folder / n).resolve()) if n and (folder / n).exists() else n for n in names]

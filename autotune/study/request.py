@@ -16,6 +16,7 @@ from autotune.sizing.checkpoint import Checkpoint
 from autotune.sizing.hub import describe_draft
 from autotune.sizing.model import Model
 from autotune.spec.command import parse_command, unaliased
+from autotune.spec.deployed.read import DEVICE_VARIABLES
 from autotune.spec.space import ENV, Knob, split_engine
 from autotune.spec.study import StudySpec
 
@@ -43,15 +44,21 @@ class Request:
             command = parse_command(spec.baseline)
             engine = engine_of(command)
             own, engines = engine.understand(command), [engine, *(each for each in engines if each is not engine)]
-            environment = {name: value for name, value in command.environment.items() if name != "CUDA_VISIBLE_DEVICES"}
-            if own.model and spec.model != own.model and Path(spec.model).resolve() != Path(own.model).resolve():
+            environment = {name: value for name, value in command.environment.items() if name not in DEVICE_VARIABLES}
+            # A folder on a volume of the cluster is not here, so --model says where the same weights are.
+            is_elsewhere = own.model and own.model.startswith("/") and not Path(own.model).exists()
+            if is_elsewhere and spec.model == own.model:
+                raise InputError(
+                    f"The baseline serves {own.model}, which is not on this machine. "
+                    "Give the same model's folder or hub id with --model."
+                )
+            if is_elsewhere:
+                notes.append(f"{spec.model} is taken to be the baseline's {own.model}, which is not on this machine.")
+            elif own.model and spec.model != own.model and Path(spec.model).resolve() != Path(own.model).resolve():
                 raise InputError(
                     f"The baseline serves {own.model}, but the model is {spec.model}. Name one model in both."
                 )
-            if command.withheld:
-                notes.append(
-                    f"The baseline's {', '.join(command.withheld)} is neither used nor stored. Add it when you deploy."
-                )
+            notes += spec.deployed.notes if spec.deployed else []
         engines = engines or [ENGINES[DEFAULT_ENGINE]]
         paths: dict[str, str | None] = {engine.name: None for engine in engines}
         paths |= {engines[0].name: own.executable} if own else {}

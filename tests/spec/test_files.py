@@ -144,3 +144,18 @@ def test_the_examples_are_valid(pytestconfig):
     assert parse_space(folder / "space.yaml")
     for file in set(folder.glob("*.yaml")) - {folder / "nightly.yaml", folder / "space.yaml"}:
         assert StudySpec.from_file(file).model
+
+
+def test_yaml_keeps_text_as_text(tmp_path):
+    (file := tmp_path / "study.yaml").write_text(
+        "model: m\nrevision: 0123456\nname: 1.10\nlossless: yes\n"
+        "set: {enforce-eager: yes, mode: off, code-revision: 1.10, share: 0.90, 'env:V': 2.50, json: {a: 0.50}}\n"
+        "space: {choice: [on, off, auto], size: [2,048, 4,096], batch: [64,128,256]}"
+    )
+    spec = StudySpec.from_file(file)
+    assert (spec.revision, spec.name, spec.lossless) == ("0123456", "1.10", True)
+    assert list(spec.set.values()) == [True, "off", "1.10", 0.9, "2.50", '{"a":0.5}']
+    assert [knob.values for knob in spec.space.values()] == [["on", "off", "auto"], [2048, 4096], [64, 128, 256]]
+    file.write_text("model: m\nspace: {size: [8,192, 16,384]}")
+    with pytest.raises(InputError, match="8,192 may be one number or two"):
+        StudySpec.from_file(file)

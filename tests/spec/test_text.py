@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.errors import InputError
 from autotune.secrets import is_secret, redact
 from autotune.spec.command import flags_to_knobs, knobs_to_argv, parse_command
 from autotune.spec.limits import format_limits, parse_limits, parse_seconds
@@ -30,12 +29,10 @@ def test_any_value_survives_a_command(value):
     assert flags_to_knobs(command.flags, {}) == knobs
 
 
-def test_a_pasted_command_loses_its_secrets_and_refuses_a_pipeline():
-    command = parse_command("HF_TOKEN=abc A='b c' vllm serve m \\\r\n  --api-key=k1 -tp 2")
-    assert str(command) == "A='b c' HF_TOKEN= vllm serve m -tp 2 --api-key"
+def test_a_command_loses_its_secrets():
+    command = parse_command("HF_TOKEN=abc NCCL_A='b c' vllm serve m \\\r\n  --api-key=k1 -tp 2")
+    assert str(command) == "NCCL_A='b c' HF_TOKEN= vllm serve m -tp 2 --api-key"
     assert parse_command(str(command)) == command
-    with pytest.raises(InputError, match="no shell"):
-        parse_command("vllm serve m | tee log")
 
 
 def test_secrets_are_masked_and_token_counts_are_not_secrets():
@@ -43,3 +40,18 @@ def test_secrets_are_masked_and_token_counts_are_not_secrets():
     masked = "postgresql://u:***@h/db {'api_key': ['***']} Bearer *** *** max_tokens=5"
     assert redact(text, {"MY_TOKEN": "from-the-environment"}) == masked
     assert not any(map(is_secret, ["max-num-batched-tokens", "max-prefill-token-num", "tokenizer", "VLLM_HOST_IP"]))
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("{'api_key': ['a', 'b'], 'port': 1}", "{'api_key': ['***', '***'], 'port': 1}"),
+        ("serve --api-key one two --port 1", "serve --api-key *** --port 1"),
+        ('{"db": {"pass": "a b"}, "eos_token": "</s>"}', '{"db": {"pass": "***"}, "eos_token": "</s>"}'),
+        ("MYSQL_PWD=a SENTRY_DSN=https://k@h PWD=/srv", "MYSQL_PWD=*** SENTRY_DSN=*** PWD=/srv"),
+        ("password: abc", "password: ***"),
+        ("The --api-key is not used. Bad token: x. hf_token=None --max-num-batched-token=8", None),
+    ],
+)
+def test_every_secret_of_a_line_is_masked_and_nothing_else(text, masked):
+    assert redact(text, {}) == (masked or text)

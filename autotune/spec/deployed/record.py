@@ -37,6 +37,8 @@ class Deployed(_Record):
     kind: Kind = "shell"
     # Absolute; None for pasted text.
     file: str | None = None
+    # The name after the file's #, which picks one of its engines.
+    part: str = ""
     engine: str
     # A folder that is mounted into a container is named as the host has it.
     model: str | None = None
@@ -54,6 +56,13 @@ class Deployed(_Record):
     inherited: dict[str, str] = {}
     # Variables that the engine must get and nothing may store or show. `parsed.withheld` names them.
     private: Annotated[dict[str, str], Field(exclude=True, repr=False)] = {}
+    # `command` with the values of unknown variables too. Only its digest is used, to name a study's folder.
+    typed: Annotated[str, Field(exclude=True, repr=False)] = ""
+
+    @property
+    def given(self) -> str | None:
+        """What names it again on a command line."""
+        return f"{self.file}#{self.part}" if self.part else self.file
 
     @property
     def parsed(self) -> Command:

@@ -1,0 +1,98 @@
+"""Tells what kind of file a text is, and finds the engines that it starts."""
+
+import re
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.spec.deployed.commands import SLURM_GPUS, start
+from autotune.spec.deployed.compose import read_compose
+from autotune.spec.deployed.kubernetes import read_kubernetes
+from autotune.spec.deployed.launchers import LAUNCHERS
+from autotune.spec.deployed.nodes import documents
+from autotune.spec.deployed.record import Kind
+from autotune.spec.deployed.shell import follow
+from autotune.spec.deployed.site import Gpus, Reading, Site
+from autotune.spec.deployed.systemd import read_unit
+from autotune.spec.deployed.text import Text, Word
+
+# A here-document may hold any of these, so a script that has one is a script.
+_SCRIPT = re.compile(r"\A#!|^[^#\s:][^:\n]*<<-? ?['\"]?\w", re.MULTILINE)
+_SIGNS: dict[Kind, str] = {
+    "systemd": r"(?i)^[ \t]*(\[Service\]|ExecStart[ \t]*=)",
+    "kubernetes": r"""(^[ \t-]*|[{,]\s*)["']?apiVersion["']?[ \t]*:""",
+    "compose": r"""(^[ \t]*|[{,]\s*)["']?services["']?[ \t]*:""",
+}
+_SHOWN = 6
+
+
+def kind_of(source: str) -> Kind:
+    kinds = (kind for kind, sign in _SIGNS.items() if re.search(sign, source, re.MULTILINE))
+    return "shell" if _SCRIPT.search(source) else next(kinds, "shell")
+
+
+def find_sites(reading: Reading, folder: Path, chosen: str = "") -> list[Site]:
+    """Every start of an engine; or those that `chosen` names, or the one that it counts to."""
+    source = reading.source
+    if "\0" in source:
+        raise InputError("It is not text. Give a script, a Compose file, a Kubernetes manifest or a systemd unit.")
+    try:
+        match kind_of(source):
+            case "systemd":
+                read_unit(reading, folder)
+            case "kubernetes":
+                _refuse_template(source)
+                read_kubernetes(reading, documents(source), folder)
+            case "compose":
+                for root in documents(source):
+                    read_compose(reading, root, folder)
+            case "shell":
+                _read_script(reading, folder)
+    except RecursionError:
+        raise InputError("It is nested too deeply to follow. Give the engine's command alone.") from None
+    sites = [site for site in reading.sites if not site.is_guessed or not _is_helper(site, reading.sites)]
+    if not sites:
+        raise _no_engine(reading)
+    picked = [site for number, site in enumerate(sites, 1) if chosen in ("", site.name, str(number))]
+    if not picked:
+        raise InputError(f"It has no engine called {chosen}. Choose from: {', '.join(names(sites))}.")
+    return picked
+
+
+def names(sites: list[Site]) -> list[str]:
+    named = [site.name for site in sites]
+    return [name if name and named.count(name) == 1 else str(number) for number, name in enumerate(named, 1)]
+
+
+def _is_helper(site: Site, sites: list[Site]) -> bool:
+    """A router or an exporter, whose image only has an engine in its name."""
+    names_model = any(re.match(r"--(model|config)(=|$|.path)", word.value) for word in site.words)
+    return len(sites) > 1 and not names_model and all(word.value.startswith("-") for word in site.words[2:3])
+
+
+def _refuse_template(source: str) -> None:
+    if match := re.search(
+        r"(?m)^[^#\n]*?(\{\{-? *(?:\.Values|\.Release|\.Chart|include|toYaml|if |range )[^}\n]*)", source
+    ):
+        raise InputError(f"It is a template: only Helm can fill in {match[1]}}}}}. Give what `helm template` prints.")
+
+
+def _read_script(reading: Reading, folder: Path) -> None:
+    text = Text.at(reading.source).without(r"\A\s*\$ ")
+    if dash := re.search(
+        r"(?<!\S)[\u2013\u2014][a-z][\w-]+", re.sub(r"(?m)(^|\s)#.*|\"[^\"]*\"|'[^']*'", "", text.value)
+    ):
+        raise InputError(f"{dash[0]} begins with a typographic dash. Write two hyphens.")
+    gpus = [
+        gpu
+        for line in re.finditer(r"(?m)^#SBATCH[ \t]+(\S+(?: [^\s#]+)?)", text.value)
+        for option in [text[line.start(1) : line.end(1)]]
+        for gpu in Gpus.counted(Word.spelled(option, option, str), SLURM_GPUS)
+    ]
+    follow(text, [], reading, Site(folder, gpus=tuple(gpus)), start)
+
+
+def _no_engine(reading: Reading) -> InputError:
+    seen = list(dict.fromkeys(reading.others))[-_SHOWN:]
+    starts = " or ".join(f"`{' '.join([each.engine, *each.subcommand])}`" for each in LAUNCHERS)
+    runs = f" It runs {', '.join(f'{each:.120}' for each in seen)}." if seen else ""
+    return InputError(f"It starts no engine that autotune knows.{runs} Give the file or the command that has {starts}.")

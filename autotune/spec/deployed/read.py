@@ -1,0 +1,214 @@
+"""From a file or pasted text to the record of what it deploys."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.secrets import is_secret, is_secret_flag, redact, replace_secrets
+from autotune.spec.command import Command, config_argv, parse_command, public
+from autotune.spec.deployed.arguments import Arguments, Flag
+from autotune.spec.deployed.find import find_sites, kind_of, names
+from autotune.spec.deployed.record import Deployed
+from autotune.spec.deployed.site import Ambient, Gpus, Reading, Site
+from autotune.spec.files import parse_settings, read_settings, read_text
+
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+
+
+def read_deployed(given: str, environment: Mapping[str, str] = os.environ) -> Deployed:
+    """`given` is the text itself, a file's path, or FILE#NAME for one of several engines in a file."""
+    file, chosen = file_of(given)
+    if file is None and len(given.split()) == 1 and not given.lstrip().startswith("{"):
+        raise InputError(f"There is no file {redact(given):.200}. Give a file's path, or a whole command in quotes.")
+    source = read_text(file, "deployment") if file else re.sub(r"\r\n?", "\n", given.removeprefix("\ufeff"))
+    reading = Reading(source.replace("\xa0", " "), Ambient(environment), is_pasted=file is None)
+    with naming(file):
+        return understand(reading, find_sites(reading, file.parent if file else Path.cwd(), chosen), file, chosen)
+
+
+def file_of(given: str, folder: Path = Path()) -> tuple[Path | None, str]:
+    """The file that is meant, if any, and the name after its #."""
+    name, _, chosen = given.strip().rpartition("#")
+    for path, part in (given.strip(), ""), (name, chosen):
+        if path and "\n" not in path and os.path.lexists(found := folder / os.path.expanduser(path)):  # noqa: PTH111
+            return Path(os.path.normpath(found.absolute())), part
+    return None, ""
+
+
+@contextmanager
+def naming(file: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Cannot use {file or 'the command'}. {redact(str(error))}") from None
+
+
+def understand(reading: Reading, sites: list[Site], file: Path | None = None, chosen: str = "") -> Deployed:
+    """Several starts of the same engine are its replicas."""
+    first, *others = (_Understanding(reading, site, Arguments.of(site)).record() for site in sites)
+    if any(_essence(other) != _essence(first) for other in others):
+        doubt = next((f", depending on `{site.doubt}`" for site in sites if site.doubt), "")
+        raise InputError(
+            f"It starts {len(sites)} engines that differ{doubt}. "
+            f"Name one after the file's name, as in FILE#{names(sites)[0]}. They are: {', '.join(names(sites))}."
+        )
+    is_several = others and not any(site.doubt for site in sites)
+    replicas = sum(site.replicas or 1 for site in sites) if is_several else first.replicas
+    place = {"file": file and str(file), "part": chosen}
+    return first.model_copy(update=place | {"kind": kind_of(reading.source), "replicas": replicas})
+
+
+def gpus_of(site: Site) -> list[Gpus]:
+    """From the outside inward, so the last is what the engine sees."""
+    listed = (site.environment.get(name) for name in reversed(DEVICE_VARIABLES))
+    return [*site.gpus, *(gpus for word in listed if word and not word.unknown for gpus in Gpus.listed(word))]
+
+
+def _essence(deployed: Deployed) -> object:
+    command = deployed.parsed
+    flags = [each for each in command.flags if not each[0].endswith(("port", "host", "server-name"))]
+    settings = {k: v for k, v in command.environment.items() if k not in DEVICE_VARIABLES and "PORT" not in k}
+    return deployed.engine, deployed.model, deployed.image, sorted(flags), settings
+
+
+@dataclass
+class _Understanding:
+    reading: Reading
+    site: Site
+    arguments: Arguments
+    # The secrets in flags, each with the variable that stands for it.
+    references: dict[str, str] = field(default_factory=dict)
+
+    def record(self) -> Deployed:
+        site, arguments = self.site, self.arguments
+        image = site.image.known("The image") if site.image else None
+        if image is not None and not re.fullmatch(r"\w[\w./:@-]*", image, re.ASCII):
+            raise InputError(f"{image[:80]!r} is not an image's name. Write NAME:TAG.")
+        flags = [*self._saved_flags(), *filter(None, map(self._flag, arguments.flags))]
+        words = [*self._start(), *(self._path(word.known("The model")) for word in arguments.positional[:1])]
+        for word in arguments.positional[1:]:
+            stray = word.known("An argument")
+            raise InputError(f"The command has a stray word, {stray!r}, after the model. Remove or quote it.")
+        variables, unknown = self._variables()
+        searched = variables.pop("PATH", None)
+        variables |= {name: secret for secret, name in self.references.items()}
+        whole = Command(variables | dict.fromkeys(unknown, ""), words, flags, [])
+        command = public(whole)
+        private = {name: value for name, value in variables.items() if name in command.withheld}
+        spoken = {*words, *(word for flag, values in command.flags for word in (flag, *values))}
+        taken = self.reading.ambient.taken.items()
+        inherited = {k: v for k, v in taken if not is_secret(k) and v and set(v.split()) <= spoken}
+        return Deployed(
+            engine=arguments.launcher.engine,
+            model=self._model(command),
+            command=str(command),
+            image=image,
+            container=site.container,
+            gpus=next((gpus.count for gpus in reversed(gpus_of(site))), None),
+            replicas=site.replicas,
+            notes=[redact(note, private) for note in self._notes(command, unknown, inherited)],
+            inherited=inherited,
+            private=private | ({"PATH": searched} if searched else {}),
+            typed=str(public(whole, lambda _, value: bool(value) and redact(value, {}) == value)),
+        )
+
+    def _start(self) -> list[str]:
+        """Outside a container, with the program where the file's own folder and PATH have it."""
+        program, *rest = self.arguments.start
+        searched = self.site.environment.get("PATH")
+        if self.site.container is None and "/" in program:
+            program = self._path(program)
+        elif self.site.container is None and searched and not searched.unknown:
+            found = shutil.which(program, path=searched.value)
+            program = found if found and found != shutil.which(program) else program
+        return [program, *rest]
+
+    def _path(self, value: str) -> str:
+        """A file as this machine has it. Any other value stays as it is."""
+        site = self.site
+        path = site.on_host(value) if value else None
+        if site.container:
+            return str(path) if path and (value.startswith("/") or os.path.lexists(path)) else value
+        is_elsewhere = site.folder != Path.cwd() and not value.startswith("/")
+        return str(path) if path and is_elsewhere and os.path.lexists(path) else value
+
+    def _flag(self, flag: Flag) -> tuple[str, list[str]] | None:
+        launcher = self.arguments.launcher
+        is_ours = flag.key in launcher.address_flags or is_secret_flag(flag.name.partition(".")[0])
+        values = [word.known(f"The value of {flag.name}") for word in flag.values[is_ours:]]
+        if is_ours:  # autotune sets the address itself, and asks for no key.
+            is_unknown = flag.key in launcher.address_flags and any(word.unknown for word in flag.values)
+            return None if is_unknown else (flag.name, [word.value for word in flag.values])
+        if flag.key == "config" and values and values[0] in self.site.files:
+            return None
+        is_file = self.site.container is None and any(re.search(r"/|\.\w+$", value) for value in values)
+        if flag.key in (*launcher.model_flags, "config") or (is_file and "name" not in flag.key):
+            values = list(map(self._path, values))
+        if "." in flag.name and is_secret(flag.name):
+            return flag.name, list(map(self._reference, values))
+        given = {name: word.value for name, word in self.site.environment.items()} | self.reading.ambient.taken
+        secrets = [value for name, value in given.items() if is_secret(name)]
+        return flag.name, [replace_secrets(value, self._reference, secrets) for value in values]
+
+    def _reference(self, secret: str) -> str:
+        return "${" + self.references.setdefault(secret, f"AUTOTUNE_SECRET_{len(self.references) + 1}") + "}"
+
+    def _saved_flags(self) -> list[tuple[str, list[str]]]:
+        """Those of an engine's config file that the manifest itself holds."""
+        file = self.arguments.last("config")
+        if file is None or file.value not in self.site.files:
+            return []
+        saved = parse_settings(self.site.files[file.value].value, "engine's config file", file.value)
+        flags = parse_command(shlex.join(config_argv(saved))).flags
+        return [(flag, [replace_secrets(value, self._reference) for value in values]) for flag, values in flags]
+
+    def _model(self, command: Command) -> str | None:
+        flags = {flag.lstrip("-").replace("_", "-"): values[0] for flag, values in command.flags if values}
+        keys = self.arguments.launcher.model_flags
+        named = [*(flags[key] for key in keys if key in flags), *command.words[len(self.arguments.start) :]]
+        if not named and "config" in flags:
+            saved = read_settings(Path(flags["config"]), "engine's config file")
+            named = [str(value) for key, value in saved.items() if key.replace("_", "-") in keys]
+        return next(iter(named), None)
+
+    def _variables(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Those with a value, which our own environment may supply, and for each other why it has none."""
+        variables, unknown, ours = {}, {}, self.reading.ambient.environment
+        for name, word in self.site.environment.items():
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                self.reading.notes.append(f"The variable {name[:60]!r} is left out, since no shell could set it.")
+            elif not word.unknown:
+                variables[name] = word.value
+            elif name in ours and name not in ("PATH", *DEVICE_VARIABLES):
+                variables[name] = ours[name]
+            elif name not in ("PATH", *DEVICE_VARIABLES):
+                unknown[name] = word.unknown
+        if (token := self.arguments.last("hf-token")) and not token.unknown:
+            variables["HF_TOKEN"] = token.value
+        return variables, unknown
+
+    def _notes(self, command: Command, unknown: dict[str, str], inherited: dict[str, str]) -> list[str]:
+        site, notes = self.site, [*self.reading.notes, *self.site.notes]
+        notes += [
+            f"The engine does not get {name}: {why}. Set it here if it is needed." for name, why in unknown.items()
+        ]
+        passed = [name for name in command.withheld if not name.startswith("-") and name not in unknown]
+        lists = {
+            "The engine gets these, but autotune does not store their values": passed,
+            "Neither used nor stored, so add these when you deploy": [n for n in command.withheld if n[0] == "-"],
+            "Taken from this environment": list(inherited),
+            "Trials run without these wrappers": [name for name in site.wrappers if name != "nohup"],
+            "Left out of the container's settings": site.container.left_out if site.container else [],
+        }
+        notes += [f"{text}: {', '.join(items)}." for text, items in lists.items() if items]
+        if site.doubt:
+            notes.append(f"The engine starts only under a condition, which was not checked: `{site.doubt}`.")
+        if site.is_guessed and site.image and not re.search(r"vllm-openai\b", site.image.value):
+            notes.append(f"The image's entrypoint is taken to be `{' '.join(self.arguments.start)}`.")
+        return list(dict.fromkeys(notes))

@@ -269,6 +269,8 @@ class Installed(Struct, frozen=True):
     environment: dict[str, str] = {}
     # With one, `executable` is a command inside it.
     image: Image | None = None
+    # The variables that it inherits and that name places on its machine, such as CUDA_HOME.
+    host_paths: dict[str, str] = {}
 
 
 class Manifest(Struct):
@@ -297,6 +299,8 @@ class Manifest(Struct):
     outcome: Outcome | None = None
     # The study's GPUs on each machine.
     nodes: list[int] = []
+    # What CUDA_VISIBLE_DEVICES calls them, in an order in which neighbours are well connected.
+    gpu_names: list[list[str]] = []
     # The trial that fixed the limits and the quality reference.
     standard: int | None = None
     # Set once the search has ended, so that a resumed study goes on with its confirmation.

@@ -14,6 +14,8 @@ spec:
       template:
         spec:
           restartPolicy: Never
+          # A Service named vllm in the namespace would otherwise set VLLM_PORT, which vLLM reads as its own.
+          enableServiceLinks: false
           # The pause container then collects the engines' orphans.
           shareProcessNamespace: true
           containers:

@@ -12,6 +12,8 @@ spec:
     rayStartParams: {num-gpus: "0", include-dashboard: "false", disable-usage-stats: "true"}
     template:
       spec:
+        # A Service named vllm in the namespace would otherwise set VLLM_PORT, which vLLM reads as its own.
+        enableServiceLinks: false
         containers:
           - name: head
             image: registry.example/autotune:0.1.0
@@ -44,6 +46,7 @@ spec:
       rayStartParams: {}
       template:
         spec:
+          enableServiceLinks: false
           containers:
             - name: worker
               image: registry.example/autotune:0.1.0

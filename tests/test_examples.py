@@ -26,3 +26,5 @@ def test_the_kubernetes_examples_fit_the_schema():
     pods = [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **group["template"]} for group in groups]
     for resource in [yaml.safe_load((DEPLOY / "cronjob.yaml").read_text()), config, *pods]:
         assert kubernetes_validate.validate(resource, "1.33", strict=True)
+    job = yaml.safe_load((DEPLOY / "cronjob.yaml").read_text())["spec"]["jobTemplate"]["spec"]["template"]
+    assert [pod["spec"]["enableServiceLinks"] for pod in (job, *pods)] == [False] * 3

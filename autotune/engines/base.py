@@ -100,6 +100,12 @@ class Engine(ABC):
     ready_path: ClassVar[str] = "/health"
     image: ClassVar[str]
     runs_on_cpu: ClassVar[bool] = False
+    # With one of these parallel sizes over 1, it may start a Ray of its own unasked.
+    ray_sizes: ClassVar[tuple[str, ...]] = ()
+    # Whether every start on a GPU compiles with Triton, which needs a C compiler and Python.h.
+    always_compiles: ClassVar[bool] = True
+    # What it lacks without the machine's nvcc, if anything.
+    needs_nvcc_for: ClassVar[str | None] = None
     # Whether a launch for tuning is given the downloaded folder instead of the hub id.
     loads_folder: ClassVar[bool] = False
     # Whether `log_likelihood` works whatever the knobs are.
@@ -181,10 +187,6 @@ class Engine(ABC):
     def side_ports(self, flags: Knobs) -> range:
         """The further ports that a launch takes, counted from the one that it serves on."""
         return range(0)
-
-    def companions(self, knobs: Knobs, setting: Setting) -> Knobs:
-        """Flags that these knobs need beside them."""
-        return {}
 
     def missing_kernels(self, log: str) -> list[str]:
         """The fast kernels that its log says it does without."""

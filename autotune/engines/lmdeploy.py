@@ -49,6 +49,8 @@ class LMDeploy(Engine):
     loads_folder = True  # Given a hub id, it wants every file of the repository.
     # Its wheel is built for CUDA 12, and from 2.11 torch's is for 13. Their two NCCL wheels would overwrite each other.
     constraints = ("torch<2.11",)
+    ray_sizes = ("tp", "dp", "ep")
+    always_compiles = False  # TurboMind's kernels are in the wheel.
     always_scores = False
     environment_prefixes = ("LMDEPLOY_", "TM_")
     # It logs its capacity only at INFO, where it would also log every prompt.
@@ -168,11 +170,6 @@ class LMDeploy(Engine):
         if shape.kv_dtype != "auto" and lacks(setting.card, 7.0):
             return "a quantized KV cache needs compute capability 7.0"
         return None
-
-    def companions(self, knobs: Knobs, setting: Setting) -> Knobs:
-        # Left to itself, the PyTorch backend starts a Ray of its own or joins ours. TurboMind may fall back to it.
-        several = number(knobs, "tp", 1) > 1 and number(knobs, "dp", 1) == 1
-        return {"distributed-executor-backend": "mp"} if several else {}
 
     def read_log(self, log: str) -> Startup:
         budget_mib = last_number(r"Object cache budget: ([\d.]+) MB", log)

@@ -15,6 +15,7 @@ import msgspec
 from autotune.engines.base import Engine
 from autotune.engines.faults import read_faults
 from autotune.engines.help import Flags, read_help
+from autotune.engines.toolchain import Toolchain, find_toolchain
 from autotune.errors import AutotuneError
 from autotune.records import Installed
 from autotune.secrets import is_secret, redact
@@ -26,7 +27,13 @@ _SHARED_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-_SHARED_PREFIXES = ("NCCL_", "OMP_", "MKL_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
+_SHARED_PREFIXES: tuple[str, ...] = ("NCCL_", "OMP_", "MKL_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
+_SHARED_PREFIXES += ("TRITON_", "FLASHINFER_", "DG_")
+_TOOLS = ("CUDA_HOME", "CUDA_PATH", "CC", "CXX", "LD_LIBRARY_PATH", "LD_PRELOAD")
+# An image says with these what it was built from, and for.
+_OF_A_BUILD = re.compile(
+    r"^(NCCL|MKL|TRITON|FLASHINFER|(PY)?TORCH)_(VERSION|HOME)$|_ARCH_LIST$|_BUILD_|_IMAGE_TAG$|_USAGE_SOURCE$"
+)
 _TUNING_ONLY = re.compile(r"_DEV_MODE$|_OFFLINE$|_PORT$")
 
 
@@ -35,6 +42,7 @@ class Found(msgspec.Struct, frozen=True):
     flags: Flags
     # The CUDA release that its torch was built for, "cpu", or None if that is not known.
     build: str | None
+    toolchain: Toolchain = Toolchain()
 
 
 def home(environment: Mapping[str, str] = os.environ) -> Path:
@@ -65,18 +73,35 @@ def find(engine: Engine, given: str | None = None, environment: Mapping[str, str
     settings = settings_of(engine, environment)
     version, flags = _interview(engine, executable, {**environment, **settings, "HF_HUB_OFFLINE": "1"})
     on_path = shutil.which(engine.name, path=environment.get("PATH", "")) == str(executable)
-    return Found(Installed(str(executable), version, on_path, settings), flags, _torch_build(executable))
+    installed = Installed(str(executable), version, on_path, settings, host_paths=_paths_of(engine, environment))
+    return Found(installed, flags, _torch_build(executable))
+
+
+def with_toolchain(found: Found, environment: Mapping[str, str]) -> Found:
+    """Of an engine on the host that is launched with these variables."""
+    python = python_of(Path(found.installed.executable))
+    return msgspec.structs.replace(found, toolchain=find_toolchain(python, environment))
 
 
 def settings_of(engine: Engine, environment: Mapping[str, str]) -> dict[str, str]:
     """The variables that every launch and every export of this engine has."""
-    prefixes = engine.environment_prefixes + _SHARED_PREFIXES
-    own = {
+    own = {name: value for name, value in _steering(engine, environment).items() if "/" not in value}
+    return own | _SHARED_ENVIRONMENT | engine.environment
+
+
+def _paths_of(engine: Engine, environment: Mapping[str, str]) -> dict[str, str]:
+    tools = {name: environment[name] for name in _TOOLS if environment.get(name)}
+    return tools | {name: value for name, value in _steering(engine, environment).items() if "/" in value}
+
+
+def _steering(engine: Engine, environment: Mapping[str, str]) -> dict[str, str]:
+    """The host's variables that change how this engine runs."""
+    return {
         name: value
         for name, value in environment.items()
-        if name.startswith(prefixes) and not (is_secret(name) or _TUNING_ONLY.search(name) or "/" in value)
+        if name.startswith(engine.environment_prefixes + _SHARED_PREFIXES)
+        and not (is_secret(name) or redact(value, {}) != value or _TUNING_ONLY.search(name) or _OF_A_BUILD.search(name))
     }
-    return own | _SHARED_ENVIRONMENT | engine.environment
 
 
 def python_of(executable: Path) -> Path | None:

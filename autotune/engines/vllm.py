@@ -41,6 +41,7 @@ class Vllm(Engine):
     help_flags = ("--help=all", "--help")
     image = "vllm/vllm-openai"
     runs_on_cpu = True
+    needs_nvcc_for = "DeepGEMM, and FlashInfer unless it was installed with --kernels"
     fetches_kernels = ("download-kernels",)
     aliases: ClassVar = {
         "tp": "tensor-parallel-size",

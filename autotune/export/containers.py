@@ -13,11 +13,11 @@ from autotune.export.quoting import (
     shell_word,
     to_yaml,
 )
-from autotune.export.recipe import MODEL_MOUNT, SHARED_MEMORY_GIB, Recipe, Replica
+from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, SHARED_MEMORY_GIB, Recipe, Replica
 
 _MODEL_DIR = "${MODEL_DIR:?set it to the folder of the model}"
 # Downloaded weights and compiled kernels outlive the container.
-_CACHE, _CACHE_MOUNT = "autotune-cache", "/root/.cache"
+_CACHE = "autotune-cache"
 
 
 def docker(recipe: Recipe) -> str:
@@ -81,7 +81,7 @@ def _run_replica(recipe: Recipe, name: str, replica: Replica, network: str) -> s
             network,
             # Docker reads this value as CSV, so a list needs quotes of its own.
             *([f"""--gpus '"device={",".join(replica.gpus)}"'"""] if replica.gpus else []),
-            f"--shm-size {SHARED_MEMORY_GIB}g --volume {_CACHE}:{_CACHE_MOUNT}",
+            f"--shm-size {SHARED_MEMORY_GIB}g --volume {_CACHE}:{CACHE_MOUNT}",
             f'--volume "{_MODEL_DIR}:{MODEL_MOUNT}:ro"' if recipe.is_local else "--env HF_TOKEN",
             *(f"--env {key}={shell_word(value)}" for key, value in recipe.deployment.environment.items()),
             f"--health-cmd {shell_word(ready)}",
@@ -105,7 +105,7 @@ def _service(recipe: Recipe, replica: Replica) -> dict[str, Any]:
         "command": arguments,
         "environment": environment | ({} if recipe.is_local else {"HF_TOKEN": "${HF_TOKEN:-}"}),
         "shm_size": f"{SHARED_MEMORY_GIB}gb",
-        "volumes": [f"{_CACHE}:{_CACHE_MOUNT}", *([model] if recipe.is_local else [])],
+        "volumes": [f"{_CACHE}:{CACHE_MOUNT}", *([model] if recipe.is_local else [])],
         "healthcheck": {
             "test": ["CMD", *recipe.readiness_argv(LOOPBACK, recipe.engine.default_port)],
             "interval": "10s",

@@ -1,12 +1,17 @@
 """A Deployment, and the Service that spreads connections over its pods."""
 
+import math
+import re
 from typing import Any
 
 from autotune.export.quoting import comments, doubled_dollars, to_yaml
-from autotune.export.recipe import MODEL_MOUNT, SHARED_MEMORY_GIB, Recipe
+from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, SHARED_MEMORY_GIB, Recipe
 
 _PERIOD_S = 10
 _IMAGE_PULL_S = 900
+_GPU_LABEL = "nvidia.com/gpu.product"
+# Estimates of the least that an engine needs: a front end, a scheduler and a worker for each GPU, each kept busy.
+_OTHER_PROCESSES, _GIB_PER_PROCESS = 2, 4
 
 
 def kubernetes(recipe: Recipe) -> str:
@@ -25,7 +30,12 @@ def kubernetes(recipe: Recipe) -> str:
         if recipe.is_local
         else "For a gated model, put the token in the Secret hf-token, under the key token."
     )
-    return comments([*recipe.notes(one_machine=False), *recipe.container_notes(), model]) + to_yaml(
+    own = [
+        model,
+        "The requests for CPU and memory are estimates of the least that it needs, and were not measured.",
+        "The volume named cache outlasts a restart. Make it a PersistentVolumeClaim for it to outlast the pod.",
+    ]
+    return comments([*recipe.notes(one_machine=False), *recipe.container_notes(), *own]) + to_yaml(
         {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": deployment},
         {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": service},
     )
@@ -37,8 +47,14 @@ def _pod(recipe: Recipe) -> dict[str, Any]:
     environment: list[dict[str, Any]] = [
         {"name": name, "value": value} for name, value in zip(settings, doubled_dollars(settings.values()), strict=True)
     ]
-    volumes = [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_GIB}Gi"}}]
-    mounts: list[dict[str, Any]] = [{"name": "shm", "mountPath": "/dev/shm"}]
+    volumes = [
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_GIB}Gi"}},
+        {"name": "cache", "emptyDir": {}},
+    ]
+    mounts: list[dict[str, Any]] = [
+        {"name": "shm", "mountPath": "/dev/shm"},
+        {"name": "cache", "mountPath": CACHE_MOUNT},
+    ]
     if recipe.is_local:
         volumes.append({"name": "model", "persistentVolumeClaim": {"claimName": f"{recipe.name}-model"}})
         mounts.append({"name": "model", "mountPath": MODEL_MOUNT, "readOnly": True})
@@ -57,11 +73,30 @@ def _pod(recipe: Recipe) -> dict[str, Any]:
         "args": arguments,
         "env": environment,
         "ports": [{"name": "http", "containerPort": recipe.engine.default_port}],
-        **({"resources": {"limits": {"nvidia.com/gpu": gpus}}} if gpus else {}),
+        "resources": {"requests": _requests(recipe)} | ({"limits": {"nvidia.com/gpu": gpus}} if gpus else {}),
         "volumeMounts": mounts,
         "startupProbe": probe(recipe.start_limit_s // _PERIOD_S),
         "readinessProbe": probe(3),
         "livenessProbe": probe(12),
     }
     # A Service named vllm in the namespace would otherwise set VLLM_PORT, which vLLM reads as its own.
-    return {"enableServiceLinks": False, "containers": [container], "volumes": volumes}
+    return {"enableServiceLinks": False, **_affinity(recipe), "containers": [container], "volumes": volumes}
+
+
+def _requests(recipe: Recipe) -> dict[str, Any]:
+    gpus, memory = recipe.deployment.gpus_per_replica, recipe.result.trial(recipe.deployment.trial).memory
+    processes = _OTHER_PROCESSES + max(gpus, 1)
+    model_gib = memory.total_gib - memory.unused_gib if memory and not gpus else 0
+    return {"cpu": processes, "memory": f"{math.ceil(_GIB_PER_PROCESS * processes + model_gib)}Gi"}
+
+
+def _affinity(recipe: Recipe) -> dict[str, Any]:
+    """Nodes with the measured GPU, as NVIDIA's feature discovery labels them; or, in a cluster without that, any."""
+    if not recipe.deployment.gpus_per_replica:
+        return {}
+    product = "-".join(re.sub(r"[^\w. -]", "", recipe.result.manifest.device, flags=re.ASCII).split())
+    tests: list[dict[str, Any]] = [{"operator": "In", "values": [product]}, {"operator": "DoesNotExist"}]
+    terms = [{"matchExpressions": [{"key": _GPU_LABEL, **test}]} for test in tests]
+    return {
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+    }

@@ -15,10 +15,11 @@ from autotune.spec.command import parse_command
 from autotune.spec.limits import parse_limits
 from autotune.store.result import Deployment, Result
 
-MODEL_MOUNT = "/model"
+MODEL_MOUNT, CACHE_MOUNT = "/model", "/root/.cache"
 SHARED_MEMORY_GIB = 16  # A ceiling, not a reservation. A container's default of 64 MiB is too little for NCCL.
 _UNMEASURED_START_S = 300
 _DOWNLOAD_S_PER_GIB = 20
+_COLD_COMPILE_S = 1200
 _RELEASE = re.compile(r"(\d+(?:\.\d+)+(?:\.post\d+)?)(?:\+(cu\d+))?")
 
 
@@ -94,7 +95,17 @@ class Recipe:
         """Those of the largest machine. Several leave `port` to their balancer, so clients need not count them."""
         count, size = self.machines[0], self.deployment.gpus_per_replica
         first = self.port + (count > 1)
-        return [Replica([str(n * size + gpu) for gpu in range(size)], first + n * self.port_step) for n in range(count)]
+        measured = max(self.result.manifest.gpu_names, key=len, default=[])
+        names = measured if len(measured) >= count * size else list(map(str, range(count * size)))
+        return [Replica(names[n * size :][:size], first + n * self.port_step) for n in range(count)]
+
+    @property
+    def host_environment(self) -> dict[str, str]:
+        """For an engine outside a container. A single replica is told its GPUs, unless they are the first anyway."""
+        only, *others = self.replicas
+        are_first = only.gpus == list(map(str, range(len(only.gpus))))
+        visible = {} if others or are_first else {"CUDA_VISIBLE_DEVICES": ",".join(only.gpus)}
+        return self.installed.host_paths | self.deployment.environment | visible
 
     @property
     def flags(self) -> Knobs:
@@ -123,11 +134,14 @@ class Recipe:
 
     @property
     def start_limit_s(self) -> int:
-        """The measured start had warm caches and no download to wait for."""
+        """The measured start may have had warm caches, and had no download to wait for."""
         memory = self.result.trial(self.deployment.trial).memory
         weights_gib = memory.weights_gib * max(self.deployment.gpus_per_replica, 1) if memory else 0
         download_s = 0 if self.is_local else _DOWNLOAD_S_PER_GIB * weights_gib
-        return 10 * math.ceil((60 + 3 * (self.deployment.startup_s or _UNMEASURED_START_S) + download_s) / 10)
+        return (
+            10 * math.ceil((60 + 3 * (self.deployment.startup_s or _UNMEASURED_START_S) + download_s) / 10)
+            + _COLD_COMPILE_S
+        )
 
     @property
     def _release(self) -> re.Match[str] | None:
@@ -141,7 +155,7 @@ class Recipe:
         if self.installed.image:
             return self.installed.image.pinned
         if self._release:
-            return f"{self.engine.image}:v{self._release[1]}"
+            return f"{self.engine.image}:{self.engine.image_tag(self._release[1])}"
         return f"localhost/{self.engine.name}:{re.sub(r'[^A-Za-z0-9.]', '-', self.installed.version)}"
 
     def notes(self, one_machine: bool = True) -> list[str]:
@@ -171,6 +185,8 @@ class Recipe:
             notes.append(f"The study used {len(machines)} machines. Run this on each, and spread requests over them.")
             if machines[-1] < machines[0]:
                 notes.append(f"They hold {', '.join(map(str, machines))} replicas, so start fewer on the smaller ones.")
+        if one_machine and len(set(map(tuple, manifest.gpu_names))) > 1:
+            notes.append("The GPUs named here are those of the largest machine. The others gave the study other ones.")
         if withheld := parse_command(manifest.spec.get("baseline") or "").withheld:
             notes.append(f"The baseline had secrets, which autotune never stores. Add again: {', '.join(withheld)}.")
         return notes
@@ -189,6 +205,10 @@ class Recipe:
         flags = {name: value for name, value in self.flags.items() if name != self.engine.served_name_flag}
         if paths := [name for name, value in flags.items() if re.search(r"""(^|["'=])/\w""", str(value))]:
             notes.append(f"These flags name paths on the measured machine. Mount them: {', '.join(paths)}.")
+        if paths := [name for name, value in self.deployment.environment.items() if value.startswith("/")]:
+            notes.append(f"These variables name paths. Check that the container has them: {', '.join(paths)}.")
+        if left_out := [name for name in self.installed.host_paths if name not in self.deployment.environment]:
+            notes.append(f"These variables of the measured machine are left out of a container: {', '.join(left_out)}.")
         return notes
 
     def _capacity(self) -> str:

@@ -26,8 +26,13 @@ def plain_json(recipe: Recipe) -> str:
         "load_unit": result.load_unit,
         **msgspec.to_builtins(recipe.deployment),
         "command": recipe.argv(recipe.port),
+        "environment": recipe.host_environment,
         "instances": [
-            {"gpus": list(map(int, replica.gpus)), "port": replica.port, "command": recipe.argv(replica.port)}
+            {
+                "gpus": [int(gpu) if gpu.isdecimal() else gpu for gpu in replica.gpus],
+                "port": replica.port,
+                "command": recipe.argv(replica.port),
+            }
             for replica in recipe.replicas
         ],
         "nginx_conf": host_balancer(recipe) if len(recipe.replicas) > 1 else None,
@@ -43,7 +48,7 @@ def engine_yaml(recipe: Recipe) -> str:
     # vLLM would read a null as the text None, and a dotted field that is true as a bare flag.
     flags: Knobs = {name: value for name, value in fields_merged(recipe.flags).items() if value is not None}
     model: Knobs = {engine.model_flag or "model": recipe.deployment.checkpoint}
-    environment = [f"{name}={shell_word(value)}" for name, value in recipe.deployment.environment.items()]
+    environment = [f"{name}={shell_word(value)}" for name, value in recipe.host_environment.items()]
     if engine.reads_config_file:
         apart: Knobs = {name: value for name, value in flags.items() if not _fits_a_file(value, engine.negates)}
         # `vllm serve` drops `name: false` without a word, and would run with the switch at its default.

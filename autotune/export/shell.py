@@ -31,7 +31,7 @@ def gpu_groups(recipe: Recipe) -> str:
 
 
 def _assignments(recipe: Recipe) -> list[str]:
-    lines = [f"{name}={shell_word(value)}" for name, value in recipe.deployment.environment.items()]
+    lines = [f"{name}={shell_word(value)}" for name, value in recipe.host_environment.items()]
     if not recipe.installed.on_path:  # An engine calls tools of its own environment, such as ninja.
         lines.append(f'PATH={shell_word(str(PurePosixPath(recipe.installed.executable).parent))}:"$PATH"')
     return lines

@@ -20,7 +20,7 @@ def systemd(recipe: Recipe) -> str:
     ]
     notes += [] if recipe.is_local else [f"For a gated model, set HF_TOKEN in /etc/default/{name}."]
     # A service does not get the PATH on which the engine was found.
-    environment = recipe.deployment.environment | {"PATH": f"{executable.parent}:{_SYSTEM_PATH}"}
+    environment = recipe.host_environment | {"PATH": f"{executable.parent}:{_SYSTEM_PATH}"}
     argv = [executable.name, *recipe.argv(recipe.port)[1:]]
     if len(recipe.replicas) == 1:
         start = ["/usr/bin/env", *argv]

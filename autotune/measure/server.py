@@ -26,6 +26,7 @@ from autotune.errors import AutotuneError
 from autotune.measure import hub_cache
 from autotune.measure.client import allow_many_files
 from autotune.measure.endpoint import Endpoint, call, served_models
+from autotune.measure.engine_ray import confined, may_start_ray
 from autotune.measure.mounts import model_paths, named_paths, same_path
 from autotune.measure.prober import GpusTaken, LaunchError
 from autotune.measure.progress import Progress
@@ -128,6 +129,10 @@ class Server:
         if order.hub_cache and Path(order.hub_cache).is_dir():
             # Offline it only reads, and then a container's root leaves no files there that the user cannot remove.
             mounts.append(same_path(order.hub_cache, read_only=environment.get("HF_HUB_OFFLINE") == "1"))
+        if may_start_ray(launch, environment):
+            home = Path(self._claim.enter_context(tempfile.TemporaryDirectory(prefix="autotune-")))
+            variables, files = confined(home, environment, order.runtime)
+            environment, mounts = environment | variables, mounts + files
         self.dials = None
         if launch.live:
             scratch = Path(self._claim.enter_context(tempfile.TemporaryDirectory(prefix="autotune-")), "dials")

@@ -56,6 +56,7 @@ class StoredJournal(Journal):
         # The settings as the last run had them.
         self.earlier_spec = manifest.spec
         manifest.spec, manifest.engines, manifest.nodes = fresh.spec, fresh.engines, fresh.nodes
+        manifest.gpu_names = fresh.gpu_names
         if manifest.outcome and manifest.outcome.winner is not None and not self.numbered(manifest.outcome.winner):
             manifest.outcome = None
         self.align()

@@ -13,6 +13,7 @@ _LEAST_DISK_BYTES = 2**26
 _LEAST_OPEN_FILES = 8192
 _LEAST_SHM_GIB = 0.25
 _SHM_GIB_PER_GPU = 0.5
+_COMPILER_REMEDY = "Install gcc, g++ and the headers of its Python (python3-dev or python3-devel), or use --image."
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 
 
@@ -26,13 +27,52 @@ def unusable(engine: Engine, found: Found, machine: Machine, on_cpu: bool) -> st
         return f"This {engine.name} is built for CUDA, and there is no GPU. Install a CPU build."
     if not on_cpu and found.build == "cpu":
         return f"This {engine.name} is built for the CPU. Install the CUDA build, or use the CPU with --gpus 0."
-    # A driver runs any build of its own major CUDA release or an older one.
-    if not on_cpu and machine.cuda and int(found.build.partition(".")[0]) > machine.cuda[0]:
-        return (
-            f"This {engine.name} is built for CUDA {found.build}, and driver {machine.driver} supports "
-            f"{machine.cuda[0]}.{machine.cuda[1]}. Update the driver, or install a build for its CUDA."
-        )
+    if not on_cpu and (mismatch := _driver_mismatch(engine, found, machine)) and not _may_bridge(found, machine):
+        return f"{mismatch} Update the driver, install its cuda-compat package, or install a build for its CUDA."
+    if not on_cpu and engine.always_compiles and (missing := _missing_for_triton(found)):
+        return f"{engine.name} compiles kernels as it starts, and lacks {missing}. {_COMPILER_REMEDY}"
     return None
+
+
+def check_toolchain(engine: Engine, found: Found, machine: Machine) -> list[str]:
+    """The warnings about an install that is not `unusable`."""
+    name, missing, warnings = engine.name, found.toolchain.missing, []
+    if found.build is None:
+        return []
+    if found.build == "cpu":
+        if missing & {"c++", "Python.h"}:
+            warnings.append(f"{name} lacks g++ or Python.h, so only eager mode can start. {_COMPILER_REMEDY}")
+        return warnings
+    if mismatch := _driver_mismatch(engine, found, machine):
+        warnings.append(f"{mismatch} It can start only through CUDA's forward compatibility.")
+    if lacking := _missing_for_triton(found):
+        warnings.append(f"{name} lacks {lacking}, so a launch that compiles kernels will fail. {_COMPILER_REMEDY}")
+    if "nvcc" in missing and engine.needs_nvcc_for:
+        warnings.append(
+            f"{name} finds no nvcc, so it goes without {engine.needs_nvcc_for}. "
+            "Set CUDA_HOME to a CUDA toolkit, or tune the image that you deploy with --image."
+        )
+    return warnings
+
+
+def _missing_for_triton(found: Found) -> str:
+    needed = {"cc": "a C compiler", "Python.h": "Python.h"}
+    return " and ".join(words for name, words in needed.items() if name in found.toolchain.missing)
+
+
+def _driver_mismatch(engine: Engine, found: Found, machine: Machine) -> str | None:
+    """A driver runs any build of its own major CUDA release or an older one."""
+    if not (machine.cuda and found.build and int(found.build.partition(".")[0]) > machine.cuda[0]):
+        return None
+    return (
+        f"This {engine.name} is built for CUDA {found.build}, and driver {machine.driver} supports "
+        f"{machine.cuda[0]}.{machine.cuda[1]}."
+    )
+
+
+def _may_bridge(found: Found, machine: Machine) -> bool:
+    """Whether a newer driver's libraries may stand in for this one's. CUDA's images bring them along."""
+    return bool(found.installed.image) or found.toolchain.compat_driver > int((machine.driver or "0").split(".")[0])
 
 
 def check_host(machine: Machine, gpus: int) -> list[str]:

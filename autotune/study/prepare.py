@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from autotune import __version__
+from autotune.bench.placement import by_links
 from autotune.bench.ray.cluster import Cluster, Node
 from autotune.bench.ray.worker import Needs
 from autotune.engines import ENGINES
@@ -97,7 +98,10 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         unused += [left_out(each.name, "its quality cannot be checked") for each in checkpoints]
         checkpoints = ()
 
-    nodes = cluster.recruit(request.paths, spec.gpus, Needs(images, baseline_cache(request), _private(request)))
+    needs = Needs(
+        images, baseline_cache(request), _private(request), {request.engines[0].name: request.own_environment}
+    )
+    nodes = cluster.recruit(request.paths, spec.gpus, needs)
     sizes = [len(node.gpus) for node in nodes]
     gpus, largest = sum(sizes), max(sizes)
     card = stated_card if stated_card and gpus else nodes[0].card
@@ -123,6 +127,8 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     preflight.check_disk(spec.dir.expanduser())
     for node in nodes:
         notes += preflight.check_host(node.found.machine, len(node.gpus))
+        for engine in (space.engine for space in spaces):
+            notes += preflight.check_toolchain(engine, node.found.engines[engine.name], node.found.machine)
         notes += [note for image in node.found.images.values() for note in image.notes]
     notes += [note for space in spaces for note in space.notes] + unused + about_images
     if ports := list(filter(FIXED_PORTS.fullmatch, request.own_environment)):
@@ -156,6 +162,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         device=nodes[0].gpus[0].name if gpus else f"CPU with {len(nodes[0].found.machine.cores)} cores",
         gpus=gpus,
         nodes=sizes,
+        gpu_names=[[gpu.cuda_name for gpu in by_links(node.found.machine, node.gpus)] for node in nodes],
         driver=nodes[0].found.machine.driver,
         engines={name: _installed(request, name, found[name]) for name in domain.spaces},
         images={name: _installed(request, space.engine.name, each) for name, (space, each) in others.items()},

@@ -64,6 +64,7 @@ def test_docker_gets_the_words_unchanged(tmp_path, replicas):
 def test_compose_reads_it(tmp_path, replicas, local):
     result, deployment = odd(tmp_path, replicas=replicas)
     result.manifest.spec["model"] = "/models/mine" if local else result.model
+    deployment = result.deployment(result.trials[0])
     (tmp_path / "compose.yaml").write_text(export(result, deployment, "compose"))
     compose = [found] if (found := shutil.which("docker-compose")) else [tool("docker"), "compose"]
     done = run(tmp_path, [*compose, "config"], MODEL_DIR="/srv/my model")
@@ -97,6 +98,6 @@ def test_kubernetes_expands_nothing_and_waits_for_the_start(tmp_path):
     (container,) = pods["spec"]["template"]["spec"]["containers"]
     assert list(map(expanded, container["command"] + container["args"])) == inside(result, deployment)
     assert {each["name"]: expanded(each["value"]) for each in container["env"] if "value" in each} == ENVIRONMENT
-    assert container["startupProbe"]["failureThreshold"] * container["startupProbe"]["periodSeconds"] == 1860
+    assert container["startupProbe"]["failureThreshold"] * container["startupProbe"]["periodSeconds"] == 1860 + 1200
     assert (pods["spec"]["replicas"], container["resources"]["limits"]) == (4, {"nvidia.com/gpu": 2})
     assert service["spec"]["selector"] == pods["spec"]["template"]["metadata"]["labels"]

@@ -16,17 +16,10 @@ from pathlib import Path
 import psutil
 
 from autotune.errors import AutotuneError
+from autotune.measure.engine_ray import ON_LOOPBACK, QUIET, write_bootstrap
 from autotune.secrets import redact
 
-_QUIET = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-    # Under `uv run`, Ray would upload the working folder and rebuild the environment.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-}
-_EMBEDDED = {
-    # Despite its name, this is what binds Ray to loopback on Linux too.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+_EMBEDDED = ON_LOOPBACK | {
     # An engine on the CPU may fill the RAM on purpose, and Ray would then kill its worker.
     "RAY_memory_monitor_refresh_ms": "0",
     # Ray would lower its workers' priority, and so that of the engine and the client.
@@ -46,7 +39,7 @@ _LONGEST_TEMP_PATH = 6  # A socket's path may have 107 characters, and Ray and o
 def connected(address: str | None) -> Iterator[None]:
     """On leaving, an embedded Ray ends. A cluster is only disconnected from."""
     before = dict(os.environ)
-    os.environ.update(_QUIET if address else _QUIET | _EMBEDDED)
+    os.environ.update(QUIET if address else QUIET | _EMBEDDED)
     imported_earlier = "ray" in sys.modules
     import ray
 
@@ -102,7 +95,7 @@ def _private_home() -> Path:
             if left.owner() == psutil.Process().username() and not psutil.pid_exists(int(left.name.split("-")[2])):
                 shutil.rmtree(left)
     home = Path(tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-", dir=parent))
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    write_bootstrap(home)
     return home
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from autotune.engines import ENGINES
-from autotune.engines.locate import Found, find
+from autotune.engines.locate import Found, find, with_toolchain
 from autotune.errors import AutotuneError
 from autotune.measure import hub_cache, quality
 from autotune.measure.endpoint import call
@@ -39,6 +39,8 @@ class Needs:
     hub_cache: str | None = None
     # For each engine, the baseline's variables that nothing may store or show.
     private: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
+    # And its other variables.
+    variables: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,10 @@ def inspect(paths: dict[str, str | None], environment: dict[str, str], needs: Ne
         try:
             if wanted:
                 images[wanted[0].name] = make_ready(wanted[0], environment, idle)
-            engines[name] = images[wanted[0].name].found if wanted else find(ENGINES[name], path, environment)
+                engines[name] = images[wanted[0].name].found
+            else:
+                own = environment | needs.private.get(name, {}) | needs.variables.get(name, {})
+                engines[name] = with_toolchain(find(ENGINES[name], path, environment), own)
         except AutotuneError as error:
             missing[name] = str(error)
         for rival in wanted[1:] if name in engines else ():

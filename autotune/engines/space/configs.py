@@ -162,21 +162,17 @@ class Space:
 
     def flags_of(self, config: Config) -> Knobs:
         """The knobs that its launch must name. What the user pinned is always named, if it can be."""
+        if self.own is not None and config == next(self.first_configs()):
+            return dict(self.own)
         named = self.fixed.keys() | (self.own or {}).keys() | self.added
         defaults = self.engine.defaults_beside(config.knobs, self.setting)
-        flags = (
-            self.own
-            if self.own is not None and config == next(self.first_configs())
-            else {
-                name: value
-                for name, value in config.knobs.items()
-                if value is not None
-                and (name in named or value != defaults.get(name))
-                and (value is not False or self._can_negate(name))
-            }
-        )
-        needed = self.engine.companions(config.knobs, self.setting.given(config.knobs))
-        return flags | {name: value for name, value in needed.items() if name not in flags and self.has(name)}
+        return {
+            name: value
+            for name, value in config.knobs.items()
+            if value is not None
+            and (name in named or value != defaults.get(name))
+            and (value is not False or self._can_negate(name))
+        }
 
     def has(self, name: str) -> bool:
         return self.flags is None or name in self.flags

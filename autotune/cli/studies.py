@@ -56,12 +56,18 @@ def report(
 
 def export(
     study: o.Study,
-    format: Annotated[str, Option(help="shell, json, yaml, docker, compose, k8s or systemd.")] = "shell",
+    format: Annotated[
+        str,
+        Option(
+            help="shell, json, yaml, docker, compose, k8s, systemd, sbatch, or patch: a diff of the --baseline file."
+        ),
+    ] = "shell",
     trial: Annotated[int | None, Option(help="Export this trial instead of the winner.")] = None,
     load: Annotated[float | None, Option(help="One of the trial's probed loads, instead of its best.")] = None,
     host: Annotated[str, Option(help="The address that clients connect to.")] = "127.0.0.1",
     port: Annotated[int | None, Option(help="Default: the engine's own.", min=1, max=65000)] = None,
     image: Annotated[str | None, Option(help="Default: the makers' image of the measured version.")] = None,
+    baseline: Annotated[str | None, Option(help="The file to patch, if it has moved.", metavar="FILE")] = None,
     output: o.Output = None,
     dir: o.Dir = Path("runs"),
 ) -> None:
@@ -72,7 +78,11 @@ def export(
     from autotune.store import result as results
 
     result = results.load(study, dir)
-    write(export(result, chosen(result, trial, load), format.lower(), host=host, port=port, image=image), output)
+    deployment = chosen(result, trial, load)
+    text = export(result, deployment, format.lower(), host=host, port=port, image=image, baseline=baseline)
+    if format.lower() == "patch" and (output or not sys.stdout.isatty()):  # git apply does not show its notes.
+        print(text.partition("\ndiff --git ")[0], file=sys.stderr)
+    write(text, output)
 
 
 def compare(before: o.Study, after: o.Study, dir: o.Dir = Path("runs"), json: o.Json = False) -> None:

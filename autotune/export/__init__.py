@@ -6,7 +6,9 @@ from autotune.engines.base import LOOPBACK
 from autotune.errors import InputError, suggest
 from autotune.export.containers import compose, docker
 from autotune.export.kubernetes import kubernetes
+from autotune.export.patch import patch
 from autotune.export.recipe import Recipe
+from autotune.export.sbatch import sbatch
 from autotune.export.settings import engine_yaml, plain_json
 from autotune.export.shell import shell
 from autotune.export.systemd import systemd
@@ -20,7 +22,9 @@ _WRITERS: dict[str, tuple[Callable[[Recipe], str], str]] = {
     "compose": (compose, "compose.yaml"),
     "k8s": (kubernetes, "k8s.yaml"),
     "systemd": (systemd, "serve.service"),
+    "sbatch": (sbatch, "serve.sbatch"),
 }
+# The formats that every study has. A patch needs a baseline from a file.
 FORMATS = tuple(_WRITERS)
 FILE_NAMES = {format: name for format, (_, name) in _WRITERS.items()}
 
@@ -33,9 +37,19 @@ def export(
     host: str = LOOPBACK,
     port: int | None = None,
     image: str | None = None,
+    baseline: str | None = None,
 ) -> str:
-    """`host` and `port` are where clients connect. `image` replaces the engine's own container image."""
+    """`host` and `port` are where clients connect. `image` replaces the engine's own container image.
+
+    `baseline` is the file for a patch, if that is not where the study read it.
+    """
+    if format == "patch":
+        if host != LOOPBACK or port is not None:
+            raise InputError("A patch keeps the file's own address. Drop --host and --port.")
+        return patch(Recipe(result, deployment, asked_image=image), baseline)
+    if baseline is not None:
+        raise InputError("--baseline names the file for a patch. Add --format patch, or drop it.")
     if format not in _WRITERS:
-        raise InputError(f"Unknown export format {format!r}. {suggest(format, FORMATS)}")
+        raise InputError(f"Unknown export format {format!r}. {suggest(format, [*FORMATS, 'patch'])}")
     write, _ = _WRITERS[format]
     return write(Recipe(result, deployment, host, port, image))

@@ -84,6 +84,7 @@ def _run_replica(recipe: Recipe, name: str, replica: Replica, network: str) -> s
             f"--shm-size {SHARED_MEMORY_GIB}g --volume {_CACHE}:{CACHE_MOUNT}",
             f'--volume "{_MODEL_DIR}:{MODEL_MOUNT}:ro"' if recipe.is_local else "--env HF_TOKEN",
             *(f"--env {key}={shell_word(value)}" for key, value in recipe.deployment.environment.items()),
+            *(f"--env {key}" for key in recipe.withheld),
             f"--health-cmd {shell_word(ready)}",
             f"--health-interval 10s --health-start-period {recipe.start_limit_s}s",
             f"--entrypoint {executable} {recipe.image}",
@@ -96,6 +97,7 @@ def _service(recipe: Recipe, replica: Replica) -> dict[str, Any]:
     executable, *arguments = doubled_dollars(recipe.container_argv)
     settings = recipe.deployment.environment
     environment = dict(zip(settings, doubled_dollars(settings.values()), strict=True))
+    environment |= {key: f"${{{key}:-}}" for key in recipe.withheld}
     model = {"type": "bind", "source": _MODEL_DIR, "target": MODEL_MOUNT, "read_only": True}
     gpus = {"driver": "nvidia", "device_ids": replica.gpus, "capabilities": ["gpu"]}
     return {

@@ -30,6 +30,7 @@ def kubernetes(recipe: Recipe) -> str:
         if recipe.is_local
         else "For a gated model, put the token in the Secret hf-token, under the key token."
     )
+    model += f" The Secret {name} must hold the variables that are not stored." if recipe.withheld else ""
     own = [
         model,
         "The requests for CPU and memory are estimates of the least that it needs, and were not measured.",
@@ -42,10 +43,13 @@ def kubernetes(recipe: Recipe) -> str:
 
 
 def _pod(recipe: Recipe) -> dict[str, Any]:
-    executable, *arguments = doubled_dollars(recipe.container_argv)
+    executable, *arguments = doubled_dollars(recipe.container_argv, r"$(\1)")
     settings, gpus = recipe.deployment.environment, recipe.deployment.gpus_per_replica
     environment: list[dict[str, Any]] = [
         {"name": name, "value": value} for name, value in zip(settings, doubled_dollars(settings.values()), strict=True)
+    ]
+    environment += [
+        {"name": key, "valueFrom": {"secretKeyRef": {"name": recipe.name, "key": key}}} for key in recipe.withheld
     ]
     volumes = [
         {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_GIB}Gi"}},

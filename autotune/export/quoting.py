@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from autotune.secrets import REFERENCE
+
 # Readers of YAML 1.1 and 1.2 disagree on words such as y and 1e3, so only these go without quotes.
 _PLAIN = re.compile(r"(--)?[A-Za-z/][\w./-]+", re.ASCII)
 
@@ -26,6 +28,9 @@ def shell_comments(lines: Iterable[str]) -> str:
 
 
 def shell_word(text: str) -> str:
+    if (reference := REFERENCE.search(text)) is not None:
+        before, after = (part and shell_word(part) for part in (text[: reference.start()], text[reference.end() :]))
+        return f'{before}"${{{reference[1]}:?}}"{after}'
     quoted = shlex.quote(text)
     return f"'{quoted}'" if quoted.startswith("=") else quoted  # zsh expands =name.
 
@@ -44,9 +49,9 @@ def continued(lines: list[str], indent: str = "") -> str:
     return indent + f" \\\n{indent}  ".join(lines) + "\n"
 
 
-def doubled_dollars(words: Iterable[str]) -> list[str]:
-    """Compose, Kubernetes and systemd each expand variables, and each reads $$ as $."""
-    return [word.replace("$", "$$") for word in words]
+def doubled_dollars(words: Iterable[str], reference: str = r"${\1}") -> list[str]:
+    """Compose, Kubernetes and systemd each expand variables, and each reads $$ as $. Only secrets stay references."""
+    return [re.sub(rf"\${REFERENCE.pattern}", reference, word.replace("$", "$$")) for word in words]
 
 
 class _Dumper(yaml.SafeDumper):

@@ -187,8 +187,24 @@ class Recipe:
                 notes.append(f"They hold {', '.join(map(str, machines))} replicas, so start fewer on the smaller ones.")
         if one_machine and len(set(map(tuple, manifest.gpu_names))) > 1:
             notes.append("The GPUs named here are those of the largest machine. The others gave the study other ones.")
-        if withheld := parse_command(manifest.spec.get("baseline") or "").withheld:
-            notes.append(f"The baseline had secrets, which autotune never stores. Add again: {', '.join(withheld)}.")
+        return notes + self.secret_notes()
+
+    @property
+    def withheld(self) -> list[str]:
+        """The baseline's variables whose values are not stored, but for the hub's token, which every format passes."""
+        command = parse_command(self.result.manifest.spec.get("baseline") or "")
+        is_its_engine = command.words and self.engine.launcher_words(command.words)
+        return [name for name in command.withheld if is_its_engine and name[0] != "-" and name != "HF_TOKEN"]
+
+    def secret_notes(self) -> list[str]:
+        names = parse_command(self.result.manifest.spec.get("baseline") or "").withheld
+        notes = []
+        if others := [name for name in names if name not in self.withheld]:
+            notes.append(f"The baseline had secrets, which autotune never stores. Add again: {', '.join(others)}.")
+        if self.withheld:
+            notes.append(
+                f"autotune does not store these variables, so set them where this runs: {', '.join(self.withheld)}."
+            )
         return notes
 
     def container_notes(self) -> list[str]:

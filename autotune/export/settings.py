@@ -9,6 +9,7 @@ from autotune.export.quoting import comments, shell_word, to_yaml
 from autotune.export.recipe import SHARED_MEMORY_GIB, Recipe
 from autotune.export.shell import host_balancer
 from autotune.records import Knobs, Value
+from autotune.secrets import REFERENCE
 from autotune.spec.command import fields_merged, knobs_to_argv
 
 
@@ -73,5 +74,5 @@ def engine_yaml(recipe: Recipe) -> str:
 def _fits_a_file(value: Value, negates: bool) -> bool:
     """An engine turns `key: value` into two words, so a value that looks like a flag must stay on the command line."""
     if isinstance(value, str):
-        return not re.match(r"-\D", value)
+        return not (re.match(r"-\D", value) or REFERENCE.search(value))
     return value is not False or negates

@@ -17,7 +17,7 @@ def shell(recipe: Recipe) -> str:
 
 
 def one_replica(recipe: Recipe) -> str:
-    return continued([*_assignments(recipe), *flag_lines(recipe.argv(recipe.port))])
+    return continued([*assignments(recipe), *flag_lines(recipe.argv(recipe.port))])
 
 
 def host_balancer(recipe: Recipe) -> str:
@@ -30,8 +30,9 @@ def gpu_groups(recipe: Recipe) -> str:
     return " ".join(shell_word(",".join(replica.gpus)) for replica in recipe.replicas)
 
 
-def _assignments(recipe: Recipe) -> list[str]:
+def assignments(recipe: Recipe) -> list[str]:
     lines = [f"{name}={shell_word(value)}" for name, value in recipe.host_environment.items()]
+    lines += [f'{name}="${name}"' for name in recipe.withheld]
     if not recipe.installed.on_path:  # An engine calls tools of its own environment, such as ninja.
         lines.append(f'PATH={shell_word(str(PurePosixPath(recipe.installed.executable).parent))}:"$PATH"')
     return lines
@@ -39,7 +40,7 @@ def _assignments(recipe: Recipe) -> list[str]:
 
 def _several(recipe: Recipe) -> str:
     """The subshell keeps its children's ids in "$@", the one list that all shells have."""
-    replica = ["CUDA_VISIBLE_DEVICES=$gpus", *_assignments(recipe), *flag_lines(recipe.argv(recipe.port)[:-1])]
+    replica = ["CUDA_VISIBLE_DEVICES=$gpus", *assignments(recipe), *flag_lines(recipe.argv(recipe.port)[:-1])]
     replica[-1] += " $port &"
     return f"""\
 (

@@ -19,6 +19,7 @@ def systemd(recipe: Recipe) -> str:
         f"Install it as /etc/systemd/system/{name}.service, with User= set to the engine's owner.",
     ]
     notes += [] if recipe.is_local else [f"For a gated model, set HF_TOKEN in /etc/default/{name}."]
+    notes += [f"Put the variables that are not stored in /etc/default/{name}."] if recipe.withheld else []
     # A service does not get the PATH on which the engine was found.
     environment = recipe.host_environment | {"PATH": f"{executable.parent}:{_SYSTEM_PATH}"}
     argv = [executable.name, *recipe.argv(recipe.port)[1:]]

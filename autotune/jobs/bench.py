@@ -18,7 +18,9 @@ from autotune.engines.locate import find
 from autotune.errors import AutotuneError, InputError
 from autotune.jobs.understood import announce
 from autotune.measure.endpoint import Endpoint, discover
+from autotune.measure.image import WantedImage, make_ready
 from autotune.measure.prober import LaunchError, Prober
+from autotune.measure.runtime import HostRuntime, Runtime
 from autotune.measure.server import Order, Server
 from autotune.measure.tokens import Tokens
 from autotune.measure.window import Plan
@@ -28,7 +30,8 @@ from autotune.search.goal import Goal
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import locate
 from autotune.sizing.model import read_model
-from autotune.spec.deployed.read import read_deployed
+from autotune.spec.deployed.read import DEVICE_VARIABLES, read_deployed
+from autotune.spec.deployed.record import Container
 from autotune.spec.limits import Statistic, parse_limits, parse_seconds
 from autotune.spec.study import TrafficSpec
 
@@ -112,17 +115,28 @@ def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, lis
     own = engine.understand(command)
     if own.model is None:
         raise InputError("The command names no model. Add it after the engine's own words.")
-    environment = {**os.environ, **deployed.private, **command.environment}
-    found = find(engine, own.executable, environment)
+    settings = {name: value for name, value in command.environment.items() if name not in DEVICE_VARIABLES}
+    environment = {**os.environ, **deployed.private, **command.environment} if not deployed.image else dict(os.environ)
+    machine = survey(environment)
+    runtime: Runtime = HostRuntime()
+    if deployed.image:
+        wanted = WantedImage(engine.name, deployed.image, None, own.executable, deployed.container or Container())
+        ready = make_ready(wanted, environment, machine.gpus)
+        found, runtime = ready.found, ready.runtime
+        for note in ready.notes:
+            log.warning(note)
+    else:
+        found = find(engine, own.executable, environment)
     for name, value in own.knobs.items():
         check(found.flags, engine.name, name, value)
-    installed = msgspec.structs.replace(found.installed, environment=found.installed.environment | command.environment)
+    installed = msgspec.structs.replace(found.installed, environment=found.installed.environment | settings)
     launch = render(engine.name, own.knobs, own.model, own.revision, installed).instrumented(found.flags)
-    machine = survey(environment)
     size = engine.shape(own.knobs, Setting(read_model({}), machine.card(None), installed.version)).gpus
     gpus = [gpu.nvml_id for gpu in machine.gpus[:size]]
     with tempfile.TemporaryFile() as log_file:
-        server = Server(Order(launch, installed, environment, stall_s), log_file)
+        lent = tuple(machine.gpus[:size]) if deployed.image else ()
+        order = Order(launch, installed, environment, stall_s, lent, runtime=runtime, private=deployed.private)
+        server = Server(order, log_file)
         log.info("launching", engine=engine.name, version=installed.version)
         try:
             yield server, server.wait_until_ready()[0], gpus, own.model

@@ -7,7 +7,7 @@ from time import monotonic
 
 import structlog
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, InputError
 from autotune.export import FILE_NAMES, export
 from autotune.jobs.compare import compare, other_question, scores, winning_trial
 from autotune.jobs.run import Tonight, run_study
@@ -124,7 +124,13 @@ def _judge(night: Night, history: History, crowned: Result | None, result: Resul
     night.output_tok_per_s = winner.output_tok_per_s if winner else None
     # Exports name versions, so they follow an upgrade that did no harm.
     if winner and (crown or (status == "no_change" and night.what_changed)):
-        history.publish(result.study.name, {file: export(result, winner, kind) for kind, file in FILE_NAMES.items()})
+        files = {file: export(result, winner, kind) for kind, file in FILE_NAMES.items()}
+        if result.manifest.spec.get("deployed", {}).get("file"):
+            try:
+                files["baseline.patch"] = export(result, winner, "patch")
+            except InputError as error:
+                night.detail += f" There is no patch. {error}"
+        history.publish(result.study.name, files)
     night.champion = result.study.name if crown else night.champion
 
 

@@ -32,7 +32,7 @@ from autotune.measure.prober import GpusTaken, LaunchError
 from autotune.measure.progress import Progress
 from autotune.measure.runtime import HostRuntime, Resources, Runtime
 from autotune.records import Finding, Installed, Startup
-from autotune.secrets import redact
+from autotune.secrets import redact, revealed
 from autotune.sizing.hardware import Gpu, read_gpus
 
 _MEMORY_WAIT_S = 60
@@ -124,7 +124,7 @@ class Server:
         self._began = monotonic()
         self._sent_bytes = 0
         launch, environment = order.launch, launch_environment(order)
-        self._secrets = order.environment | environment
+        self._secrets, self._unstored = order.environment | environment, list(order.private.values())
         mounts = model_paths(launch)
         if order.hub_cache and Path(order.hub_cache).is_dir():
             # Offline it only reads, and then a container's root leaves no files there that the user cannot remove.
@@ -148,7 +148,7 @@ class Server:
         log.truncate()
         self._api_key = environment.get("VLLM_API_KEY")
         resources = Resources(order.gpus, order.cores, mounts, named_paths(launch))
-        self.process = order.runtime.start(self.command, environment, log, resources)
+        self.process = order.runtime.start(revealed(self.command, environment), environment, log, resources)
 
     def wait_until_ready(self) -> tuple[Endpoint, Startup]:
         """A start may take any time, as long as it makes progress."""
@@ -210,10 +210,10 @@ class Server:
         data = self._read(self._sent_bytes, size := self._log_size())
         unfinished = 0 if whole else len(data) - data.rfind(b"\n") - 1
         self._sent_bytes = size - unfinished
-        return redact(data[: len(data) - unfinished].decode(errors="replace"), self._secrets)
+        return redact(data[: len(data) - unfinished].decode(errors="replace"), self._secrets, self._unstored)
 
     def _text(self) -> str:
-        return redact(self._read(0, self._log_size()).decode(errors="replace"), self._secrets)
+        return redact(self._read(0, self._log_size()).decode(errors="replace"), self._secrets, self._unstored)
 
     def _log_size(self) -> int:
         return os.fstat(self._log.fileno()).st_size

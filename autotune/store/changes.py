@@ -1,6 +1,7 @@
 """What sets two studies apart, each as `what: before -> now`."""
 
 from autotune.records import Manifest
+from autotune.spec.command import parse_command
 from autotune.spec.study import identity
 
 
@@ -26,11 +27,13 @@ def upgrades(old: Manifest, new: Manifest) -> list[str]:
         pairs[f"revision of {name}"] = old.checkpoints[name], new.checkpoints[name]
     for name in sorted(old.pins | new.pins):
         pairs[f"image {name}"] = _pinned(old, name), _pinned(new, name)
+    # The first release stored the values of a baseline's unknown variables.
+    unstored = set(parse_command(new.spec.get("baseline") or "").withheld)
     for name in sorted(old.engines | new.engines):
         before, now = old.engines.get(name), new.engines.get(name)
         pairs[name] = before.version if before else "absent", now.version if now else "absent"
         if before and now:
-            for variable in sorted(before.environment | now.environment):
+            for variable in sorted((before.environment | now.environment).keys() - unstored):
                 pairs[variable] = before.environment.get(variable, "unset"), now.environment.get(variable, "unset")
     return [f"{name}: {before} -> {now}" for name, (before, now) in pairs.items() if before != now]
 

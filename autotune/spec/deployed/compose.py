@@ -61,7 +61,7 @@ class _Service:
         if node.is_list:
             return list(map(self._word, node))
         line = self._word(node).text
-        words = split(replace(line, unknown=None).without(r"\\\n|(?<=\s)\\(?= )"), _unquoted, shlex.quote)
+        words = split(replace(line, unknown=None).without(r"\\\n|(?<=\s)\\(?= +-)"), _unquoted, shlex.quote)
         # Only the words that hold a variable without a value are in doubt.
         return [replace(word, text=self._doubted(word.text)) if line.unknown else word for word in words]
 

@@ -1,0 +1,53 @@
+"""From the user's file to its patch, through the command line, with the stand-in engine."""
+
+import subprocess
+
+import pytest
+
+from tests.standin.lab import SMALL
+
+SCRIPT = """\
+#!/bin/bash
+export TEAM=hunter-one VLLM_X=1
+# One at a time, to be safe.
+nohup vllm serve {model} \\
+  --max-num-seqs ${{BATCH:-1}} \\
+  --max-model-len 2048 \\
+  --flavour '{{"password": "hunter-two"}}' > serve.log 2>&1 &
+"""
+
+
+@pytest.fixture
+def script(lab):
+    (lab.path / "serve.sh").write_text(SCRIPT.format(model=lab.model))
+    return lab.path / "serve.sh"
+
+
+def check_secrets(lab, *outputs):
+    """The engine got them, and nothing else has them."""
+    for start in lab.events():
+        assert (start["environment"]["TEAM"], start["flags"]["flavour"]) == ("hunter-one", '{"password": "hunter-two"}')
+    stored = [file.read_bytes() for file in lab.path.glob("runs/**/*") if file.is_file()]
+    assert lab.events() and not [data for data in [*stored, *map(str.encode, outputs)] if b"hunter" in data]
+
+
+@pytest.mark.slow
+def test_a_script_is_tuned_and_given_back(lab, script):
+    study = lab.study(free=["max-num-seqs"], model=None, baseline="serve.sh", trials=2)
+    done = lab.autotune("run", study, "--slo", "ttft_p95=100ms,tpot_p95=20ms")
+    assert done.stderr.index("understood") < done.stderr.index("hardware")
+    patch = lab.autotune("export", "study", "--format", "patch").stdout
+    check_secrets(lab, done.stdout, done.stderr, patch)
+
+    subprocess.run(["git", "apply"], input=patch, text=True, cwd=lab.path, check=True)
+    read = lab.json("plan", "--baseline", script, "--gpu-type", "H100")["baseline"]
+    assert read["flags"] == lab.json("show", "study")["winner"]["flags"] and read["flags"]["max-num-seqs"] > 1
+    assert "# One at a time" in script.read_text() and "hunter-two" in script.read_text()
+
+
+def test_bench_and_doctor_take_a_file(lab, script):
+    bench = lab.autotune("bench", "--command", script, *SMALL)
+    doctor = lab.autotune("doctor", "--command", script, "--no-probe-device", "--target-tok-per-s", "100")
+    assert all("understood" in each.stderr and "--max-num-seqs 1" in each.stderr for each in (bench, doctor))
+    assert f"--baseline {script}" in doctor.stdout
+    check_secrets(lab, bench.stdout, bench.stderr, doctor.stdout, doctor.stderr)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
@@ -31,6 +32,13 @@ def test_help_imports_nothing_heavy():
     code = "import sys, autotune.cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"ray", "optuna", "numpy", "pydantic"} & set(loaded)
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands.values(), ids=lambda each: each.name)
+def test_flags_are_spelt_in_lower_case_and_help_is_shown(command):
+    """Some releases of typer take a flag's spelling from its metavar."""
+    assert all(flag == flag.lower() for option in command.params for flag in option.opts)
+    assert "Usage" in invoke(command.name, "--help").stdout
 
 
 def test_plan_shows_what_cannot_hold_a_model_and_the_ceiling(tmp_path):

@@ -150,7 +150,9 @@ class Vllm(Engine):
         tokens = factor * (256 if batched else number(defaults, "max-num-batched-tokens", 1))
         if knobs.get("enable-chunked-prefill") is False:
             tokens = max(tokens, context_of(knobs, self.context_flag, setting.model))
-        sequences = min(factor * number(defaults, "max-num-seqs", 1), number(knobs, "max-num-batched-tokens", tokens))
+        sequences = factor * number(defaults, "max-num-seqs", 1)
+        if setting.since("0.12"):
+            sequences = min(sequences, number(knobs, "max-num-batched-tokens", tokens))
         return defaults | {"max-num-seqs": sequences, "max-num-batched-tokens": tokens}
 
     def loads_consolidated(self, model: str, knobs: Knobs) -> bool:

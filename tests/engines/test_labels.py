@@ -40,6 +40,7 @@ def test_a_baseline_has_the_defaults_that_its_flags_bring_and_its_command_is_unt
 def test_a_value_is_left_off_only_where_it_is_that_commands_default():
     pinned = space_of(pinned=THROUGHPUT)
     assert pinned.flags_of(pinned.config({SEQS: 1024})) == THROUGHPUT | {SEQS: 1024}
+    assert space_of().flags_of(space_of().config({SEQS: 512, TOKENS: 512})) == {SEQS: 512, TOKENS: 512}
     for space in (
         space_of(added=parse_space({"performance-mode": ["balanced", "throughput"]})),
         space_of(own={}, pinned=THROUGHPUT),

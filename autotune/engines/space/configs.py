@@ -170,7 +170,7 @@ class Space:
             name: value
             for name, value in config.knobs.items()
             if value is not None
-            and (name in named or value != defaults.get(name))
+            and (name in named or value != defaults.get(name) or value != self.defaults.get(name))
             and (value is not False or self._can_negate(name))
         }
 

@@ -1,4 +1,4 @@
-# autotune on top of the makers' vLLM image, in an environment of its own. This file has never been built.
+# autotune on top of an engine's image, in an environment of its own. docs/containers.md says where it was built.
 #   docker build -t autotune .
 #   docker run --init --gpus all --ipc=host -e HF_TOKEN -v "$PWD/runs:/study/runs" \
 #     -v ~/.cache/huggingface:/root/.cache/huggingface autotune run --model Qwen/Qwen3-8B
@@ -9,10 +9,8 @@ COPY pyproject.toml README.md /opt/src/
 COPY requirements/dev.txt /opt/src/constraints.txt
 COPY search_spaces /opt/src/search_spaces
 COPY autotune /opt/src/autotune
-RUN python3 -m pip install --no-cache-dir uv \
- && python3 -m uv venv --python python3 /opt/autotune \
- && python3 -m uv pip install --python /opt/autotune --no-cache --compile-bytecode \
-      --constraints /opt/src/constraints.txt "/opt/src[postgres]" \
+RUN python3 -m venv /opt/autotune \
+ && /opt/autotune/bin/pip install --no-cache-dir --constraint /opt/src/constraints.txt "/opt/src[postgres]" \
  && ln -sf /opt/autotune/bin/autotune /opt/autotune/bin/ray /usr/local/bin/
 
 WORKDIR /study

@@ -16,6 +16,8 @@ from tests.standin.lab import ROOT
 BASE, STANDIN = "localhost/python:1", "localhost/standin:1"
 PYTHON = Path(sys.executable).resolve()
 _TOOLS = ("sh", "env", "sleep", "ln", "lscpu", "uname")
+# What a manylinux wheel counts on finding.
+_FOR_WHEELS = ("libstdc++.so.6", "libgcc_s.so.1", "libpthread.so.0", "libdl.so.2", "librt.so.1", "libutil.so.1")
 # crun refuses hybrid cgroups, and Podman's default limits may be above the machine's.
 _CONFIGURATION = """
 [containers]
@@ -76,6 +78,8 @@ class Podman:
         modules = [module for folder in (stdlib / "lib-dynload", *folders) for module in folder.rglob("*.so")]
         listed = subprocess.run(["ldd", PYTHON, *tools, *modules], capture_output=True, text=True).stdout
         libraries = {os.path.normpath(path) for path in re.findall(r"(/\S+) \(0x", listed)}
+        libc = next(Path(each).parent for each in libraries if Path(each).name == "libc.so.6")
+        libraries |= {str(libc / each) for each in _FOR_WHEELS}
         with tempfile.TemporaryDirectory(dir=self.folder) as made:
             root = Path(made)
             for folder in "usr/bin", "usr/local/bin", "root", "etc", "tmp":
@@ -111,6 +115,23 @@ class Podman:
             recipe = f'FROM {base}\nCOPY . /\nENTRYPOINT ["vllm", "serve"]\n{lines}'
             self("build", "--quiet", "--pull=never", "--network=none", "--tag", name, "-f", "-", context, input=recipe)
         return name
+
+    @contextmanager
+    def registry(self, image, host="127.0.0.1", prefix=()):
+        """The address of a registry that holds this image, and its digest there."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as layout:
+            self("push", "--quiet", image, f"oci:{layout}")
+            command = [*prefix, sys.executable, ROOT / "tests/standin/registry.py", layout, host]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+                try:
+                    port, digest = server.stdout.readline().split()
+                    yield f"{host}:{port}", digest
+                finally:
+                    server.kill()
+
+    def trust(self, address):
+        settings = f'[[registry]]\nlocation = "{address}"\ninsecure = true'
+        Path(self.environment["CONTAINERS_REGISTRIES_CONF"]).write_text(settings)
 
     def script(self, name="vllm", **script):
         (self.shared / f"{name}.json").write_text(json.dumps(script))

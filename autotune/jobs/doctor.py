@@ -83,8 +83,8 @@ def doctor(
         observed_tok_per_s, concurrency = _visit(url, subject, told, observed_tok_per_s, concurrency)
         subject.on_cpu |= machine is not None and not machine.gpus
     installed = None
-    image = subject.deployed and subject.deployed.image  # What is installed here says nothing of an image.
-    engine_version = engine_version or (tagged_version(subject.deployed) if subject.deployed else None)
+    image = subject.deployed.image if subject.deployed else None  # What is installed here says nothing of an image.
+    engine_version = engine_version or tagged_version(subject.engine.name, image)
     if not engine_version and not image and (command or (machine and machine.gpus)):
         with suppress(AutotuneError):
             installed = find(subject.engine, subject.executable)

@@ -29,6 +29,7 @@ from autotune.spec.study import StudySpec
 from autotune.spec.workload import PRESETS
 from autotune.study.checkpoint_trials import first_launches, owed_layouts
 from autotune.study.checkpoints import read_checkpoints
+from autotune.study.images import wanted_images, with_images
 from autotune.study.request import Request
 
 _FIRST_TRIALS = 5
@@ -85,7 +86,12 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     request, rows = Request.of(spec), read_rows(spec)
     if engine_version and not re.fullmatch(r"v?\d+(\.\d+)*[\w.+-]*", engine_version):
         raise InputError(f"{engine_version!r} is not a version. Write it as {request.engines[0].version}.")
-    engine_version = engine_version or (tagged_version(spec.deployed) if spec.deployed and not spec.image else None)
+    wanted, about_images = wanted_images(request, {})
+    # A plan pulls nothing, so it goes by the tags.
+    images = {
+        engine.name: {each.name: _tagged(engine, each.name) for each in wanted if each.engine == engine.name}
+        for engine in request.engines
+    }
     card, gpus = _hardware(spec)
     source = locate(spec.model, request.revision)
     derivatives, model = Derivatives(source), describe(source)
@@ -97,11 +103,14 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         model, min(workload.longest_tokens, request.stated_context() or model.max_context or 10**9)
     )
     checkpoints, unused = read_checkpoints(spec, source, model, context, {})
-    versions = {engine.name: _version(engine, request, engine_version) for engine in request.engines}
+    versions = {
+        engine.name: _version(engine, request, engine_version, images[engine.name]) for engine in request.engines
+    }
     # A study gives a preset text of the same lengths, so a plan need not fetch the tokenizer.
     real_text = workload.real_text or spec.workload in PRESETS
     nodes = [min(card.per_node, gpus - taken) for taken in range(0, gpus, card.per_node)] or [0]
     spaces = request.spaces(model, card, nodes[0], context, versions, {}, real_text, checkpoints)
+    spaces = [with_images(space, dict(list(images[space.engine.name].items())[1:])) for space in spaces]
     domain = Domain(spaces, workload.lengths, nodes)
 
     default = domain.candidate(next(spaces[0].first_configs()))
@@ -122,7 +131,7 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     notes = [f"For {name} {version}. --engine-version names another release." for name, version in versions.items()]
     if any(map(domain.is_lossy, [*first, *layouts])):
         notes.append("Candidates that quantize must pass the quality gate in a study. --lossless leaves them out.")
-    notes += [note for space in spaces for note in space.notes] + unused
+    notes += [note for space in spaces for note in space.notes] + unused + about_images
     notes += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
     if not any(each.fit.is_roomy for each in [*first, *layouts]):
         notes += _beyond_one_node(request.spaces(model, card, _MANY_GPUS, context, versions, {}))
@@ -199,8 +208,14 @@ def _hardware(spec: StudySpec) -> tuple[Card, int]:
     return card.model_copy(update={"per_node": max(card.per_node, len(machine.gpus))}), gpus
 
 
-def _version(engine: Engine, request: Request, given: str | None) -> str:
-    return given.removeprefix("v") if given and engine is request.engines[0] else engine.version
+def _version(engine: Engine, request: Request, given: str | None, images: dict[str, str]) -> str:
+    if given and engine is request.engines[0]:
+        return given.removeprefix("v")
+    return next(iter(images.values()), engine.version)
+
+
+def _tagged(engine: Engine, image: str) -> str:
+    return tagged_version(engine.name, image) or engine.version
 
 
 def _entry(optimizer: Optimizer, candidate: Candidate) -> Entry:

@@ -67,9 +67,9 @@ class Understood(Struct):
         return {name: value for name, value in facts.items() if value}
 
 
-def tagged_version(deployed: Deployed) -> str | None:
+def tagged_version(engine: str, image: str | None) -> str | None:
     """The release that the tag of the makers' own image names."""
-    match = re.search(rf"(^|/){ENGINES[deployed.engine].image}:v(\d+(\.\d+)+)", deployed.image or "")
+    match = re.search(rf"(^|/){ENGINES[engine].image}:v(\d+(\.\d+)+)", image or "")
     return match[2] if match else None
 
 

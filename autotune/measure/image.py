@@ -31,7 +31,7 @@ log = structlog.get_logger()
 class WantedImage:
     engine: str
     name: str
-    # docker or podman; None for whichever is installed.
+    # docker or podman; None for whichever works.
     runtime: str | None = None
     # The engine's command inside the image, if it is not the usual one.
     executable: str | None = None
@@ -52,17 +52,18 @@ class _Facts(msgspec.Struct):
     version: str | None
     build: str | None
     cache: str | None
+    has_workdir: bool
 
 
 def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequence[Gpu]) -> ReadyImage:
     """A build for GPUs shows its help only if it sees one, so it is lent the first of `gpus`."""
-    engine, client = ENGINES[wanted.engine], find_client(wanted.runtime, environment)
+    engine, client = ENGINES[wanted.engine], _client(wanted, environment)
     described = _fetched(client, wanted)
     image, config = wanted.pin or _pinned(wanted.name, described), described["Config"]
     variables = dict(each.partition("=")[::2] for each in config.get("Env") or [])
     mounts, notes = _mounts_here(client, wanted.settings.mounts)
     runtime = ContainerRuntime(
-        client, described["Id"], variables, wanted.settings.model_copy(update={"mounts": mounts})
+        client, described["Id"], variables, wanted.settings.model_copy(update={"mounts": mounts, "workdir": None})
     )
     settings, command = settings_of(engine, environment), wanted.executable or engine.name
 
@@ -71,13 +72,17 @@ def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequen
         given = runtime.inherited(environment) | settings | {"HF_HUB_OFFLINE": "1"}
         return _run(runtime, argv, given, Resources(gpus, mounts=[script]))
 
-    facts = _facts(ask("python3", _SCRIPT_MOUNT, engine.name, command), wanted.name, client)
+    workdir = wanted.settings.workdir
+    facts = _facts(ask("python3", _SCRIPT_MOUNT, engine.name, command, workdir or "/"), wanted.name, client)
     if facts.executable is None:
         raise AutotuneError(
             f"The image {wanted.name} has no command {command}. "
             "Say which engine it holds, as in --image ENGINE=IMAGE, or give the command's place with --engine-path."
         )
-    runtime = replace(runtime, cache=facts.cache)
+    if not facts.has_workdir:
+        notes.append(f"The working folder {workdir} is left out: neither {wanted.name} nor a mount has it.")
+    with_workdir = runtime.settings.model_copy(update={"workdir": workdir if facts.has_workdir else None})
+    runtime = replace(runtime, cache=facts.cache, settings=with_workdir)
     # This also fills the new volume with what the image has in that folder, before launches could race to do so.
     if (trial := ask("python3", "-c", "", gpus=gpus[:1])).returncode:
         remedy = "Check the NVIDIA Container Toolkit" if gpus else f"Check `{client.name} volume ls`"
@@ -95,15 +100,18 @@ def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequen
     return ReadyImage(Found(installed, flags, facts.build), runtime, notes)
 
 
-def find_client(name: str | None, environment: Mapping[str, str]) -> Client:
-    """Without a name, the first that works. Docker's command is often there without its daemon."""
-    names, problems = [name] if name else ["docker", "podman"], []
+def _client(wanted: WantedImage, environment: Mapping[str, str]) -> Client:
+    """The first that has the image, or else the first that works. Docker's command is often there without a daemon."""
+    name = wanted.runtime
+    names, working, problems = [name] if name else ["docker", "podman"], [], []
     for executable in filter(None, (shutil.which(each, path=environment.get("PATH")) for each in names)):
         client = Client(executable, False, dict(environment))
-        if (answer := _call(client, "version")).returncode == 0:
-            # Some hosts have Podman under Docker's name, and that ignores --gpus without a word.
-            return replace(client, is_podman="podman" in _call(client, "--version").stdout.lower())
-        problems.append(f"{executable} does not work: {_last_words(answer.stderr)}.")
+        if (answer := _call(client, "version")).returncode:
+            problems.append(f"{executable} does not work: {_last_words(answer.stderr)}.")
+        else:  # Some hosts have Podman under Docker's name, and that ignores --gpus without a word.
+            working.append(replace(client, is_podman="podman" in _call(client, "--version").stdout.lower()))
+    if working:
+        return next((client for client in working if _described(client, wanted.name)), working[0])
     if problems:
         raise AutotuneError(f"{' '.join(problems)} Mend that for this user, or change --runtime.")
     raise AutotuneError(

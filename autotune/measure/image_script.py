@@ -1,4 +1,4 @@
-"""Prints what an image holds of an engine: `image_script.py ENGINE COMMAND`. It imports nothing of autotune."""
+"""Prints what an image holds of an engine: `image_script.py ENGINE COMMAND WORKDIR`. It runs inside it."""
 
 import json
 import os
@@ -35,4 +35,4 @@ def cache() -> "str | None":
 
 if __name__ == "__main__":
     facts = {"executable": shutil.which(sys.argv[2]), "version": version(sys.argv[1]), "build": build()}
-    print(json.dumps(facts | {"cache": cache()}))
+    print(json.dumps(facts | {"cache": cache(), "has_workdir": Path(sys.argv[3]).is_dir()}))

@@ -155,6 +155,7 @@ class Facts:
             "Other checkpoints": ", ".join("@".join(filter(None, each)) for each in manifest.checkpoints.items()),
             "Hardware": self.hardware + (f", driver {manifest.driver}" if manifest.driver else ""),
             "Engines": ", ".join(f"{name} {installed.version}" for name, installed in manifest.engines.items()),
+            **({"Images": ", ".join(image.pinned for image in manifest.pins.values())} if manifest.pins else {}),
             "Workload": manifest.workload,
             "Context": manifest.context and f"{manifest.context:,} tokens",
             "Objective": result.objective,

@@ -72,6 +72,7 @@ def summarise(result: Result) -> list[RenderableType]:
     parts += [Text(f"Note: {note}", "yellow") for note in (*result.manifest.notes, *facts.absent_engines.values())]
     if winner := result.winner:
         parts += [Text("\nOne replica:" if winner.replicas > 1 else "\nCommand:", "bold"), Text(facts.command or "")]
+        parts += [Text(f"In the image {winner.image}")] if winner.image else []
     parts.append(
         Text(f"\nReport: {result.study / 'report.html'}\nExport: autotune export {shlex.quote(str(result.study))}")
     )

@@ -55,22 +55,23 @@ def _owner(entry: str, engines: list[str]) -> tuple[str, str]:
 
 
 def with_rivals(space: Space, rivals: Mapping[str, Found], notes: list[str]) -> Space:
-    """With the knob that chooses among these images. `notes` is told of each that lacks a flag of today's."""
-    if not rivals:
+    """With those of these images that take the flags that every launch names. `notes` is told of the others."""
+    versions = {}
+    for image, found in rivals.items():
+        problems = (complaint(found.flags, name, value) for name, value in space.flags_of(space.config({})).items())
+        if problem := next(filter(None, problems), None):
+            notes.append(image_left_out(image, f"its {space.engine.name} {problem}"))
+        else:
+            versions[image] = found.installed.version
+    return with_images(space, versions)
+
+
+def with_images(space: Space, versions: dict[str, str]) -> Space:
+    """With the knob that chooses between the engine's first image and these."""
+    if not versions:
         return space
-    named = space.flags_of(space.config({}))
-    problems = {
-        image: next(filter(None, (complaint(found.flags, name, value) for name, value in named.items())), None)
-        for image, found in rivals.items()
-    }
-    notes += [
-        image_left_out(image, f"its {space.engine.name} {problem}") for image, problem in problems.items() if problem
-    ]
-    if not (kept := {image: found for image, found in rivals.items() if not problems[image]}):
-        return space
-    setting = replace(space.setting, images={image: found.installed.version for image, found in kept.items()})
-    knobs = space.knobs | {IMAGE: Knob(values=[None, *kept])}
-    return replace(space, setting=setting, knobs=knobs, added=space.added | {IMAGE})
+    knobs = space.knobs | {IMAGE: Knob(values=[None, *versions])}
+    return replace(space, setting=replace(space.setting, images=versions), knobs=knobs, added=space.added | {IMAGE})
 
 
 def image_left_out(image: str, reason: str) -> str:

@@ -6,11 +6,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
+from tests.podman import STANDIN, private_podman
 from tests.standin.lab import is_running, until
 
 pytestmark = pytest.mark.slow
@@ -31,8 +32,19 @@ def kill_all_in(namespace):
                 os.kill(pid, signal.SIGKILL)
 
 
+def inside(namespace):
+    """Unlike `ip netns exec`, this leaves /sys as it is, where a container runtime finds its cgroups."""
+    return ["nsenter", f"--net=/run/netns/{namespace}"]
+
+
 @pytest.fixture
 def nodes(lab):
+    with cluster(lab) as names:
+        yield names
+
+
+@contextmanager
+def cluster(lab, variables=({}, {})):
     names = [f"autotune-{os.getpid()}-{index}" for index in range(2)]
     lab.environment |= {
         "RAY_AUTH_MODE": "token",
@@ -49,17 +61,17 @@ def nodes(lab):
                 ip("netns", "add", name)
             ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
             head = ["--head", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={home}"]
-            for name, address, role in zip(names, ADDRESSES, (head, [f"--address={HEAD}"]), strict=True):
+            for name, address, role, own in zip(
+                names, ADDRESSES, (head, [f"--address={HEAD}"]), variables, strict=True
+            ):
                 ip("-n", name, "address", "add", f"{address}/30", "dev", "wire")
                 for link in "lo", "wire":
                     ip("-n", name, "link", "set", link, "up")
                 assert "default" not in ip("-n", name, "route")
                 ray = [Path(sys.executable).with_name("ray"), "start", *role, f"--node-ip-address={address}"]
                 sizes = ["--num-cpus=1", "--num-gpus=1", "--object-store-memory=100000000"]
-                environment = lab.environment | {"HOME": home, "NODE": address}
-                subprocess.run(
-                    ["ip", "netns", "exec", name, *ray, *sizes], env=environment, check=True, stdout=subprocess.DEVNULL
-                )
+                environment = lab.environment | own | {"HOME": home, "NODE": address}
+                subprocess.run([*inside(name), *ray, *sizes], env=environment, check=True, stdout=subprocess.DEVNULL)
             yield names
         finally:
             for name in names:
@@ -69,7 +81,7 @@ def nodes(lab):
 
 
 def test_a_study_finishes_when_a_node_is_killed_mid_trial(lab, nodes):
-    on_head = ["ip", "netns", "exec", nodes[0]]
+    on_head = inside(nodes[0])
     lab.engine("vllm", start_s=2, rules=[{"when": {"flavour": name}, "speed": 0.5} for name in "ab"])
     arguments = ["run", lab.study("ab", sampler="grid", slo="tpot_p95=100ms"), "--ray-address", HEAD]
     driver = lab.start(*arguments, "--json", prefix=on_head)
@@ -92,3 +104,20 @@ def test_a_study_finishes_when_a_node_is_killed_mid_trial(lab, nodes):
     assert "not 9" in lab.autotune(*arguments, "--name", "other", prefix=on_head, code=1).stderr
     lab.environment["RAY_AUTH_TOKEN"] = "another-token"
     assert "RAY_AUTH_TOKEN" in lab.autotune(*arguments, "--name", "other", prefix=on_head, code=1).stderr
+
+
+@pytest.mark.verify
+def test_every_node_pulls_the_image_and_runs_trials_in_it(lab, podman):
+    with (
+        private_podman() as first,
+        private_podman() as second,
+        cluster(lab, (first.environment, second.environment)) as nodes,
+        podman.registry(STANDIN, ADDRESSES[0], inside(nodes[0])) as (address, digest),
+    ):
+        for store in first, second:
+            store.trust(address)
+            store.script(start_s=2)
+        study = lab.study("ab", gpus=0, image=f"{address}/engine:1", sampler="grid", slo="tpot_p95=100ms", trials=3)
+        result = lab.json("run", study, "--ray-address", HEAD, prefix=inside(nodes[0]))
+        assert result["winner"]["image"] == f"{address}/engine:1@{digest}"
+        assert all(store.events() and not store.containers() for store in (first, second))

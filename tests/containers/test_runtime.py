@@ -1,14 +1,11 @@
 """One container at a time under real Podman, without Ray."""
 
 import dataclasses
-import http.server
 import json
 import os
 import signal
 import tempfile
-import threading
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import pytest
@@ -29,7 +26,7 @@ TOKEN = "hf_" + "x" * 30
 
 
 def ready(lab, name=STANDIN, **wishes):
-    return make_ready(WantedImage("vllm", name, "podman", **wishes), lab.environment, [])
+    return make_ready(WantedImage("vllm", name, **wishes), lab.environment, [])
 
 
 @contextmanager
@@ -93,8 +90,9 @@ def test_a_container_gets_what_the_engine_needs_and_nothing_else_of_the_host(lab
 def test_the_scheduler_plugin_and_its_dials_reach_a_user_that_is_not_root(lab, podman):
     name = podman.standin("localhost/plain-user:1", BASE, lines="ENV PYTHONPATH=/its/own VLLM_PORT=1\nUSER 1234")
     podman.shared.chmod(0o777)
-    image = ready(lab, name)
-    assert "compiles anew" in image.notes[0]
+    image = ready(lab, name, settings=Container(workdir="/on/a/claim"))
+    assert "/on/a/claim is left out" in image.notes[0]
+    assert "compiles anew" in image.notes[1]
     with served(lab, image, live=True) as server:
         server.wait_until_ready()
         environment = podman.events()[0]["environment"]
@@ -122,38 +120,12 @@ def test_a_death_is_explained_and_a_killed_guard_leaves_no_container(lab, podman
         until(lambda: not podman.containers(), 30)
 
 
-@contextmanager
-def registry(folder):
-    """Serves one image from an OCI layout, under any name."""
-    (top,) = json.loads((folder / "index.json").read_text())["manifests"]
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            digest = self.path.partition("sha256:")[2] or top["digest"].removeprefix("sha256:")
-            body = (folder / "blobs/sha256" / digest).read_bytes()
-            self.send_response(404 if "absent" in self.path else 200)
-            self.send_header("Content-Type", top["mediaType"])
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}", top["digest"]
-        finally:
-            server.shutdown()
-
-
 @slow
 def test_an_image_is_pulled_and_pinned_and_the_pin_outlasts_its_tag(lab, podman):
     made = podman.standin("localhost/pushed:1", BASE, lines='ENTRYPOINT ["/setup.sh"]')
-    podman("push", "--quiet", made, f"oci:{lab.path / 'layout'}")
-    podman("rmi", made)
-    with registry(lab.path / "layout") as (address, digest):
-        Path(podman.environment["CONTAINERS_REGISTRIES_CONF"]).write_text(
-            f'[[registry]]\nlocation = "{address}"\ninsecure = true'
-        )
+    with podman.registry(made) as (address, digest):
+        podman.trust(address)
+        podman("rmi", made)
         first = ready(lab, name := f"{address}/engine:v1")
         pin = first.found.installed.image
         assert pin.pinned == f"{name}@{digest}"

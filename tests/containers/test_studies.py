@@ -1,6 +1,5 @@
 """Whole studies of the stand-in's image under real Podman."""
 
-import json
 import os
 import signal
 import subprocess
@@ -8,15 +7,28 @@ import subprocess
 import psutil
 import pytest
 
+from autotune.engines.help import Flag
+from autotune.engines.locate import Found
 from autotune.errors import InputError
-from autotune.spec.deployed.record import Deployed
+from autotune.records import Installed
+from autotune.search.domain import Domain
+from autotune.sizing.cards import card_of_type
+from autotune.sizing.model import read_model
+from autotune.sizing.roofline import Lengths
 from autotune.spec.study import StudySpec
-from autotune.study.images import wanted_images
+from autotune.study.images import wanted_images, with_rivals
 from autotune.study.request import Request
+from tests.containers.journey import tune_patch_and_serve
 from tests.podman import BASE, STANDIN, with_declared_gpus
-from tests.standin.lab import until
+from tests.standin.lab import CONFIG, until
 
 slow = pytest.mark.slow
+
+
+@slow
+def test_a_deployment_is_tuned_in_its_image_and_its_patch_and_docker_export_serve(lab, podman):
+    tune_patch_and_serve(lab, podman, STANDIN, lab.model, budget="5m", probe_time="0.5s")
+    assert [event["flags"]["max-num-seqs"] for event in podman.events()[-2:]] == ["8", "8"]
 
 
 @slow
@@ -25,7 +37,7 @@ def test_two_images_compete_on_their_own_gpus_and_the_winners_digest_is_exported
     newer = podman.standin("localhost/standin:2", BASE, script="newer")
     lab.gpus(2)
     study = lab.study(image=[STANDIN, newer, BASE], runtime="podman", objective="latency", concurrency=4, slo=None)
-    result = lab.json("run", study, prefix=with_declared_gpus(lab.path / "cdi", 2))
+    result = lab.json("run", study, prefix=(gpus := with_declared_gpus(lab.path / "cdi", 2)))
 
     digest = podman("image", "inspect", "--format", "{{.Digest}}", newer)
     assert (result["verdict"], result["winner"]["image"]) == ("better", f"{newer}@{digest}")
@@ -38,7 +50,11 @@ def test_two_images_compete_on_their_own_gpus_and_the_winners_digest_is_exported
     for kind in "docker", "compose", "k8s", "json":
         exported = lab.autotune("export", "study", "--format", kind).stdout
         assert f"{newer}@{digest}" in exported and "0.36.0" in exported
-        assert "--image" not in json.dumps(result["winner"]["command"])
+    assert "--image" not in result["winner"]["command"]
+    assert f"{newer}@{digest}" in lab.autotune("show", "study").stdout.replace("\n", "")
+
+    podman("tag", STANDIN, newer)
+    assert lab.json("run", study, prefix=gpus)["images"] == result["images"], "a study keeps to its digests"
 
 
 @slow
@@ -70,10 +86,30 @@ def test_no_container_of_ours_outlives_ctrl_c_or_a_sigkill_and_anothers_is_left_
     podman("rm", "--force", "--time=0", anothers)
 
 
+def test_what_another_image_lacks_is_never_launched_on_it():
+    def found(*names):
+        return Found(Installed("vllm", "0.36.0"), dict.fromkeys(names, Flag(None)), None)
+
+    spec = StudySpec(model="m", baseline="vllm serve m --max-model-len 512 --swap-space 4")
+    (space,) = Request.of(spec).spaces(read_model(CONFIG), card_of_type("H100"), 1, 512, {"vllm": "0.35.0"}, {})
+    named = space.flags_of(space.config({}))
+    rivals, notes = {"a:2": found(*named), "a:3": found(*named.keys() - {"swap-space"})}, []
+    space = with_rivals(space, rivals, notes)
+    assert space.knobs["image"].values == [None, "a:2"]
+    assert [note.partition(". ")[0] for note in notes] == [
+        "--image a:3 is not tried: its vllm has no flag --swap-space"
+    ]
+
+    domain = Domain([space], Lengths(100, 100), [1], image_flags={"a:2": rivals["a:2"].flags})
+    ways = [{"image": "a:2"}, {"kv-cache-dtype": "fp8"}, {"image": "a:2", "kv-cache-dtype": "fp8"}]
+    reasons = [domain.candidate(space.config(way)).ruled_out for way in ways]
+    assert reasons[:2] == [None, None]
+    assert reasons[2].startswith("a:2 has no flag --kv-cache-dtype")
+
+
 def wanted(own=None, **settings):
-    deployed = own and Deployed(engine="vllm", command="vllm serve m", image=own)
-    request = Request.of(StudySpec(model="m", **settings))
-    object.__setattr__(request, "spec", request.spec.model_copy(update={"deployed": deployed}))
+    baseline = {"baseline": f"docker run --entrypoint vllm {own} serve m"} if own else {}
+    request = Request.of(StudySpec(model="m", **baseline, **settings))
     images, notes = wanted_images(request, {})
     return [f"{image.engine}={image.name}" for image in images], notes
 

@@ -38,3 +38,10 @@ def test_a_draft_enters_the_space_or_the_notes(tmp_path):
     plan = planned(tmp_path / "model", {"model_type": "mistral"}, *flags)
     assert plan["space"]["sglang"]["speculative-draft-model-path"] == [None, draft]
     assert any(note.startswith(f"--draft {draft} is not tried on lmdeploy") for note in plan["notes"])
+
+
+def test_images_enter_the_space_and_their_tags_give_the_release(tmp_path):
+    old, new = "vllm/vllm-openai:v0.19.1", "vllm/vllm-openai:v0.35.0"
+    plan = planned(tmp_path, {}, "--gpu-type=H100", "--image", old, "--image", new)
+    assert plan["space"]["vllm"]["image"] == [None, new]
+    assert any(note.startswith("For vllm 0.19.1.") for note in plan["notes"])

@@ -191,8 +191,9 @@ class Engine:
             await asyncio.sleep(0)
 
     async def serve(self):
-        host = self.flags.get("host") or self.flags["server-name"]
-        server = await asyncio.start_server(self.connection, host, int(self.flags[self.dialect["port"]]), backlog=4096)
+        host = self.flags.get("host") or self.flags.get("server-name", "127.0.0.1")
+        port = int(self.flags.get(self.dialect["port"], 8000))
+        server = await asyncio.start_server(self.connection, host, port, backlog=4096)
         await server.serve_forever()
 
 
@@ -200,6 +201,9 @@ def parse(dialect, words):
     flags, model = {}, None
     while words:
         word = words.pop(0)
+        if word.startswith("--") and "=" in word:
+            word, _, value = word.partition("=")
+            words.insert(0, value)
         if word == "--scheduler-cls":  # Its help leaves this out, so that no study counts on live limits.
             words.pop(0)
             continue

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
+from autotune.engines.locate import Found
 from autotune.measure.device import DeviceSpeed
 from autotune.records import Finding
 from autotune.sizing.cards import Card
 from autotune.sizing.hardware import FAR, Gpu, Machine, Reading
+from autotune.study.preflight import may_bridge
 
 # A sound card copies at 80 to 90% of its data sheet, and multiplies at 60 to 80%.
 _LEAST_BANDWIDTH = 0.6
@@ -43,16 +45,18 @@ def suspects(environment: Mapping[str, str], gpu_name: str, driver: str | None, 
 
 
 def machine_findings(
-    machine: Machine, readings: Sequence[Reading], cuda_build: str | None, serving: bool
+    machine: Machine, readings: Sequence[Reading], found: Found | None, serving: bool
 ) -> Iterator[Finding]:
     """`serving` means that the engine in question may be what keeps the GPUs busy."""
+    cuda_build = found.build if found else None
     if machine.gpus and cuda_build == "cpu":
         yield Finding("no_gpu", "The engine's torch is a CPU build.", "Reinstall it with `autotune engine install`.")
-    elif machine.cuda and cuda_build and machine.cuda[0] < int(cuda_build.partition(".")[0]):
+    elif found and machine.cuda and cuda_build and machine.cuda[0] < int(cuda_build.partition(".")[0]):
         yield Finding(
             "driver_mismatch",
             f"Driver {machine.driver} runs CUDA {machine.cuda[0]}, and the engine's torch needs {cuda_build}.",
-            "Update the driver, or install a build of the engine for it.",
+            "Update the driver, use CUDA's forward compatibility, or install a build of the engine for it.",
+            "note" if may_bridge(found, machine) else "error",
         )
     if (busy := [gpu for gpu in machine.gpus if gpu.busy]) and not serving:
         used = ", ".join(f"GPU {gpu.index} has {gpu.used_gib:.1f} GiB in use" for gpu in busy)

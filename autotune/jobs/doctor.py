@@ -21,7 +21,7 @@ from autotune.engines import ENGINES, engine_named
 from autotune.engines.base import Setting
 from autotune.engines.faults import read_faults
 from autotune.engines.help import complaint
-from autotune.engines.locate import Found, find, find_executable, python_of
+from autotune.engines.locate import Found, find, find_executable, python_of, with_toolchain
 from autotune.errors import AutotuneError, InputError
 from autotune.jobs.understood import announce, tagged_version
 from autotune.measure.device import measure_device
@@ -235,7 +235,8 @@ def _examine(
     machine: Machine, subject: Subject, installed: Found | None, probe_device: bool, serving: bool
 ) -> Iterator[Finding]:
     readings = read_gpus([gpu.nvml_id for gpu in machine.gpus])
-    yield from host.machine_findings(machine, readings, installed.build if installed else None, serving)
+    installed = with_toolchain(installed, {**os.environ, **subject.environment}) if installed else None
+    yield from host.machine_findings(machine, readings, installed, serving)
     idle = [gpu for gpu in machine.gpus if not gpu.busy]
     if not (probe_device and idle):
         return

@@ -27,7 +27,7 @@ def unusable(engine: Engine, found: Found, machine: Machine, on_cpu: bool) -> st
         return f"This {engine.name} is built for CUDA, and there is no GPU. Install a CPU build."
     if not on_cpu and found.build == "cpu":
         return f"This {engine.name} is built for the CPU. Install the CUDA build, or use the CPU with --gpus 0."
-    if not on_cpu and (mismatch := _driver_mismatch(engine, found, machine)) and not _may_bridge(found, machine):
+    if not on_cpu and (mismatch := _driver_mismatch(engine, found, machine)) and not may_bridge(found, machine):
         return f"{mismatch} Update the driver, install its cuda-compat package, or install a build for its CUDA."
     if not on_cpu and engine.always_compiles and (missing := _missing_for_triton(found)):
         return f"{engine.name} compiles kernels as it starts, and lacks {missing}. {_COMPILER_REMEDY}"
@@ -70,7 +70,7 @@ def _driver_mismatch(engine: Engine, found: Found, machine: Machine) -> str | No
     )
 
 
-def _may_bridge(found: Found, machine: Machine) -> bool:
+def may_bridge(found: Found, machine: Machine) -> bool:
     """Whether a newer driver's libraries may stand in for this one's. CUDA's images bring them along."""
     return bool(found.installed.image) or found.toolchain.compat_driver > int((machine.driver or "0").split(".")[0])
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.doctor.host import machine_findings
 from autotune.engines import ENGINES, toolchain
 from autotune.engines.locate import Found
 from autotune.engines.toolchain import Toolchain, find_toolchain
@@ -67,6 +68,9 @@ def test_a_newer_cuda_is_refused_only_without_forward_compatibility():
     assert judged("vllm", "13.0").startswith("refused") and judged("vllm", "13.0", compat=535).startswith("refused")
     for warning in judged("vllm", "13.0", compat=580), judged("vllm", "13.0", image=Image("a", "b", "c")):
         assert warning.startswith("This vllm is built for CUDA 13.0") and "forward compatibility" in warning
+    for compat, severity in (0, "error"), (580, "note"):
+        found = Found(Installed("x", "1"), {}, "13.0", Toolchain(compat_driver=compat))
+        assert [each.severity for each in machine_findings(MACHINE, [], found, False)] == [severity]
 
 
 @pytest.mark.parametrize(

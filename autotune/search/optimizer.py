@@ -101,22 +101,7 @@ class Optimizer:
             return None if launch.probes else self.goal.share(candidate.replicas)
         if len(launch.probes) >= MAX_PROBES:
             return None
-        if self._is_pinned(launch, thorough):
-            return self._repeated_load(self._among_tried(), launch)
-        if thorough and self._is_far_behind(launch):
-            return None
-        thorough = thorough or self._needs_a_score(launch)
-        rivals = [] if thorough else [each for each in self._rivals if each.key not in self._launches]
-        acquisition = self._acquisition(rivals, [launch] if thorough else None)
-        load = self._promising_load(acquisition, launch)
-        if load is None or any(probe.load == load for probe in launch.probes):
-            load = self._plain_step(launch) or load
-        if load is None and (thorough or not launch.probes or acquisition.pick is None):
-            load = self._bracketing_load(launch)
-        if load and self.domain.spaces[config.engine].setting.card.is_cpu and not self.goal.open_loop:
-            probed = (each.users for each in self._history().observations)
-            load = min(load, max(priors.CPU_STEP * max(probed, default=1), float(candidate.users[0])))
-        return load
+        return self._telling_load(launch, thorough) or self._leaders_load(launch)
 
     def pick(self) -> tuple[Config, float] | None:
         """The configuration and load most likely to be the best, of those seen to meet the limits."""
@@ -196,6 +181,37 @@ class Optimizer:
                 worthwhile.add(candidate)
         ranked = sorted(untried, key=lambda each: -rates[each])
         return [each for each in ranked if each in worthwhile], [each for each in ranked if each not in worthwhile]
+
+    def _telling_load(self, launch: Evaluation, thorough: bool) -> float | None:
+        config, candidate = launch.config, self.domain.candidate(launch.config)
+        if self._is_pinned(launch, thorough):
+            return self._repeated_load(self._among_tried(), launch)
+        if thorough and self._is_far_behind(launch):
+            return None
+        thorough = thorough or self._needs_a_score(launch)
+        rivals = [] if thorough else [each for each in self._rivals if each.key not in self._launches]
+        acquisition = self._acquisition(rivals, [launch] if thorough else None)
+        load = self._promising_load(acquisition, launch)
+        if load is None or any(probe.load == load for probe in launch.probes):
+            load = self._plain_step(launch) or load
+        if load is None and (thorough or not launch.probes or acquisition.pick is None):
+            load = self._bracketing_load(launch)
+        if load and self.domain.spaces[config.engine].setting.card.is_cpu and not self.goal.open_loop:
+            probed = (each.users for each in self._history().observations)
+            load = min(load, max(priors.CPU_STEP * max(probed, default=1), float(candidate.users[0])))
+        return load
+
+    def _leaders_load(self, launch: Evaluation) -> float | None:
+        """A simpler launch is not given up at a load far under the leader's while it might hold at that one."""
+        history = self._history()
+        leader, top = next(iter(history.leaders), launch), max(launch.probes, key=lambda each: each.load, default=None)
+        best = history.goal.best(leader.probes, leader.replicas)
+        if not (top and best and self.domain.any_load and history.goal.meets(top)) or leader.staleness:
+            return None
+        step, changes = best.load / top.load, self.domain.changes
+        might_hold = history.goal.excess(top) * step**priors.LEAST_ELASTICITY <= 1
+        is_simpler = leader.replicas == launch.replicas and changes(launch.config) < changes(leader.config)
+        return best.load if is_simpler and step > priors.NEAR_LOAD and might_hold else None
 
     def _is_pinned(self, launch: Evaluation, thorough: bool) -> bool:
         """Whether a load that holds lies near enough to the limits. A confirmation will find the very one."""

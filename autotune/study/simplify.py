@@ -94,7 +94,8 @@ class Simplifier:
     def _earns(self, trial: Trial, simpler: Trial) -> bool:
         """Two launches cannot tell a small gain from none, so that stays only if the model believes in it too."""
         measured = advantage(self._optimizer.goal, trial, simpler)
-        if measured > priors.PLAIN_ADVANTAGE:
+        on_cpu = self._domain.spaces[trial.config.engine].setting.card.is_cpu
+        if measured > (priors.CPU_PLAIN_ADVANTAGE if on_cpu else priors.PLAIN_ADVANTAGE):
             return True
         standings = self._optimizer.standings()
         believed = standings.get(trial.config.key, 0) / max(standings.get(simpler.config.key, 0), 1e-9)

@@ -144,5 +144,6 @@ ESCAPE = 0.2  # The chance that a configuration is spared an overload that the r
 CPU_DTYPE_SCALE = 0.7  # A processor emulates the types that it lacks.
 DECISIVE_SCALE = 0.5  # Such a knob changes what all the others are worth, so it is tried first.
 CPU_NOISES = {0.05: 0.7, 0.1: 0.3}
+CPU_PLAIN_ADVANTAGE = 0.12
 CPU_STEP = 4  # The most that a load may exceed those probed so far, since too high a load takes minutes.
 LONG_STEP = 1.25  # Among the first few users, one more adds too much to be given up on the model's word.

@@ -219,10 +219,9 @@ def _step(
     # The host launches kernels while the GPU works, so only the excess shows.
     busy = sum(on_gpu) + fixed
     host_bound = ((model.layers * _UNGRAPHED_LAYER_S) ** _SHARPNESS + busy**_SHARPNESS) ** (1 / _SHARPNESS)
-    launching = np.where(tokens > (shape.graph_batch or _SMALL_STEP), host_bound - busy, 0)
-    if not shape.graph_batch:
-        launching = np.maximum(launching, np.hypot(model.layers * _EAGER_LAYER_S, busy) - busy)
-    parts: Floats = np.stack([*on_gpu, fixed, launching]) / shape.pp
+    eager = 0 if shape.graph_batch else np.hypot(model.layers * _EAGER_LAYER_S, busy) - busy
+    launching = np.where(tokens > (shape.graph_batch or _SMALL_STEP), np.maximum(host_bound - busy - eager, 0), 0)
+    parts: Floats = np.stack([*on_gpu, fixed + eager, launching]) / shape.pp
     if (speculation := shape.speculation) and (drafter := speculation.drafter):
         alone = replace(shape, speculation=None)
         if speculation.method == "mtp":  # Its heads take turns, one for each draft token.

@@ -12,9 +12,10 @@ from autotune.search.goal import Goal
 from autotune.study.curve import Point, best_of, by_replica, curve_of
 from autotune.study.verdict import LEAST_GAIN, Samples
 
-_AIM, _PLAINLY_OVER = 0.995, 1.25  # Latencies over their limits: the one aimed at, and one that no noise explains.
-_LEAST_STEP, _LONGEST_STEP, _LONGEST_FALL, _CHALLENGE_STEP = 1.04, 1.5, 2, 4
+_AIM, _PLAINLY_OVER = 0.998, 1.25  # Latencies over their limits: the one aimed at, and one that no noise explains.
+_LEAST_STEP, _LONGEST_STEP, _LONGEST_FALL, _CHALLENGE_STEP = 1.025, 1.5, 2, 4
 _SATURATED = 1.4  # So much more load, with nothing more to show for it, ends the climb.
+_NEAR_ENOUGH = 1.05  # Of a baseline that is far behind, to its best load.
 _NEAR = 1.12  # A launch counts at a load this near to one of its probes.
 
 
@@ -59,7 +60,7 @@ class Arm:
 
     @property
     def is_at_its_best(self) -> bool:
-        return self.best is not None and self.best.load == self._target()
+        return self.best is not None and (self._target() or 0) <= _NEAR_ENOUGH * self.best.load
 
     def next_load(self, probed: Iterable[float], reach: float = 0) -> float | None:
         """For a launch that has been probed at these loads. The baseline is also tried as far as its rival's `reach`.
@@ -68,7 +69,9 @@ class Arm:
         """
         crashed = [load for launch in self.launches[-2:-1] for load in launch.crashed_at]
         target = self._target() or next((point.load for point in self.curve), None)
-        wanted = [*crashed, target, self.best.load if self.best else None, self._challenge(reach)]
+        challenge = self._challenge(reach)  # It comes early if it is far off, since it then gives the slope too.
+        early = [challenge] if challenge and target and challenge > _LONGEST_STEP * target else []
+        wanted = [*crashed, *early, target, self.best.load if self.best else None, challenge]
         return next((load for load in wanted if load and load not in probed), None)
 
     def samples(self, generous: bool) -> Samples | None:

@@ -11,12 +11,12 @@ from autotune.study import verdict
 from autotune.study.arm import Arm, slowdown
 from autotune.study.budget import OutOfTime
 from autotune.study.relaunch import Relauncher
+from autotune.study.verdict import WELL_AHEAD
 
 _FINALISTS = 3
 _FAILED_LAUNCHES = 3  # In a row, after which an arm is given up.
 _WITHOUT_A_RIVAL = 2  # The launches that show that only one side meets the limits.
 _SUSPECT_LAUNCHES = 3
-WELL_AHEAD = 1.1
 _CONTENTION = 1.1  # Neighbours that move a throughput by this much make launches side by side unfair.
 
 Ending = Literal["won", "won_alone", "lost", "broke", "baseline_broke", "budget", "no_gpu", "environment"]

@@ -4,7 +4,7 @@ from autotune.records import Config, Trial
 from autotune.search.sampler import Sampler
 from autotune.store.journal import Journal
 from autotune.study.simplify import Simplifier
-from autotune.study.verdict import LEAST_GAIN
+from autotune.study.verdict import LEAST_GAIN, WELL_AHEAD
 
 
 def challengers(journal: Journal) -> list[Trial]:
@@ -20,9 +20,15 @@ class Finalists:
         self._journal, self._sampler = journal, sampler
 
     def ablations(self) -> list[Config]:
-        """The simpler forms of the leader that are yet to be tried."""
-        leaders, simplifier = self._leaders()
-        return simplifier.owed(leaders[0]) if leaders else []
+        """The simpler forms of the leader that are yet to be tried. None while a running trial is about to depose it."""
+        (leaders, simplifier), optimizer = self._leaders(), self._sampler.optimizer
+        if not leaders:
+            return []
+        running = [trial for trial in self._journal.trials if trial.state == "running" and trial.probes]
+        leading, *others = optimizer.predict(
+            [optimizer.domain.candidate(each.config) for each in leaders[:1] + running]
+        )
+        return [] if max(others, default=0) > WELL_AHEAD * leading else simplifier.owed(leaders[0])
 
     def simplest(self) -> list[Trial]:
         """The leader, the best lossless trial and the runner-up, each in the simplest form that has its gain."""

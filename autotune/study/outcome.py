@@ -10,7 +10,8 @@ from autotune.spec.limits import format_seconds
 from autotune.store.folder import Folder
 from autotune.store.journal import Journal
 from autotune.study.budget import Budget
-from autotune.study.confirm import WELL_AHEAD, Finish
+from autotune.study.confirm import Finish
+from autotune.study.verdict import WELL_AHEAD
 
 _DRIFT = 1.15
 _STOPS: dict[Stop, str] = {

@@ -159,7 +159,11 @@ class Search:
         await self._runner.start(trial, self._follow_up)
 
     def _needs_a_launch(self, candidate: Candidate) -> bool:
-        return self._allowed(candidate) and not self._runner.will_reach(candidate.config)
+        """In the first wave, a second launch of a small favourite shares its probes, and tells luck from merit."""
+        examiner = self._runner.examiner
+        first = None if examiner.standard else examiner.calibrator
+        may_double = first is not None and candidate.gpus <= first.gpus_per_replica
+        return self._allowed(candidate) and (may_double or not self._runner.will_reach(candidate.config))
 
     def _next_calibrator(self) -> Trial | Stop:
         """The baseline; or if none starts, the most promising candidate, lossless if possible."""

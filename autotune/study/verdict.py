@@ -16,6 +16,7 @@ from autotune.records import Gain
 
 MAX_ROUNDS = 6
 LEAST_GAIN = 1.02  # Less than this is not worth a change in production.
+WELL_AHEAD = 1.1
 # No two launches of one command have been seen this far apart on a GPU, so a single round can settle such a gain.
 FAR_GAIN = 1.2
 # The chance of a false win after each round. With the later finalists' shares, they add up to under 2.5%.

@@ -179,7 +179,7 @@ class Domain:
         if not (setting.card.known and setting.model.known) and (config.engine, 0) not in self._corrections:
             # A guess must err towards room: a probe would show it wrong, whereas a launch never made shows nothing.
             kv_cache_gib = max(kv_cache_gib, priors.GUESSED_CACHE * setting.card.memory_gib)
-        return load_curve(setting.model, setting.card, fit.shape, self.lengths, kv_cache_gib, users)
+        return load_curve(setting.model, setting.card, fit.shape, self.lengths, kv_cache_gib, users, priors.TROUGH)
 
     def logged_kv_cache_gib(self, config: Config, startup: Startup) -> float | None:
         if startup.kv_cache_gib is not None or not startup.kv_cache_tokens:

@@ -6,6 +6,7 @@ stops when none reaches a threshold.
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -113,16 +114,23 @@ class Optimizer:
         return launch.config, max(load for load in met if load <= acquisition.loads[acquisition.pick])
 
     def unmeasured_budgets(self) -> list[Config]:
-        """The leader at each token budget that nothing has had. Those have troughs and peaks that no model foresees."""
+        """The leader at each token budget that has not been held against another. No model foresees their troughs."""
         history = self._history()
         if not history.leaders or self._recalled:
             return []
         leader, space = history.leaders[0].config, self.domain.spaces[history.leaders[0].config.engine]
         name = space.engine.roles["token_budget"]
-        had = [each.config.knobs.get(name) for each in self._launches.values()]
+        families = defaultdict(list)
+        for config in (each.config for each in self._launches.values() if not each.failed):
+            families[Config(config.engine, config.knobs | {name: None}).key].append(config.knobs.get(name))
+        had = [leader.knobs.get(name), *(value for values in families.values() if values[1:] for value in values)]
         values = [value for value in space.knobs[name].values if value not in had] if name in space.knobs else []
         candidates = (self.domain.candidate(self.domain.changed(leader, {name: value})) for value in values)
-        return [each.config for each in candidates if not each.ruled_out and not is_slack(each, history)]
+        return [
+            each.config
+            for each in candidates
+            if not (each.ruled_out or self.tried(each.config) or is_slack(each, history))
+        ]
 
     def standings(self) -> dict[str, float]:
         return self._among_tried().standings()

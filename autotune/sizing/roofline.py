@@ -83,8 +83,14 @@ def max_link_tok_per_s(model: Model, card: Card, shape: Shape) -> float | None:
     return shape.pooled_ranks * card.among(shape.tp * shape.pooled_ranks).link_gb_s * 1e9 / sent if sent else None
 
 
-def load_curve(model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cache_gib: float, users: Floats) -> Curve:
-    """A closed loop under continuous batching: some steps only decode, and the others also carry a prefill chunk."""
+def load_curve(
+    model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cache_gib: float, users: Floats, trough: float = 1
+) -> Curve:
+    """A closed loop under continuous batching: some steps only decode, and the others also carry a prefill chunk.
+
+    `trough` is the share that counts of what the host needs for steps that are too large for a graph.
+    """
+    counted = np.array([[trough if part == "launching" else 1] for part in PARTS])
     cached = lengths.input_tokens * lengths.shared if shape.prefix_cache else 0
     prompt, output = max(lengths.input_tokens - cached, 1), lengths.output_tokens
     context = lengths.input_tokens + output / 2
@@ -99,7 +105,7 @@ def load_curve(model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cach
 
     free_budget = np.maximum(shape.token_budget - batch * width, 1)
     chunk = np.minimum(free_budget, prompt)
-    decode = _step(model, card, shape, batch, context, 0 * batch, 0)
+    decode = counted * _step(model, card, shape, batch, context, 0 * batch, 0)
     # A request's own prefill comes before its first token, so only the others' slow it down.
     mixed_share = np.minimum((running - 1) / shape.pp * prompt / steps / chunk, 1)
     prefilling: Floats | float = 1
@@ -107,13 +113,13 @@ def load_curve(model: Model, card: Card, shape: Shape, lengths: Lengths, kv_cach
         own_share = np.maximum(mixed_share, 1e-9)
         mixed_share = 1 - (1 - own_share) ** shape.pooled_ranks
         prefilling = own_share / mixed_share
-    mixed = _step(model, card, shape, batch, context, chunk, lengths.input_tokens, prefilling)
+    mixed = counted * _step(model, card, shape, batch, context, chunk, lengths.input_tokens, prefilling)
     parts = (1 - mixed_share) * decode + mixed_share * mixed
     tpot = parts.sum(axis=0) * shape.pp / kept
 
     # Requests that finish together come back together, and wait for as much of each other as a step can hold.
     wave = np.minimum(free_budget, prompt * batch**_WAVE)
-    wave_s = _step(model, card, shape, batch, context, wave, lengths.input_tokens).sum(axis=0)
+    wave_s = (counted * _step(model, card, shape, batch, context, wave, lengths.input_tokens)).sum(axis=0)
     prefill = wave_s * (np.maximum(prompt / wave, 1) + shape.pp - 1 / running)
     # However short the outputs, every running request's prompt is computed once in each request's time.
     prefill = np.maximum(prefill, running * prompt / wave * wave_s - steps * mixed.sum(axis=0) * shape.pp)

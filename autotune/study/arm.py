@@ -177,11 +177,12 @@ class Arm:
 
 
 def slowdown(goal: Goal, earlier: list[Trial], later: list[Trial]) -> float:
-    """Of the later launches, at the loads that both had."""
-    before, after = (
-        {each.load: each.score for each in curve_of(goal, side) if each.score} for side in (earlier, later)
-    )
-    return statistics.geometric_mean([before[load] / after[load] for load in before.keys() & after.keys()] or [1])
+    """Of the later launches, at the nearest loads that both had. A lower load explains a loss in proportion at most."""
+    before, after = ([each for each in curve_of(goal, side) if each.score] for side in (earlier, later))
+    pairs = [(_distance(old.load, new.load), old, new) for old in before for new in after]
+    nearest = min([math.log(_LONGEST_STEP), *(distance for distance, _, _ in pairs)])
+    near = [(old, new) for distance, old, new in pairs if distance <= nearest]
+    return statistics.geometric_mean([old.score * min(new.load / old.load, 1) / new.score for old, new in near] or [1])
 
 
 def _distance(load: float, other: float) -> float:

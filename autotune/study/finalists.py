@@ -20,7 +20,7 @@ class Finalists:
         self._journal, self._sampler = journal, sampler
 
     def ablations(self) -> list[Config]:
-        """The simpler forms of the leader that are yet to be tried. None while a running trial is about to depose it."""
+        """The simpler forms of the leader that are yet to be tried. None while a running trial is far ahead."""
         (leaders, simplifier), optimizer = self._leaders(), self._sampler.optimizer
         if not leaders:
             return []

@@ -150,7 +150,8 @@ class Search:
 
     @property
     def _wave_left_s(self) -> float:
-        return max(self._wave_began + self._budget.launch_s() - self._budget.now, 0)
+        is_under_way = any(trial.state == "running" for trial in self._runner.running)
+        return max(self._wave_began + self._budget.launch_s() - self._budget.now, 0) if is_under_way else 0
 
     async def _start(self, trial: Trial) -> None:
         """A launch that joins a wave does not prolong it, or there would always be one to join."""

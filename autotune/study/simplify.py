@@ -153,8 +153,8 @@ def advantage(goal: Goal, trial: Trial, other: Trial) -> float:
 def _expected_advantage(domain: Domain, trial: Trial, other: Trial) -> float:
     """By the roofline alone, with the same users on the whole deployment."""
     users = trial.replicas * (trial.best.load if trial.best else 1)
-    rates = []
-    for each in trial, other:
-        curve = domain.candidate(each.config).roofline(np.array([users / each.replicas]))
-        rates.append(each.replicas * curve.output_tok_per_s[0] / (curve.shares[0] @ priors.PART_MEDIANS))
+    rates = [
+        each.replicas * domain.candidate(each.config).roofline(np.array([users / each.replicas])).output_tok_per_s[0]
+        for each in (trial, other)
+    ]
     return math.log(rates[0] / rates[1])

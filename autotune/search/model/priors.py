@@ -52,9 +52,9 @@ ORDINAL_LENGTH_SCALES = 5  # Across the values of a numeric knob.
 DECORRELATING_SCALE, MOST_DECORRELATION = 0.15, 0.7  # How far a knob's change makes another configuration of it.
 
 # The surrogate's pace (TPOT over the roofline's). Tables.
-PART_SCALES = np.diag([0.15, 0.3, 0.25, 0.5, 0.4, 1.5])  # In the order of roofline.PARTS.
+PART_SCALES = np.diag([0.15, 0.3, 0.25, 0.5, 0.4, 1.2])  # In the order of roofline.PARTS.
 # The trough was seen on one host, so the search believes little of it until it has measured it.
-PART_MEDIANS = np.array([1, 1, 1, 1, 1, 0.15])
+TROUGH = 0.1
 # A guessed card adds causes: its bandwidth, which moves the first two parts together, its arithmetic and its link.
 GUESSED_PART_SCALES = np.column_stack([PART_SCALES, [1, 1, 0, 0, 0, 0], [0, 0, 1.2, 0, 0, 0], [0, 0, 0, 1, 0, 0]])
 LEVEL_SCALE = 0.06

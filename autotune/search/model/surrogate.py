@@ -157,7 +157,7 @@ class Surrogate:
 
     def _linearized(self, points: Points) -> tuple[Floats, Floats]:
         """The log slowdown as `base + slopes @ log_factors`, for factors near the fitted ones."""
-        parts = points.prior.shares * priors.PART_MEDIANS * np.exp(self._causes @ self._log_factors)
+        parts = points.prior.shares * np.exp(self._causes @ self._log_factors)
         slopes = parts / parts.sum(axis=1, keepdims=True) @ self._causes
         return np.log(
             parts.sum(axis=1)

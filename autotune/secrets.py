@@ -20,10 +20,9 @@ _HARMLESS = re.compile(
     r"|RAY|LD|LC|XDG)_\w+|PYTHON[A-Z]+|MASTER_(ADDR|PORT)|LANG|TZ|HOME|TMPDIR|CC|CXX|DO_NOT_TRACK|(?i:no_proxy)"
 )
 _TOO_SHORT_TO_HIDE_ANYTHING = re.compile(r"-?\d{1,3}(\.\d{1,3})?|true|false|yes|no|on|off", re.IGNORECASE)
-_TEXT = r"""(?:"(?:\\.|[^"\\])*"|'[^'\n]*')"""
-_FIELD = re.compile(
-    rf"""(?<![\w-])(["']?)([A-Za-z][\w-]{{0,60}})\1(?:=|:[ \t]*)(?=({_TEXT}|\[[^]\n]*\]|[^\s'"&,;{{}}\])]+))"""
-)
+_TEXT = r"""(?:"(?:\\.|[^"\\]){0,9999}+"|'[^'\n]{0,9999}+')"""
+_FIELD = re.compile(r"""(?<![\w-])(["']?)([A-Za-z][\w-]{0,60}+)\1(?:=|:[ \t]*)""")
+_VALUE = re.compile(rf"""{_TEXT}|\[[^]\n]{{0,9999}}+\]|[^\s'"&,;{{}}\])]+""")
 # In each, the secret is what follows the first group.
 _PATTERNS = (
     re.compile(r"""(://[^/\s:@"']*:)[^\s/"]+(?=@)"""),
@@ -75,20 +74,21 @@ def replace_secrets(text: str, stand_in: Callable[[str], str], values: Iterable[
         text = pattern.sub(lambda match: match[1] + replaced(match[0][len(match[1]) :]), text)
     parts, done = [], 0
     for field in _FIELD.finditer(text):
-        if field.start() >= done and _holds_secret(field):
+        value = field.start() >= done and _names_secret(field) and _VALUE.match(text, field.end())
+        if value and not re.fullmatch(r"None|null|[Tt]rue|[Ff]alse|\"?\$[{(A-Z].*|\"\"|''", value[0]):
             items = rf"""{_TEXT}|[^\s,\[\]]+"""
-            hidden = re.sub(items, lambda item: _in_its_quotes(item[0], replaced), field[3])
+            hidden = re.sub(items, lambda item: _in_its_quotes(item[0], replaced), value[0])
             parts += [text[done : field.end()], hidden]
-            done = field.end(3)
+            done = value.end()
     return "".join([*parts, text[done:]])
 
 
-def _holds_secret(field: re.Match[str]) -> bool:
-    name, value = field[2], field[3]
-    # In a sentence, a word such as "token" may stand before a colon.
-    is_setting = field[1] or field[0].endswith("=") or is_secret_flag(name.replace("token", "", name == "token"))
-    is_named = is_secret_flag(name) if "-" in name and not field[1] else is_secret(name)
-    return bool(is_named and is_setting) and not re.fullmatch(r"None|null|[Tt]rue|[Ff]alse|\"?\$.*|\"\"|''", value)
+def _names_secret(field: re.Match[str]) -> bool:
+    quote, name = field[1], field[2]
+    if not quote and ("-" in name or not field[0].endswith("=")):
+        # A flag, or a word of a sentence before a colon.
+        return is_secret_flag(name) and name.lower() != "token"
+    return is_secret(name)
 
 
 def _in_its_quotes(item: str, replaced: Callable[[str], str]) -> str:

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.podman import STANDIN
 from tests.standin.lab import SMALL
 
 SCRIPT = """\
@@ -51,3 +52,13 @@ def test_bench_and_doctor_take_a_file(lab, script):
     assert all("understood" in each.stderr and "--max-num-seqs 1" in each.stderr for each in (bench, doctor))
     assert f"--baseline {script}" in doctor.stdout
     check_secrets(lab, bench.stdout, bench.stderr, doctor.stdout, doctor.stderr)
+
+
+@pytest.mark.slow
+def test_bench_runs_the_image_of_a_docker_command(lab, podman):
+    lab.gpus(0)
+    command = f"docker run --privileged -p 80:8000 -e TEAM=hunter-one {STANDIN} vllm serve {lab.model} --max-num-seqs 2"
+    done = lab.autotune("bench", "--command", command, *SMALL)
+    (start,) = podman.events()
+    assert (start["environment"]["TEAM"], start["flags"]["max-num-seqs"]) == ("hunter-one", "2")
+    assert "--privileged, --publish" in done.stderr and "hunter" not in done.stderr and not podman.containers()

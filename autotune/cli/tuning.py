@@ -150,6 +150,7 @@ def _spec(file: Path | None, flags: dict[str, Any]) -> "StudySpec":
     if file is None and not settings.keys() & {"model", "baseline"}:
         raise InputError("Name the model with --model, or give a --baseline or a study file.")
     spec = StudySpec.from_file(file, **settings) if file else validate(StudySpec, settings)
-    if spec.deployed and (token := spec.deployed.private.get("HF_TOKEN")):
+    private = spec.deployed.private if spec.deployed else {}
+    if token := private.get("HF_TOKEN") or private.get("HUGGING_FACE_HUB_TOKEN"):
         os.environ.setdefault("HF_TOKEN", token)  # autotune downloads the model in the engine's place.
     return spec

@@ -20,6 +20,7 @@ from autotune.sizing.cards import cpu_card
 from autotune.sizing.model import read_model
 from autotune.spec.command import parse_command
 from autotune.spec.deployed.arguments import Arguments
+from autotune.spec.deployed.find import tidied
 from autotune.spec.deployed.read import file_of, naming
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.files import encoding_of, read_text
@@ -36,7 +37,7 @@ def patch(recipe: Recipe, given: str | None = None) -> str:
     if file is None:
         problem = f"The baseline's file {given:.200} is not there" if given else "The baseline was given as text"
         raise InputError(f"{problem}. Name the file to patch with --baseline FILE.")
-    source, environment = read_text(file, "deployment").replace("\xa0", " "), dict(os.environ)
+    source, environment = tidied(read_text(file, "deployment")), dict(os.environ)
     before = Draft(source, file.parent, part or (stored.part if stored else ""), environment)
     before = replace(before, environment=environment | (stored.inherited if stored else {}))
     with naming(file):
@@ -99,10 +100,10 @@ def _changed(recipe: Recipe, draft: Draft, notes: list[str]) -> Draft:
     image = measured and (measured.name if measured.pinned == measured.id else measured.pinned)
     if measured and draft.deployed.image in (measured.name, measured.pinned):
         image = None
-    if (image := recipe.asked_image or image) and draft.site.image:
+    if (image := recipe.asked_image or image) and draft.deployed.image:
         draft = draft.with_image(image)
     elif image:
-        notes.append(f"To do: this file runs no container. Give its engine the build that {image} has.")
+        notes.append(f"To do: this file names no image. Give its engine the build that {image} has.")
     return draft
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from autotune.engines.base import Engine
+from autotune.engines.base import Engine, Setting
 from autotune.engines.fit import assess
 from autotune.engines.space import Space
 from autotune.errors import InputError
@@ -23,6 +23,7 @@ from autotune.sizing.cards import Card, card_of_type
 from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import describe, locate
+from autotune.sizing.model import read_model
 from autotune.spec.limits import format_limits
 from autotune.spec.space import members
 from autotune.spec.study import StudySpec
@@ -92,7 +93,7 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         engine.name: {each.name: _tagged(engine, each.name) for each in wanted if each.engine == engine.name}
         for engine in request.engines
     }
-    card, gpus = _hardware(spec)
+    card, gpus = _hardware(request)
     source = locate(spec.model, request.revision)
     derivatives, model = Derivatives(source), describe(source)
     has_text = any(row.characters for row in rows)
@@ -197,9 +198,14 @@ def _needs_nodes(gpus: int, card: Card) -> str:
     return f"it needs {nodes} nodes of {card.per_node} x {card.name}, and autotune launches a replica on one node only"
 
 
-def _hardware(spec: StudySpec) -> tuple[Card, int]:
+def _hardware(request: Request) -> tuple[Card, int]:
+    spec, engine = request.spec, request.engines[0]
     if spec.gpu_type:
-        return card_of_type(spec.gpu_type), spec.gpus or 1
+        card = card_of_type(spec.gpu_type)
+        if spec.gpus or not (request.own and spec.deployed):
+            return card, spec.gpus or 1
+        size = engine.shape(request.own.knobs, Setting(read_model({}), card, engine.version)).gpus
+        return card, min(max(size, spec.deployed.gpus or 0) * (spec.deployed.replicas or 1), _MANY_GPUS)
     machine = survey()
     if spec.gpus and not machine.gpus:
         raise InputError(f"There is no GPU here. Say which {spec.gpus} to plan for, as in --gpu-type H100.")

@@ -5,6 +5,8 @@ import json
 import subprocess
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from autotune import StudySpec
 from autotune.engines import ENGINES
@@ -36,8 +38,8 @@ def test_a_file_reads_the_same_however_it_is_saved_or_pasted(tmp_path, name):
     text = ALL[name]
     windows = text.replace("\n", "\r\n")
     forms = [text.encode(), codecs.BOM_UTF8 + windows.encode(), windows.encode("utf-16"), text.replace("\n", " \n")]
-    for given in text, *(saved(tmp_path, form, str(number)) for number, form in enumerate(forms)):
-        found = read(given)
+    for each in text, *(saved(tmp_path, form, str(number)) for number, form in enumerate(forms)):
+        found = read(each)
         assert (found.engine, found.model, found.environment["NCCL_DEBUG"]) == ("vllm", "org/model", "WARN")
         assert found.flags == {"tensor-parallel-size": 2, "max-num-seqs": 64}
         assert found.gpus in (2, None) and found.replicas in (4, 1, None)
@@ -51,6 +53,7 @@ def test_a_file_reads_the_same_however_it_is_saved_or_pasted(tmp_path, name):
         'P=/a/b.c.d; vllm serve m --a ${P%.*} ${P%%.*} ${P#*/} ${P//./-} ${P^^} ${#P} --b "${P:+"x y"}" ${Q:+--no}',
         "N=7; vllm serve m --a $((N / 2 * (1 + $N) - 2 ** 3)) ${E-} --b ${E:-${N}0} --c=${N}k --d ü${N}é",
         'a=(1 "2 3"); vllm serve m --a "${a[@]}" --b ${a[@]} --c "${a[*]}" ${a[1]} ${#a[@]} --d x\\\ny --e\\\n 1',
+        'N=2; L="$L --a"; vllm serve m $L "$(cat <<E\n{"n": $N, "m": "\\$"}\nE\n)" --b "$(cat <<\'E\'\n$N\nE\n)"',
         'set -- m 3; M=$1; shift; for F in --a --b; do L="${L:-} $F $1"; done; (M=other); eval "vllm serve $M $L"',
         'if [ "${X:-1}" -gt 1 ]; then V=a; elif ! test -z "$X"; then V=b; else V=c; fi; vllm serve m --v $V',
     ],
@@ -84,6 +87,9 @@ POD = "apiVersion: v1\nkind: Pod\nspec: {{containers: [{{image: vllm/vllm-openai
         ("if nvidia-smi; then vllm serve a; else vllm serve b; fi", "2 engines that differ, depending on `nvidia-smi`"),
         ("exec vllm serve m \\\n# --enforce-eager \\\n -tp 2", "-tp begins a command of its own"),
         ("vllm serve m \u2014enforce-eager", "typographic dash"),
+        ("vllm serve m --x \u201ca b\u201d", "typographic"),
+        ("bash -c \"vllm serve m --x '$UNSET'\"", "UNSET is not set"),
+        ("docker run $OPTIONS vllm/vllm-openai m", "OPTIONS is not set"),
         ("vllm serve 'm", "line 1: reached EOF without closing quote"),
         ("echo vllm serve m; ./start.sh --key abc", "starts no engine.*runs echo, ./start.sh\\."),
         ("docker run $IMAGE vllm serve m", "image cannot be known"),
@@ -107,6 +113,19 @@ def test_what_cannot_be_known_is_named(tmp_path, text, message):
         read(saved(tmp_path, text))
 
 
+@settings(max_examples=150)
+@given(st.sampled_from(list(ALL.values())), st.data())
+def test_a_damaged_file_is_read_or_refused(text, data):
+    for _ in range(data.draw(st.integers(1, 3))):
+        start = data.draw(st.integers(0, len(text)))
+        end = start + data.draw(st.sampled_from([0, 1, 5, 40]))
+        text = text[:start] + data.draw(st.sampled_from(["", *"\n $'\"\\{}[]():=-&*#%é", "${", "\n  "])) + text[end:]
+    try:
+        assert read(text).engine == "vllm"
+    except InputError as error:
+        assert str(error).endswith((".", "?"))
+
+
 def test_a_missing_file_is_not_taken_for_a_command():
     with pytest.raises(InputError, match=r"There is no file deploy\.yaml"):
         read("deploy.yaml")
@@ -127,6 +146,37 @@ def test_a_missing_file_is_not_taken_for_a_command():
 def test_pasted_commands(arguments, flags):
     found = read(f"$ vllm serve {arguments}")
     assert (found.model, found.flags) == ("m", flags)
+
+
+@pytest.mark.parametrize(
+    ("text", "engine", "note"),
+    [
+        ('tmux new -d -s llm "vllm serve a/b"', "vllm", "wrappers: tmux"),
+        ("sbatch --wrap='sglang serve --model-path a/b'", "sglang", "wrappers: sbatch"),
+        ("srun apptainer exec --nv llm.sif vllm serve a/b", "vllm", "wrappers: srun, apptainer"),
+        ("```sh\nvllm serve --help\nsudo pkill -f vllm serve\nnice vllm serve a/b\n```", "vllm", "wrappers: nice"),
+        ("docker run -e HF_TOKEN vllm/vllm-openai a/b", "vllm", "HF_TOKEN, since $HF_TOKEN is not set."),
+        ("services: {a: {build: ., command: vllm serve a/b}}", "vllm", "names no image"),
+        ("docker run team/llm --model a/b", "vllm", "entrypoint is taken to be `vllm serve`"),
+        ("docker run team/llm --model-path a/b", "sglang", "entrypoint is taken to be `sglang serve`"),
+        (
+            "OMP_NUM_THREADS=$(nproc) python -m lmdeploy serve api_server a/b",
+            "lmdeploy",
+            "does not get OMP_NUM_THREADS",
+        ),
+        ("[Service]\nExecStart=/bin/sh start.sh a/b", "vllm", "command is in start.sh"),
+        (
+            "services: {a: {image: redis, command: '\"'}, b: {image: t/ui, command: --model x},"
+            " c: {image: t/llm, command: vllm serve a/b, privileged: true}}",
+            "vllm",
+            "settings: privileged",
+        ),
+    ],
+)
+def test_what_is_left_out_or_assumed_is_said(tmp_path, text, engine, note):
+    saved(tmp_path, 'exec vllm serve "$@"', "start.sh")
+    found = read(saved(tmp_path, text))
+    assert (found.engine, found.model) == (engine, "a/b") and note in " ".join(found.notes)
 
 
 def test_a_launch_repeats_a_flag_that_adds_up():

@@ -1,17 +1,19 @@
 """Looks through wrappers, shells and containers for the engine that a command starts."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import PurePosixPath
 
 from autotune.spec.deployed import docker
-from autotune.spec.deployed.launchers import entrypoint, launched
+from autotune.spec.deployed.launchers import entrypoint, launched, mentions_engine
 from autotune.spec.deployed.shell import follow
 from autotune.spec.deployed.site import Gpus, Reading, Site
-from autotune.spec.deployed.text import Edit, Word
+from autotune.spec.deployed.text import Edit, Text, Word
+from autotune.spec.files import read_text
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash"}
 # Each runs the command that follows its own options.
@@ -20,7 +22,11 @@ _WRAPPERS = {
     *("sudo", "doas", "gosu", "runuser", "nice", "ionice", "chrt", "taskset", "numactl", "prlimit"),
     *("tini", "dumb-init", "catatonit", "srun", "systemd-run", "opentelemetry-instrument", "ddtrace-run"),
     *("uv", "uvx", "conda", "mamba", "micromamba", "pixi", "poetry", "pipenv", "pdm", "pipx"),
+    *("su", "tmux", "sbatch", "apptainer", "singularity"),
 }
+# These only speak of a command.
+_QUOTERS = {"echo", "printf", "pkill", "pgrep", "grep"}
+_MAX_WRAPPER_WORDS = 200
 SLURM_GPUS = r"--gres[= ]gpu:(?:[A-Za-z][\w.-]*:)?|--gpus(?:-per-node|-per-task)?[= ](?:[A-Za-z][\w.-]*:)?|-G ?"
 
 
@@ -30,19 +36,24 @@ def start(reading: Reading, site: Site) -> None:
     words = site.words
     program = _program(words[0])
     if launched(words):
-        reading.sites.append(site)
+        reading.sites += [] if {"--help", "-h"} & {word.value.partition("=")[0] for word in words} else [site]
     elif program in _SHELLS and (flag := _command_flag(words)):
-        script = words[flag + 1]
-        # What an outer shell or Kubernetes could not fill in is still spelled $NAME, and is found again there.
-        follow(replace(script.text, unknown=None), list(words[flag + 3 :]), reading, site, start)
-    elif held := next((n for n, word in enumerate(words[:3], 1) if word.value in site.files), 0):
-        follow(site.files[words[held - 1].value], list(words[held:]), reading, site, start)
+        _follow_word(reading, site, words[flag + 1], words[flag + 3 :])
+    elif script := _script(site):
+        path, text, arguments = script
+        with reading.forgiving(path, text.value):
+            follow(text, list(arguments), reading, site.noting(f"The engine's command is in {path}."), start)
     elif docker.is_run(words):
         start_container(reading, *docker.read_run(reading, site))
-    elif program in _WRAPPERS and (inner := next((n for n in range(1, len(words)) if _leads_on(words[n:], site)), 0)):
+    elif program in _WRAPPERS and (inner := _wrapped(site)):
         start(reading, _unwrapped(site, inner))
+    elif program in _WRAPPERS and (
+        line := next((w for w in words if " " in w.value and mentions_engine(w.value)), None)
+    ):
+        line = line.after(line.value.index("=") + 1) if line.value.startswith("--") and "=" in line.value else line
+        _follow_word(reading, replace(site, wrappers=(*site.wrappers, program)), line, ())
     else:
-        reading.others.append(f"{words[0].value} ({words[0].unknown})" if words[0].unknown else _shown(words))
+        reading.others.append(_named(words[0]) if words[0].unknown else _shown(words))
 
 
 def start_container(reading: Reading, site: Site, own_entrypoint: bool) -> None:
@@ -53,9 +64,52 @@ def start_container(reading: Reading, site: Site, own_entrypoint: bool) -> None:
         start(reading, site)
     if len(reading.sites) > before:
         return
-    if not own_entrypoint and (first := entrypoint(site.image.value, site.words)):
-        reading.sites.append(replace(site, words=(*first, *site.words), is_guessed=True))
-    reading.others[others:] = [" ".join([site.image.value, *(f"with {each}" for each in reading.others[others:][-1:])])]
+    first, is_likely = entrypoint(site.image.value, site.words)
+    if first and not own_entrypoint:
+        reading.sites.append(replace(site, words=(*first, *site.words), is_guessed=True, is_likely=is_likely))
+    reading.others[others:] = [
+        " ".join([_named(site.image), *(f"with {each}" for each in reading.others[others:][-1:])])
+    ]
+
+
+def _follow_word(reading: Reading, site: Site, script: Word, arguments: Sequence[Word]) -> None:
+    """What could not be filled in is still spelled $NAME. In single quotes, the inner shell would take it for text."""
+
+    def doubted(word: Word) -> Word:
+        is_open = not word.unknown and re.search(r"\$[\w{(]|%[a-zA-Z]", word.value)
+        return replace(word, text=replace(word.text, unknown=script.unknown)) if is_open else word
+
+    before = len(reading.sites)
+    follow(replace(script.text, unknown=None), list(arguments), reading, site, start)
+    reading.sites[before:] = [replace(each, words=tuple(map(doubted, each.words))) for each in reading.sites[before:]]
+
+
+def _script(site: Site) -> tuple[str, Text, Sequence[Word]] | None:
+    """A script that the command runs, if the manifest or this machine has it."""
+    words = site.words
+    if _program(words[0]) in _SHELLS:
+        words = tuple(dropwhile(lambda word: word.value.startswith("-"), words[1:]))
+    name = words[0].value if words else ""
+    if name in site.files:
+        return name, site.files[name], words[1:]
+    path = site.on_host(name) if name.endswith(".sh") else None
+    if path and os.access(path, os.R_OK) and path.is_file():
+        return name, Text.plain(read_text(path, "script")), words[1:]
+    return None
+
+
+def _wrapped(site: Site) -> int:
+    """Where the wrapped command begins, so that no wrapper's own options need be known."""
+    for number, word in enumerate(site.words[1:_MAX_WRAPPER_WORDS], 1):
+        if _program(word) in _QUOTERS:
+            break
+        if _leads_on(site.words[number:], site):
+            return number
+    return 0
+
+
+def _named(word: Word) -> str:
+    return f"{word.value} ({word.unknown})" if word.unknown else word.value
 
 
 def _program(word: Word) -> str:
@@ -75,7 +129,7 @@ def _leads_on(words: Sequence[Word], site: Site) -> bool:
     program = _program(words[0])
     if "=" in words[0].value or words[0].value.startswith("-"):
         return False
-    is_shell = program in _SHELLS or words[0].value in site.files
+    is_shell = program in _SHELLS or words[0].value in site.files or program.endswith(".sh")
     return bool(launched(words) or is_shell or docker.is_run(words) or program in _WRAPPERS)
 
 
@@ -89,6 +143,8 @@ def _unwrapped(site: Site, inner: int) -> Site:
         environment = {name: word for name, word in environment.items() if name not in unset and "-i" not in values}
     if program in ("env", "sudo"):
         environment |= dict(filter(None, (word.assignment() for word in options)))
+    if any(value.startswith("--container-image") for value in values):
+        site = site.noting("The image that srun starts is left out. Give it with --image to tune in it.")
     gpus = list(site.gpus)
     for option, word in zip(["", *values], options if program == "srun" else (), strict=False):
         is_value = option in ("--gres", "--gpus", "--gpus-per-node", "--gpus-per-task", "-G")

@@ -29,7 +29,8 @@ def read_compose(reading: Reading, root: Node, folder: Path) -> None:
     variables = ChainMap(reading.ambient, {name: word.text for name, word in beside.items()})  # type: ignore[arg-type]
     for name, node in root["services"].fields.items():
         service = _Service(reading, node, variables, folder)
-        start_container(reading, service.site(name), bool(service.words("entrypoint")))
+        with reading.forgiving(name, node.program):
+            start_container(reading, service.site(name), bool(service.words("entrypoint")))
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class _Service:
             words=(*self.words("entrypoint"), *self.words("command")),
             environment=self._environment(),
             add_variable=self._add_variable,
-            image=self._word(node["image"]) if node["image"] else Word.plain(name, f"{name} names no image"),
+            image=self._word(node["image"]),
             container=self._settings().record(),
             gpus=self._gpus(),
             replicas=replicas,

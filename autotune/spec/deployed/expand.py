@@ -97,8 +97,26 @@ class Expander:
                     yield _NOTHING, True
                 case "CmdSubst" if spelling.value in ("$(pwd)", "`pwd`"):
                     yield self._value("PWD") or _NOTHING, False
+                case "CmdSubst" if (document := self._here_document(part["Stmts"])) is not None:
+                    yield document, not quoted
                 case _:
                     yield _unknown(spelling), False
+
+    def _here_document(self, statements: list[Node]) -> Text | None:
+        """What `$(cat <<EOF)` gives."""
+        command, redirects = statements[0].get("Cmd"), statements[0].get("Redirs", [])
+        if len(statements) > 1 or not command or self.script.spelling(command).value != "cat" or len(redirects) != 1:
+            return None
+        if redirects[0]["Op"] != "<<" or "Hdoc" not in redirects[0]:
+            return None
+        is_literal, texts = re.search(r"['\"\\]", self.script.spelling(redirects[0]["Word"]).value), []
+        for part in redirects[0]["Hdoc"]["Parts"]:
+            if part["Type"] != "Lit":
+                texts += [text for text, _ in self._parts({"Parts": [part]}, True)]
+            else:
+                text = Text.plain(part["Value"])
+                texts.append(text if is_literal else text.sub(r"\\[\\$`\n]", _unescaped))
+        return Text.join(texts).without(r"\n+\Z")
 
     def _literal(self, spelling: Text, is_first: bool) -> Iterator[tuple[Text, bool]]:
         if is_first and re.match(r"~(/|$)", spelling.value) and (home := self._value("HOME")):

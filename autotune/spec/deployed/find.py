@@ -25,6 +25,13 @@ _SIGNS: dict[Kind, str] = {
 _SHOWN = 6
 
 
+def tidied(source: str) -> str:
+    """Without what copying from a page adds: no-break spaces, and a Markdown fence. Every line keeps its place."""
+    return re.sub(r"\A\s*```\w*|(?<=\n)```\s*\Z", lambda fence: re.sub(r"\S", " ", fence[0]), source).replace(
+        "\xa0", " "
+    )
+
+
 def kind_of(source: str) -> Kind:
     kinds = (kind for kind, sign in _SIGNS.items() if re.search(sign, source, re.MULTILINE))
     return "shell" if _SCRIPT.search(source) else next(kinds, "shell")
@@ -49,7 +56,8 @@ def find_sites(reading: Reading, folder: Path, chosen: str = "") -> list[Site]:
                 _read_script(reading, folder)
     except RecursionError:
         raise InputError("It is nested too deeply to follow. Give the engine's command alone.") from None
-    sites = [site for site in reading.sites if not site.is_guessed or not _is_helper(site, reading.sites)]
+    # Beside an engine, a doubtful one is a router or an exporter with an engine in its name.
+    sites = [site for site in reading.sites if site.is_likely] or reading.sites
     if not sites:
         raise _no_engine(reading)
     picked = [site for number, site in enumerate(sites, 1) if chosen in ("", site.name, str(number))]
@@ -63,12 +71,6 @@ def names(sites: list[Site]) -> list[str]:
     return [name if name and named.count(name) == 1 else str(number) for number, name in enumerate(named, 1)]
 
 
-def _is_helper(site: Site, sites: list[Site]) -> bool:
-    """A router or an exporter, whose image only has an engine in its name."""
-    names_model = any(re.match(r"--(model|config)(=|$|.path)", word.value) for word in site.words)
-    return len(sites) > 1 and not names_model and all(word.value.startswith("-") for word in site.words[2:3])
-
-
 def _refuse_template(source: str) -> None:
     if match := re.search(
         r"(?m)^[^#\n]*?(\{\{-? *(?:\.Values|\.Release|\.Chart|include|toYaml|if |range )[^}\n]*)", source
@@ -78,10 +80,9 @@ def _refuse_template(source: str) -> None:
 
 def _read_script(reading: Reading, folder: Path) -> None:
     text = Text.at(reading.source).without(r"\A\s*\$ ")
-    if dash := re.search(
-        r"(?<!\S)[\u2013\u2014][a-z][\w-]+", re.sub(r"(?m)(^|\s)#.*|\"[^\"]*\"|'[^']*'", "", text.value)
-    ):
-        raise InputError(f"{dash[0]} begins with a typographic dash. Write two hyphens.")
+    unquoted = re.sub(r"(?m)(^|\s)#.*|\"[^\"]*\"|'[^']*'", "", text.value)
+    if word := re.search(r"(?<![^\s=])([\u2013\u2014][a-z]|[\u2018\u201c])\S*", unquoted):
+        raise InputError(f"{word[0]:.40} begins with a typographic dash or quote. Write two hyphens, or a plain quote.")
     gpus = [
         gpu
         for line in re.finditer(r"(?m)^#SBATCH[ \t]+(\S+(?: [^\s#]+)?)", text.value)

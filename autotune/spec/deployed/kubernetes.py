@@ -26,7 +26,8 @@ def read_kubernetes(reading: Reading, roots: list[Node], folder: Path) -> None:
         for pod in _pods(reading, workload["spec"], _MAX_POD_DEPTH):
             for node in pod["containers"]:
                 container = _Container(workload, pod, node, maps)
-                start_container(reading, container.site(folder), bool(node["command"]))
+                with reading.forgiving(node["name"].value, node.program):
+                    start_container(reading, container.site(folder), bool(node["command"]))
 
 
 def _pods(reading: Reading, node: Node, depth: int) -> Iterator[Node]:

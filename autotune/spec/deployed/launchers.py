@@ -72,17 +72,30 @@ def launched(words: Sequence[Word]) -> tuple[Launcher, list[str], Sequence[Word]
     return None
 
 
-def entrypoint(image: str, arguments: Sequence[Word]) -> list[Word]:
-    """The words that an image must put before these arguments, if it is an engine's."""
-    values = [word.value for word in arguments]
-    flags = {value.partition("=")[0].lstrip("-").replace("_", "-") for value in values if value.startswith("--")}
+def mentions_engine(text: str) -> bool:
+    return any(each.engine in text.lower() for each in LAUNCHERS) or "--model" in text
+
+
+def entrypoint(image: str, arguments: Sequence[Word]) -> tuple[list[Word], bool]:
+    """The words that an image must put before these arguments if it is an engine's, and whether that is likely."""
+    values = [word.value for word in arguments] or [""]
+    flags = {value.partition("=")[0].lstrip("-").replace("_", "-") for value in values if value.startswith("-")}
     named = [each for each in LAUNCHERS if each.engine in image.lower()]
-    launcher = next((each for each in [*named, *LAUNCHERS] if each in named or flags & set(each.signs)), None)
-    if launcher is None or not values:
-        return []
+    signed = [each for each in LAUNCHERS if flags & set(each.signs)]
+    launcher = next(iter([*named, *signed, *(each for each in LAUNCHERS if flags & set(each.model_flags[:1]))]), None)
+    if launcher is None:
+        return [], False
     if tuple(values[: len(launcher.subcommand)]) == launcher.subcommand:
-        return [Word.plain(launcher.engine)]
+        return [Word.plain(launcher.engine)], True
     is_script = values[0].endswith((".sh", ".py")) or "/bin/" in values[0]
-    if values[0].startswith("--") or arguments[0].unknown or ("/" in values[0] and not is_script):
-        return [Word.plain(word) for word in (launcher.engine, *launcher.subcommand)]
-    return []
+    is_model = ("/" in values[0] and not is_script) or (values[0] and (arguments[0].unknown or is_makers(image)))
+    if not (is_model or values[0].startswith("-")):
+        return [], False
+    names_model = not values[0].startswith("-") or flags & {*launcher.model_flags, "config"}
+    start = [Word.plain(word) for word in (launcher.engine, *launcher.subcommand)]
+    return start, bool(signed or is_makers(image) or (named and names_model))
+
+
+def is_makers(image: str) -> bool:
+    """vLLM's images start it themselves. Those of the other engines start a shell."""
+    return "vllm-openai" in image

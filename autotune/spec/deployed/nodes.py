@@ -22,7 +22,7 @@ _MAX_MERGES = 20
 def documents(source: str) -> list["Node"]:
     # JSON may be indented with tabs, which YAML forbids. No replacement may move a character.
     text = source.replace("\t", " ") if source.lstrip().startswith("{") else source
-    text = re.sub(r"[ \t]+$", lambda match: " " * len(match[0]), text, flags=re.MULTILINE)
+    text = re.sub(r"(?<![ \t])[ \t]++$", lambda match: " " * len(match[0]), text, flags=re.MULTILINE)
     try:
         return [Node(source, root) for root in yaml.compose_all(text, yaml.SafeLoader)]
     except yaml.YAMLError as error:
@@ -85,6 +85,12 @@ class Node:
     @property
     def value(self) -> str:
         return str(self.node.value) if self and isinstance(self.node, yaml.ScalarNode) else ""
+
+    @property
+    def program(self) -> str:
+        """Of a container or a service: all that says what it runs."""
+        parts = [self[key] for key in ("image", "entrypoint", "command", "args")]
+        return " ".join(each.value for part in parts for each in (part, *part))
 
     @property
     def is_true(self) -> bool:

@@ -13,7 +13,8 @@ from autotune.errors import InputError
 from autotune.secrets import is_secret, is_secret_flag, redact, replace_secrets
 from autotune.spec.command import Command, config_argv, parse_command, public
 from autotune.spec.deployed.arguments import Arguments, Flag
-from autotune.spec.deployed.find import find_sites, kind_of, names
+from autotune.spec.deployed.find import find_sites, kind_of, names, tidied
+from autotune.spec.deployed.launchers import is_makers
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.deployed.site import Ambient, Gpus, Reading, Site
 from autotune.spec.files import parse_settings, read_settings, read_text
@@ -27,7 +28,7 @@ def read_deployed(given: str, environment: Mapping[str, str] = os.environ) -> De
     if file is None and len(given.split()) == 1 and not given.lstrip().startswith("{"):
         raise InputError(f"There is no file {redact(given):.200}. Give a file's path, or a whole command in quotes.")
     source = read_text(file, "deployment") if file else re.sub(r"\r\n?", "\n", given.removeprefix("\ufeff"))
-    reading = Reading(source.replace("\xa0", " "), Ambient(environment), is_pasted=file is None)
+    reading = Reading(tidied(source), Ambient(environment), is_pasted=file is None)
     with naming(file):
         return understand(reading, find_sites(reading, file.parent if file else Path.cwd(), chosen), file, chosen)
 
@@ -87,7 +88,7 @@ class _Understanding:
 
     def record(self) -> Deployed:
         site, arguments = self.site, self.arguments
-        image = site.image.known("The image") if site.image else None
+        image = (site.image.known("The image") or None) if site.image else None
         if image is not None and not re.fullmatch(r"\w[\w./:@-]*", image, re.ASCII):
             raise InputError(f"{image[:80]!r} is not an image's name. Write NAME:TAG.")
         flags = [*self._saved_flags(), *filter(None, map(self._flag, arguments.flags))]
@@ -101,9 +102,12 @@ class _Understanding:
         whole = Command(variables | dict.fromkeys(unknown, ""), words, flags, [])
         command = public(whole)
         private = {name: value for name, value in variables.items() if name in command.withheld}
-        spoken = {*words, *(word for flag, values in command.flags for word in (flag, *values))}
-        taken = self.reading.ambient.taken.items()
-        inherited = {k: v for k, v in taken if not is_secret(k) and v and set(v.split()) <= spoken}
+        stored = f"{command} {image}"
+        inherited = {
+            name: value
+            for name, value in self.reading.ambient.taken.items()
+            if value and not is_secret(name) and name != "HOME" and all(part in stored for part in value.split())
+        }
         return Deployed(
             engine=arguments.launcher.engine,
             model=self._model(command),
@@ -188,7 +192,8 @@ class _Understanding:
             elif name in ours and name not in ("PATH", *DEVICE_VARIABLES):
                 variables[name] = ours[name]
             elif name not in ("PATH", *DEVICE_VARIABLES):
-                unknown[name] = word.unknown
+                # The arguments of a command that fetches a secret may be secrets too.
+                unknown[name] = re.sub(r"(work out \S+) .*(?=, and autotune)", r"\1 ...", word.unknown)
         if (token := self.arguments.last("hf-token")) and not token.unknown:
             variables["HF_TOKEN"] = token.value
         return variables, unknown
@@ -196,19 +201,22 @@ class _Understanding:
     def _notes(self, command: Command, unknown: dict[str, str], inherited: dict[str, str]) -> list[str]:
         site, notes = self.site, [*self.reading.notes, *self.site.notes]
         notes += [
-            f"The engine does not get {name}: {why}. Set it here if it is needed." for name, why in unknown.items()
+            f"The engine does not get {name}, since {why}. Set it here if it is needed."
+            for name, why in unknown.items()
         ]
         passed = [name for name in command.withheld if not name.startswith("-") and name not in unknown]
         lists = {
             "The engine gets these, but autotune does not store their values": passed,
-            "Neither used nor stored, so add these when you deploy": [n for n in command.withheld if n[0] == "-"],
+            "Trials run without these flags, whose values are not stored": [n for n in command.withheld if n[0] == "-"],
             "Taken from this environment": list(inherited),
             "Trials run without these wrappers": [name for name in site.wrappers if name != "nohup"],
             "Left out of the container's settings": site.container.left_out if site.container else [],
         }
         notes += [f"{text}: {', '.join(items)}." for text, items in lists.items() if items]
+        if site.image and not site.image.value:
+            notes.append("The file names no image for the engine. Give --image, or the installed engine is used.")
         if site.doubt:
             notes.append(f"The engine starts only under a condition, which was not checked: `{site.doubt}`.")
-        if site.is_guessed and site.image and not re.search(r"vllm-openai\b", site.image.value):
+        if site.is_guessed and site.image and not is_makers(site.image.value):
             notes.append(f"The image's entrypoint is taken to be `{' '.join(self.arguments.start)}`.")
         return list(dict.fromkeys(notes))

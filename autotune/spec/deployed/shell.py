@@ -13,6 +13,7 @@ from pathlib import Path
 from autotune.errors import InputError
 from autotune.spec.deployed.conditions import extended_test, joined, matches, negated, simple_test
 from autotune.spec.deployed.expand import Expander, Scope
+from autotune.spec.deployed.launchers import mentions_engine
 from autotune.spec.deployed.site import Reading, Site
 from autotune.spec.deployed.syntax import Node, Script
 from autotune.spec.deployed.text import Edit, Text, Word
@@ -23,6 +24,7 @@ Status = bool | None
 Start = Callable[[Reading, Site], None]
 # What pasting does to a continued line: spaces after its backslash, or empty lines before more of the command.
 _BROKEN_CONTINUATION = r"(?<=\\)[ \t]+(?=\n)|(?<=\\\n)\s*\n(?=[ \t]*(?:-|\S+ --|.*\\\n))"
+_STRAY_FLAG = re.compile(r"(?:[\s\\]|#.*\n)*+-")
 
 
 class _Exit(Exception):
@@ -171,6 +173,11 @@ class _Shell:
             for _ in words:
                 self.reading.step()
             return words
+        spelling = self._source(node["Value"]) if "Value" in node else ""
+        # A list that is extended may begin empty, unless it is a search path that an image sets.
+        is_extended = re.search(rf"[: ]\$\{{?{name}\b|\$({name}|\{{{name}\}})[: ]", spelling)
+        if is_extended and self.scope.get(name) is None and not (self.site.container and name.endswith("PATH")):
+            self.scope.variables[name] = [Word.plain("")]
         word = self._expand.whole(node.get("Value"))
         return [Word(Text.join([before[0].text, word.text])) if before else word]
 
@@ -215,7 +222,8 @@ class _Shell:
             case "set":
                 self._set(words[1:])
             case "shift":
-                self.scope.variables["@"] = (self.scope.get("@") or [])[int(values[0]) if values[:1] == ["2"] else 1 :]
+                count = "".join(values)[:4]
+                self.scope.variables["@"] = (self.scope.get("@") or [])[int(count) if count.isdecimal() else 1 :]
             case "unset":
                 self.scope.variables |= {each: [] for each in values}
             case "read" | "mapfile" | "readarray" | "getopts":
@@ -223,8 +231,9 @@ class _Shell:
             case "source" | "." if values:
                 self._include(words[1])
             case "eval":
-                spaced = Text.join(text for word in words[1:] for text in (word.text, Text.plain(" ")))
-                self._run_script(Word(spaced).known("What `eval` runs") if "serve" in spaced.value else "", spaced)
+                line = Word(Text.join(text for word in words[1:] for text in (word.text, Text.plain(" "))))
+                if mentions_engine(line.value) and line.known("What `eval` is given"):
+                    self._run_script(line.text)
             case "return":
                 raise _Return
             case "exit" if self.reading.sites or self.site.doubt:  # A check that fails here may pass in production.
@@ -251,10 +260,9 @@ class _Shell:
         finally:
             self.script, self.scope.variables["@"] = outer
 
-    def _run_script(self, wanted: str, text: Text) -> None:
-        if wanted:
-            script = Script.parse(text)
-            self._function(script, {"Cmd": {"Type": "Block", "Stmts": script.statements}}, self.scope.variables["@"])
+    def _run_script(self, text: Text) -> None:
+        script = Script.parse(text)
+        self._function(script, {"Cmd": {"Type": "Block", "Stmts": script.statements}}, self.scope.variables["@"])
 
     def _include(self, word: Word) -> None:
         path = None if word.unknown else self.site.on_host(word.value)
@@ -262,8 +270,7 @@ class _Shell:
             searched = Text.join(word.text for word in self.scope.get("PATH") or []).value
             self._assign("PATH", [Word.plain(f"{path.parent}:{searched}")], exports=True)
         elif path and os.access(path, os.R_OK) and path.is_file() and not path.name.endswith(("rc", "profile")):
-            text = read_text(path, "sourced file")
-            self._run_script(text, Text.plain(text))
+            self._run_script(Text.plain(read_text(path, "sourced file")))
         else:
             what = f"a sourced file ({word.unknown})" if word.unknown else word.value
             self.site = self.site.noting(f"Whatever {what} sets is left out, since it was not read.")
@@ -288,8 +295,7 @@ class _Shell:
         before = len(sites)
         add = self.site.add_variable or partial(_prefix, self.script.spelling(node))
         self.start(self.reading, replace(self.site, words=tuple(words), environment=environment, add_variable=add))
-        rest = self.script.text.value[self.script.characters[node["End"]["Offset"]] :]
-        has_stray_flags = re.match(r"(?:[\s\\]|#.*\n)*+-", rest)
+        has_stray_flags = _STRAY_FLAG.match(self.script.text.value, self.script.characters[node["End"]["Offset"]])
         if words[0].value == "exec" and len(sites) > before and not has_stray_flags:
             raise _Exit
 

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Self
 
 from autotune.errors import InputError
+from autotune.spec.deployed.launchers import mentions_engine
 from autotune.spec.deployed.record import Container
 from autotune.spec.deployed.text import Edit, Text, Word
 from autotune.spec.files import read_text
@@ -94,6 +96,16 @@ class Reading:
         if self.steps > MAX_STEPS:
             raise InputError(f"It takes over {MAX_STEPS:,} steps to follow. Give the engine's command alone.")
 
+    @contextmanager
+    def forgiving(self, name: str, text: str) -> Iterator[None]:
+        """A part that has nothing to do with an engine, such as a sidecar, need not be readable."""
+        try:
+            yield
+        except InputError as error:
+            if mentions_engine(text) or self.steps > MAX_STEPS:
+                raise
+            self.others.append(f"{name} ({error})")
+
     def env_file(self, path: Path) -> dict[str, Word]:
         """NAME=value lines. A file that is not here, or not ours to read, gets a note."""
         if not (os.access(path, os.R_OK) and path.is_file()):
@@ -126,6 +138,7 @@ class Site:
     doubt: str | None = None
     # Whether the image's entrypoint was inferred from its name and arguments.
     is_guessed: bool = False
+    is_likely: bool = True
     notes: tuple[str, ...] = ()
 
     def noting(self, *notes: str) -> Self:

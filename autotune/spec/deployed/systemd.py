@@ -48,7 +48,7 @@ def _settings(source: str) -> Iterator[tuple[str, int, Text]]:
     text = Text.at(source).without(r"(?m)^[ \t]*(?:[#;].*)?\n")
     text = text.sub(r"(?<!\\)\\[ \t]*\n", lambda found: found.standing_for(" "))
     section = ""
-    for match in re.finditer(r"(?m)^[ \t]*(?:\[(\w+)\]|(\w+)[ \t]*=[ \t]*(.*?))[ \t]*$", text.value):
+    for match in re.finditer(r"(?m)^[ \t]*(?:\[(\w+)\]|(\w+)[ \t]*=[ \t]*((?:.*\S)?))[ \t]*+$", text.value):
         section = (match[1] or section).lower()
         if match[2] and section == "service" and (span := text[match.start() : match.end()].span):
             yield match[2].lower(), span.start, text[match.start(3) : match.end(3)]

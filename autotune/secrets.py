@@ -74,12 +74,12 @@ def replace_secrets(text: str, stand_in: Callable[[str], str], values: Iterable[
         text = pattern.sub(lambda match: match[1] + replaced(match[0][len(match[1]) :]), text)
     parts, done = [], 0
     for field in _FIELD.finditer(text):
-        value = field.start() >= done and _names_secret(field) and _VALUE.match(text, field.end())
-        if value and not re.fullmatch(r"None|null|[Tt]rue|[Ff]alse|\"?\$[{(A-Z].*|\"\"|''", value[0]):
+        found = field.start() >= done and _names_secret(field) and _VALUE.match(text, field.end())
+        if found and not re.fullmatch(r"None|null|[Tt]rue|[Ff]alse|\"?\$[{(A-Z].*|\"\"|''", found[0]):
             items = rf"""{_TEXT}|[^\s,\[\]]+"""
-            hidden = re.sub(items, lambda item: _in_its_quotes(item[0], replaced), value[0])
+            hidden = re.sub(items, lambda item: _in_its_quotes(item[0], replaced), found[0])
             parts += [text[done : field.end()], hidden]
-            done = value.end()
+            done = found.end()
     return "".join([*parts, text[done:]])
 
 

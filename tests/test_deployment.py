@@ -56,7 +56,7 @@ def test_bench_and_doctor_take_a_file(lab, script):
 
 @pytest.mark.slow
 def test_bench_runs_the_image_of_a_docker_command(lab, podman):
-    lab.gpus(0)
+    lab.environment["CUDA_VISIBLE_DEVICES"] = ""
     command = f"docker run --privileged -p 80:8000 -e TEAM=hunter-one {STANDIN} vllm serve {lab.model} --max-num-seqs 2"
     done = lab.autotune("bench", "--command", command, *SMALL)
     (start,) = podman.events()

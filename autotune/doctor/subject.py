@@ -93,4 +93,5 @@ def study_for(subject: Subject, case: Case, load: dict[str, int | None], for_tar
         words = [subject.executable or engine.name, *engine.subcommand, *named, *knobs_to_argv(subject.knobs)]
         assignments = [f"{name}={shlex.quote(value)}" for name, value in subject.environment.items()]
         flags["baseline"] = " ".join([*assignments, shlex.join(words)])
+        flags["image"] = subject.deployed.image if subject.deployed else None
     return redact(shlex.join(["autotune", "run", *knobs_to_argv(flags)]))

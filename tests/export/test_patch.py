@@ -1,6 +1,7 @@
 """A patch of the user's own file."""
 
 import re
+import shlex
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,13 +12,15 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from autotune import StudySpec
+from autotune.engines import ENGINES
 from autotune.errors import InputError
 from autotune.export import export
 from autotune.jobs.understood import Understood
 from autotune.records import Config, Image, Installed
+from autotune.spec.command import flags_to_knobs, parse_command
 from autotune.spec.deployed.read import read_deployed
 from tests import samples
-from tests.spec.deployments import ALL, COMPOSE, KUBERNETES
+from tests.spec.deployments import ALL, COMPOSE, KUBERNETES, SCRIPTS
 
 TODAY = {"tensor-parallel-size": 2, "max-num-seqs": 64}
 ODD = ['{"method":"ngram","n":[1,2]}', "it's $HOME #1 100%", 'a: "b" \\ $(c)', "8k", "off", "-x"]
@@ -67,6 +70,23 @@ def applied(file, patch):
     return Understood.of(read_deployed(str(file), {}))
 
 
+def texts(node):
+    """The values that Kubernetes takes only as text."""
+    if isinstance(node, dict):
+        yield from [*node.get("args", []), *([node["value"]] if "value" in node else [])]
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from texts(child)
+
+
+def under_bash(folder, script):
+    for name in "vllm", "python3":
+        (folder / name).write_text('#!/bin/sh\nprintf "%s\\0" "$@" > argv; env -0 > variables\n')
+        (folder / name).chmod(0o755)
+    subprocess.run(["bash", "-c", f"{script}\nwait"], cwd=folder, env={"PATH": f"{folder}:/usr/bin:/bin"}, check=True)
+    argv, variables = ((folder / name).read_text().split("\0")[:-1] for name in ("argv", "variables"))
+    return [word for word in argv if word != "org/model"], dict(each.split("=", 1) for each in variables)
+
+
 def changes(patch):
     return [line for line in patch.splitlines() if re.match(r"[-+](?!(--|\+\+) \"?[ab]/)", line)]
 
@@ -89,6 +109,14 @@ def test_a_patched_file_reads_as_the_winner(result, name, flags, variables, endi
         assert "\n" not in text.replace(ending, "") or "\n" not in ALL[name]
         if name in KUBERNETES | COMPOSE:
             assert list(yaml.safe_load_all(text.replace("\t", " ")))
+        if name in KUBERNETES:
+            assert all(isinstance(each, str) for each in texts(list(yaml.safe_load_all(text.replace("\t", " ")))))
+        if name in SCRIPTS and ending == "\n":
+            argv, environment = under_bash(file.parent, text)
+            assert (
+                flags_to_knobs(parse_command(shlex.join(argv)).flags, ENGINES["vllm"].aliases).items() >= flags.items()
+            )
+            assert environment.items() >= variables.items()
         assert "needs no change" in export(result, result.deployment(result.trials[1]), "patch")
 
 
@@ -119,6 +147,16 @@ def test_a_variable_that_fills_in_two_flags_is_left_alone(result, tmp_path):
 def test_a_deployment_that_is_larger_than_the_study_keeps_its_gpus(result, tmp_path):
     file = saved(tmp_path, ALL["k8s-block"].replace("replicas: 4", "replicas: 20"))
     assert applied(file, patch_of(result, file, TODAY | {"tensor-parallel-size": 4})).replicas == 10
+
+
+def test_a_relative_path_stays_whichever_folder_the_export_is_made_in(result, tmp_path, monkeypatch):
+    file = saved(tmp_path, "vllm serve org/model --chat-template chat.jinja\n")
+    (template := file.with_name("chat.jinja")).touch()
+    monkeypatch.chdir(file.parent)
+    patch = patch_of(result, file, {"chat-template": str(template), "seed": 1})
+    monkeypatch.chdir(tmp_path)
+    assert export(result, result.deployment(result.trials[1]), "patch") == patch
+    assert changes(patch)[1] == "+vllm serve org/model --chat-template chat.jinja --seed 1"
 
 
 def test_equal_engines_are_all_changed(result, tmp_path):

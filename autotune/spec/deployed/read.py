@@ -133,14 +133,14 @@ class _Understanding:
             program = found if found and found != shutil.which(program) else program
         return [program, *rest]
 
-    def _path(self, value: str) -> str:
-        """A file as this machine has it. Any other value stays as it is."""
+    def _path(self, value: str, is_model: bool = True) -> str:
+        """A file as this machine has it. Any other value stays as it is, as does a model in the working folder."""
         site = self.site
         path = site.on_host(value) if value else None
         if site.container:
             return str(path) if path and (value.startswith("/") or os.path.lexists(path)) else value
-        is_elsewhere = site.folder != Path.cwd() and not value.startswith("/")
-        return str(path) if path and is_elsewhere and os.path.lexists(path) else value
+        stays = value.startswith("/") or (site.folder == Path.cwd() and (is_model or self.reading.is_pasted))
+        return str(path) if path and not stays and os.path.lexists(path) else value
 
     def _flag(self, flag: Flag) -> tuple[str, list[str]] | None:
         launcher = self.arguments.launcher
@@ -153,7 +153,7 @@ class _Understanding:
             return None
         is_file = self.site.container is None and any(re.search(r"/|\.\w+$", value) for value in values)
         if flag.key in (*launcher.model_flags, "config") or (is_file and "name" not in flag.key):
-            values = list(map(self._path, values))
+            values = [self._path(value, flag.key in launcher.model_flags) for value in values]
         if "." in flag.name and is_secret(flag.name):
             return flag.name, list(map(self._reference, values))
         given = {name: word.value for name, word in self.site.environment.items()} | self.reading.ambient.taken

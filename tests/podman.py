@@ -57,11 +57,11 @@ class Podman:
             Path(self.environment[name]).write_text(text)
         self.environment["DOCKER_HOST"] = f"unix://{folder}/absent.sock"  # No test may reach a Docker of this machine.
 
-    def __call__(self, *words, prefix=(), **options):
+    def __call__(self, *words, prefix=(), stderr=False, **options):
         command = [*prefix, "podman", *map(str, words)]
         done = subprocess.run(command, env=os.environ | self.environment, capture_output=True, text=True, **options)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-        return done.stdout.strip()
+        return (done.stdout + done.stderr if stderr else done.stdout).strip()
 
     def containers(self):
         return self("ps", "--all", "--quiet", "--no-trunc").split()

@@ -33,9 +33,12 @@ spec:
             - {{name: VLLM_NO_USAGE_STATS, value: "1"}}
             - {{name: VLLM_HOST_IP, value: 127.0.0.1}}
             - {{name: GLOO_SOCKET_IFNAME, value: lo}}
-          volumeMounts: [{{name: model, mountPath: /models/{model.name}, readOnly: true}}]
+          volumeMounts:
+            - {{name: model, mountPath: /models/{model.name}, readOnly: true}}
+            - {{name: shm, mountPath: /dev/shm}}
       volumes:
         - {{name: model, hostPath: {{path: {model}, type: Directory}}}}
+        - {{name: shm, emptyDir: {{medium: Memory, sizeLimit: 2Gi}}}}
 """
 PINNED = {
     "max-num-batched-tokens": 2048,
@@ -89,8 +92,19 @@ def tune_patch_and_serve(lab, podman, image, model, **settings):
 
 def _assert_it_serves(lab, podman, inside, model):
     ask = [*inside, "sh", "-c", 'sleep 0.5; "$@"', "sh", sys.executable, "-S", "-c", _IS_READY]
+
+    def is_ready():
+        return subprocess.run(ask, capture_output=True).returncode == 0
+
+    def has_died():
+        return podman("inspect", "--format={{.State.Running}} {{.RestartCount}}", engine) != "true 0"
+
     try:
-        until(lambda: subprocess.run(ask, capture_output=True).returncode == 0, 400)
+        (engine,) = [each for each in podman.containers() if podman("inspect", "--format={{.IsInfra}}", each) != "true"]
+        until(lambda: is_ready() or has_died(), 400)
+        assert not has_died(), podman("logs", "--tail=40", engine, stderr=True)
+        shared = podman("exec", engine, "python3", "-c", "import shutil; print(shutil.disk_usage('/dev/shm').total)")
+        assert int(shared) >= 2**30, "vLLM does not start with a container's usual 64 MiB"
         sizes = ["--input-tokens", 8, "--output-tokens", 4, "--requests", 3, "--tokenizer", model]
         measured = lab.json("bench", "--url", "http://127.0.0.1:8000", *sizes, prefix=inside)
         assert (measured["requests_ok"], measured["output_tokens"]) == (3, 12)

@@ -79,11 +79,21 @@ class Optimizer:
         """The launches worth making, best first. With `insist`, also those that promise too little."""
 
         def wanted(candidate: Candidate) -> bool:
-            return not candidate.ruled_out and candidate.key not in self._launches and allowed(candidate)
+            is_new = not candidate.ruled_out and candidate.key not in self._launches
+            return is_new and _drafting(candidate) not in awaited and allowed(candidate)
+
+        # All launches of one way to speculate stand or fall with its acceptance, so the others wait for the first.
+        ways = [(each, _drafting(self.domain.candidate(each.config))) for each in self._launches.values()]
+        awaited = {way for each, way in ways if way and each.running} - {way for each, way in ways if each.probes}
 
         history = self._history()
         leaders = [launch.config for launch in history.leaders[:3]]
-        pool = Pool(self.domain, lambda candidates: history.ucbs(candidates, sigmas=1), leaders, self._rng)
+
+        def ucbs(candidates: Sequence[Candidate]) -> list[float]:
+            bounds = zip(candidates, history.ucbs(candidates, sigmas=1), strict=True)
+            return [-math.inf if _drafting(each) in awaited else ucb for each, ucb in bounds]
+
+        pool = Pool(self.domain, ucbs, leaders, self._rng)
         self._rivals = pool.short_list(lambda candidate: wanted(candidate) and not is_slack(candidate, history))
         worthwhile, others = self._rank(self._rivals, price)
         self._rivals = [*worthwhile, *others][:_RIVALS]
@@ -334,3 +344,8 @@ class Optimizer:
         """Every configuration, or as many at random as a moment allows."""
         scattered = (self.domain.at_random(self._rng) for _ in range(_SCAN))
         return map(self.domain.candidate, self.domain.everything() if self.domain.size <= _SCAN else scattered)
+
+
+def _drafting(candidate: Candidate) -> str | None:
+    speculation = candidate.fit.shape.speculation
+    return speculation.method if speculation else None

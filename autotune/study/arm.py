@@ -93,15 +93,16 @@ class Arm:
         ahead, own = rival.best, self.best
         if ahead is None or own is None or self.goal.load:
             return ahead is not None
-        reach, last = min(rival.reach(self.trial.replicas), self.most_users), own
+        reach = min(rival.reach(self.trial.replicas), self.most_users)
+        theirs = ahead.load * rival.trial.replicas / self.trial.replicas
         for point in (point for point in self.curve if point.load >= own.load):
-            if point.excess > max(margin * ahead.excess, 1):
+            # Above the rival's load, the load itself may explain a latency, at most in proportion.
+            if point.excess * min(theirs / point.load, 1) > max(margin * ahead.excess, 1):
                 return True
             if point.score * margin >= ahead.score:
                 return False
-            if point.load >= self._whole(reach) or (point != own and point.score < LEAST_GAIN * last.score):
+            if point.load >= self._whole(reach) or self._adds_nothing(point, own):
                 return True
-            last = point
         return False
 
     def reach(self, replicas: int) -> float:
@@ -148,18 +149,21 @@ class Arm:
 
     def _challenge(self, reach: float) -> float | None:
         """The load, up to the rival's, at which it is plainly too slow."""
-        if self.goal.load or (best := self.best) is None:
+        if self.goal.load or not reach or (best := self.best) is None:
             return None
         last, reach = best, self._whole(min(reach, self.most_users))
         for point in (point for point in self.curve if point.load > best.load):
-            if point.excess > _PLAINLY_OVER or (
-                point.load > _NEAR * last.load and point.score < LEAST_GAIN * last.score
-            ):
+            if point.excess > _PLAINLY_OVER or self._adds_nothing(point, best):
                 return None
             last = point
         if last.load >= reach:
             return last.load
         return min(reach, self._whole(_CHALLENGE_STEP * last.load))
+
+    def _adds_nothing(self, point: Point, best: Point) -> bool:
+        """Whether it is saturated there. Between near loads, noise would often make it seem so."""
+        lower = (each for each in self.curve if best.load <= each.load <= point.load / _SATURATED)
+        return any(point.score < LEAST_GAIN * each.score for each in lower)
 
     def _searched_at(self, load: float) -> float | None:
         points = [point for point in curve_of(self.goal, [self.trial]) if point.score and point.excess < math.inf]

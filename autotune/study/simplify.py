@@ -21,7 +21,6 @@ class Simplifier:
     def __init__(self, optimizer: Optimizer, trials: Sequence[Trial], baseline: Trial | None) -> None:
         self._optimizer, self._domain, self._baseline = optimizer, optimizer.domain, baseline
         self._known = {trial.config.key for trial in trials if trial.blame is not Blame.ENVIRONMENT}
-        self._running = {trial.config.key for trial in trials if trial.state == "running"}
         self._measured = [trial for trial in trials if trial.state != "running" and trial.probes and not trial.failure]
 
     def simplest(self, leader: Trial) -> Trial:
@@ -44,17 +43,14 @@ class Simplifier:
         """The launches that would show whether it can be simpler still."""
         config = self.simplest(leader).config
         findings = {name: self._finding(config, name) for name in sorted(self._changes(config))}
-        # First without all that seems idle at once, which saves a launch for each if it turns out so.
+        # First without all that seems idle at once. Where GPUs are few, that saves a launch for each if it is so.
         idle = [
             name
             for name, earns in findings.items()
             if earns is False or (earns is None and self._seems_idle(config, name))
         ]
-        if together := self._untried([self._undone(config, idle)] if idle else []):
-            return together
-        if self._undone(config, idle).key in self._running:
-            return []
-        return self._untried(self._undone(config, [name]) for name, earns in findings.items() if not earns)
+        singles = sorted(([name] for name, earns in findings.items() if not earns), key=lambda each: each[0] in idle)
+        return self._untried(self._undone(config, names) for names in [idle, *singles] if names)
 
     def _finding(self, config: Config, name: str) -> bool | None:
         """Whether the change earns its place, by pairs of trials that differ in it alone. None if there are none."""

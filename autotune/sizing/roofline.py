@@ -88,9 +88,8 @@ def load_curve(
 ) -> Curve:
     """A closed loop under continuous batching: some steps only decode, and the others also carry a prefill chunk.
 
-    `trough` is the share that counts of what the host needs for steps that are too large for a graph.
+    `trough` is the share that counts of what the host needs for steps that a prefill makes too large for a graph.
     """
-    counted = np.array([[trough if part == "launching" else 1] for part in PARTS])
     cached = lengths.input_tokens * lengths.shared if shape.prefix_cache else 0
     prompt, output = max(lengths.input_tokens - cached, 1), lengths.output_tokens
     context = lengths.input_tokens + output / 2
@@ -105,7 +104,7 @@ def load_curve(
 
     free_budget = np.maximum(shape.token_budget - batch * width, 1)
     chunk = np.minimum(free_budget, prompt)
-    decode = counted * _step(model, card, shape, batch, context, 0 * batch, 0)
+    decode = _step(model, card, shape, batch, context, 0 * batch, 0)
     # A request's own prefill comes before its first token, so only the others' slow it down.
     mixed_share = np.minimum((running - 1) / shape.pp * prompt / steps / chunk, 1)
     prefilling: Floats | float = 1
@@ -113,13 +112,14 @@ def load_curve(
         own_share = np.maximum(mixed_share, 1e-9)
         mixed_share = 1 - (1 - own_share) ** shape.pooled_ranks
         prefilling = own_share / mixed_share
-    mixed = counted * _step(model, card, shape, batch, context, chunk, lengths.input_tokens, prefilling)
+    mixed = _step(model, card, shape, batch, context, chunk, lengths.input_tokens, prefilling)
+    mixed[-1] = decode[-1] + trough * (mixed[-1] - decode[-1])
     parts = (1 - mixed_share) * decode + mixed_share * mixed
     tpot = parts.sum(axis=0) * shape.pp / kept
 
     # Requests that finish together come back together, and wait for as much of each other as a step can hold.
     wave = np.minimum(free_budget, prompt * batch**_WAVE)
-    wave_s = (counted * _step(model, card, shape, batch, context, wave, lengths.input_tokens)).sum(axis=0)
+    wave_s = _step(model, card, shape, batch, context, wave, lengths.input_tokens)[:-1].sum(axis=0) + mixed[-1]
     prefill = wave_s * (np.maximum(prompt / wave, 1) + shape.pp - 1 / running)
     # However short the outputs, every running request's prompt is computed once in each request's time.
     prefill = np.maximum(prefill, running * prompt / wave * wave_s - steps * mixed.sum(axis=0) * shape.pp)

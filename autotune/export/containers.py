@@ -13,7 +13,8 @@ from autotune.export.quoting import (
     shell_word,
     to_yaml,
 )
-from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, SHARED_MEMORY_GIB, Recipe, Replica
+from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, Recipe, Replica
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 
 _MODEL_DIR = "${MODEL_DIR:?set it to the folder of the model}"
 # Downloaded weights and compiled kernels outlive the container.

@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from autotune.export.quoting import comments, doubled_dollars, to_yaml
-from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, SHARED_MEMORY_GIB, Recipe
+from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, Recipe
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 
 _PERIOD_S = 10
 _IMAGE_PULL_S = 900

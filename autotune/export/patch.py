@@ -22,7 +22,7 @@ from autotune.spec.command import parse_command
 from autotune.spec.deployed.arguments import Arguments
 from autotune.spec.deployed.find import tidied
 from autotune.spec.deployed.read import file_of, naming
-from autotune.spec.deployed.record import Deployed
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Deployed
 from autotune.spec.files import encoding_of, read_text
 
 
@@ -46,6 +46,11 @@ def patch(recipe: Recipe, given: str | None = None) -> str:
         for number in range(len(before.sites)):
             _check_unchanged(recipe, replace(before, number=number))
             after = _changed(recipe, replace(after, number=number), notes)
+        if (container := before.deployed.container) and not (container.shm_bytes or container.ipc_host):
+            notes.append(
+                f"To do: the trials had up to {SHARED_MEMORY_GIB} GiB of shared memory, and this file leaves /dev/shm "
+                "at its default, with which an engine may not start. Set its size, or mount an emptyDir there."
+            )
         if after.source != before.source:
             after = _placed(recipe, before, after, notes)
         return _written(recipe, file, before, after.source, list(dict.fromkeys(notes)))

@@ -16,7 +16,6 @@ from autotune.spec.limits import parse_limits
 from autotune.store.result import Deployment, Result
 
 MODEL_MOUNT, CACHE_MOUNT = "/model", "/root/.cache"
-SHARED_MEMORY_GIB = 16  # A ceiling, not a reservation. A container's default of 64 MiB is too little for NCCL.
 _UNMEASURED_START_S = 300
 _DOWNLOAD_S_PER_GIB = 20
 _COLD_COMPILE_S = 1200

@@ -6,11 +6,12 @@ import re
 import msgspec
 
 from autotune.export.quoting import comments, shell_word, to_yaml
-from autotune.export.recipe import SHARED_MEMORY_GIB, Recipe
+from autotune.export.recipe import Recipe
 from autotune.export.shell import host_balancer
 from autotune.records import Knobs, Value
 from autotune.secrets import REFERENCE
 from autotune.spec.command import fields_merged, knobs_to_argv
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 
 
 def plain_json(recipe: Recipe) -> str:

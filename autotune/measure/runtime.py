@@ -9,10 +9,9 @@ from typing import IO, Protocol
 
 from autotune.measure.process import ContainerProcess, HostProcess, Process
 from autotune.sizing.hardware import Gpu
-from autotune.spec.deployed.record import Container, Mount
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Container, Mount
 
 _INIT, _INIT_MOUNT = Path(__file__).with_name("container_init.py"), "/run/autotune-init.py"
-_SHARED_MEMORY_BYTES = 2**34  # A ceiling, not a reservation.
 # What a container takes from the host's environment: the way to the hub, and an engine's own key.
 _PASSED = re.compile(r"HF_(TOKEN|ENDPOINT|HUB_\w+_TIMEOUT|HUB_DISABLE_\w+|HUB_OFFLINE)|VLLM_API_KEY")
 _PROXY = re.compile(r"(https?|all|no)_proxy", re.IGNORECASE)
@@ -107,7 +106,7 @@ class ContainerRuntime:
             *("--network=host", "--pids-limit=-1", "--log-driver=none", "--no-healthcheck"),
             # Under SELinux the mounts would be refused, and relabelling them would change the user's files.
             "--security-opt=label=disable",
-            "--ipc=host" if settings.ipc_host else f"--shm-size={settings.shm_bytes or _SHARED_MEMORY_BYTES}",
+            "--ipc=host" if settings.ipc_host else f"--shm-size={settings.shm_bytes or SHARED_MEMORY_GIB << 30}",
             *(f"--ulimit={limit}" for limit in settings.ulimits),
             *([f"--workdir={settings.workdir}"] if settings.workdir else []),
             *self._gpu_options([gpu.cuda_name for gpu in resources.gpus]),

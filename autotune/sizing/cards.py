@@ -124,6 +124,8 @@ def card_of_type(gpu_type: str) -> Card:
     path = Path(gpu_type).expanduser()
     if path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json"):
         return validate(Card, read_settings(path, "GPU file"), path)
+    if sum(find_card(part) is not None for part in re.split(r"[,;]", gpu_type)) > 1:
+        raise InputError(f"--gpu-type takes one card, and {gpu_type!r} names several. Run it once for each.")
     if card := find_card(gpu_type):
         return card
     raise InputError(

@@ -149,6 +149,12 @@ def test_a_deployment_that_is_larger_than_the_study_keeps_its_gpus(result, tmp_p
     assert applied(file, patch_of(result, file, TODAY | {"tensor-parallel-size": 4})).replicas == 10
 
 
+@pytest.mark.parametrize(("options", "is_warned"), [("", True), ("--ipc=host", False), ("--shm-size 2g", False)])
+def test_a_container_with_less_shared_memory_than_its_trials_is_warned(result, tmp_path, options, is_warned):
+    file = saved(tmp_path, f"docker run {options} vllm/vllm-openai org/model\n")
+    assert ("/dev/shm" in patch_of(result, file, {"seed": 2})) == is_warned
+
+
 def test_a_relative_path_stays_whichever_folder_the_export_is_made_in(result, tmp_path, monkeypatch):
     file = saved(tmp_path, "vllm serve org/model --chat-template chat.jinja\n")
     (template := file.with_name("chat.jinja")).touch()

@@ -172,3 +172,8 @@ def test_a_draft_that_cannot_serve_is_refused(tmp_path, changes, message):
 def test_recent_cards(spelling, name, per_node):
     card = card_of_type(spelling)
     assert (card.name, card.per_node) == (name, per_node)
+
+
+def test_several_cards_are_refused_and_not_taken_for_one():
+    with pytest.raises(InputError, match="one card"):
+        card_of_type("H100,H200,L40S")

@@ -10,6 +10,7 @@ from autotune.errors import InputError
 from autotune.spec.deployed.commands import start_container
 from autotune.spec.deployed.docker import Settings
 from autotune.spec.deployed.nodes import Node, scalar
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 from autotune.spec.deployed.site import Gpus, Reading, Site
 from autotune.spec.deployed.text import Edit, Text, Word
 
@@ -99,7 +100,7 @@ class _Container:
                 source = PurePosixPath(volume["hostPath"]["path"].value, part)
                 settings.mount(str(source), target, mount["readOnly"].is_true)
             elif target.rstrip("/") == "/dev/shm":
-                settings.shm_bytes = _bytes(volume["emptyDir"]["sizeLimit"].value)
+                settings.shm_bytes = _bytes(volume["emptyDir"]["sizeLimit"].value) or SHARED_MEMORY_GIB << 30
             else:
                 kinds = ", ".join(key for key in volume.fields if key != "name")
                 settings.left_out.append(f"the mount of {target} ({kinds})")

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from autotune.spec.command import Command, parse_command
 
 Kind = Literal["shell", "compose", "kubernetes", "systemd"]
+SHARED_MEMORY_GIB = 16  # A ceiling, not a reservation. A container's default of 64 MiB is too little for an engine.
 
 
 class _Record(BaseModel):

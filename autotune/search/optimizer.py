@@ -1,4 +1,4 @@
-"""Decides what to launch and which load to probe next, by Bayesian optimization.
+"""Decides what to launch next, by Bayesian optimization.
 
 Launches are ranked by expected improvement for each unit of cost (Snoek, Larochelle and Adams 2012), and the search
 stops when none reaches a threshold.
@@ -14,6 +14,7 @@ import numpy as np
 from autotune.records import Blame, Config, Probe, Trial
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
+from autotune.search.loads import LoadSearch
 from autotune.search.model import priors
 from autotune.search.model.acquisition import Acquisition, BaseSamples, Improvement
 from autotune.search.model.failures import Failures
@@ -21,10 +22,8 @@ from autotune.search.model.history import Evaluation, History
 from autotune.search.model.kernel import Kernel, Points
 from autotune.search.pool import Pool, is_slack
 
-MAX_PROBES = 8
-_A_LAUNCH, _A_PROBE = Improvement(*priors.LAUNCH_THRESHOLD), Improvement(*priors.PROBE_THRESHOLD)
+_A_LAUNCH = Improvement(*priors.LAUNCH_THRESHOLD)
 _A_WAIT, _ANOTHER_NIGHT = Improvement(*priors.WAITING_THRESHOLD), Improvement(*priors.RELAUNCH_THRESHOLD)
-_REPEATS = 2  # Of one launch's probes, how many may serve only to average out noise.
 _RIVALS = 8
 _SCAN = 4096
 
@@ -107,12 +106,9 @@ class Optimizer:
 
     def next_load(self, config: Config, thorough: bool = False) -> float | None:
         """None once no load of this launch is likely to be the best of all, or if `thorough` the best of its own."""
-        launch, candidate = self._launches[config.key], self.domain.candidate(config)
-        if self.goal.load:
-            return None if launch.probes else self.goal.share(candidate.replicas)
-        if len(launch.probes) >= MAX_PROBES:
-            return None
-        return self._telling_load(launch, thorough) or self._leaders_load(launch)
+        rivals = [each for each in self._rivals if each.key not in self._launches]
+        search = LoadSearch(self.domain, self.goal, self._history(), rivals, self._acquisition, self._among_tried)
+        return search.next_load(self._launches[config.key], thorough)
 
     def pick(self) -> tuple[Config, float] | None:
         """The configuration and load most likely to be the best, of those seen to meet the limits."""
@@ -199,131 +195,6 @@ class Optimizer:
                 worthwhile.add(candidate)
         ranked = sorted(untried, key=lambda each: -rates[each])
         return [each for each in ranked if each in worthwhile], [each for each in ranked if each not in worthwhile]
-
-    def _telling_load(self, launch: Evaluation, thorough: bool) -> float | None:
-        config, candidate = launch.config, self.domain.candidate(launch.config)
-        if self._is_pinned(launch, thorough):
-            return self._repeated_load(self._among_tried(), launch)
-        if thorough and self._is_far_behind(launch):
-            return None
-        thorough = thorough or self._needs_a_score(launch)
-        rivals = [] if thorough else [each for each in self._rivals if each.key not in self._launches]
-        acquisition = self._acquisition(rivals, [launch] if thorough else None)
-        load = self._promising_load(acquisition, launch)
-        if load is None or any(probe.load == load for probe in launch.probes):
-            load = self._plain_step(launch) or load
-        if load is None and (thorough or not launch.probes or acquisition.pick is None):
-            load = self._bracketing_load(launch)
-        if load and self.domain.spaces[config.engine].setting.card.is_cpu and not self.goal.open_loop:
-            probed = (each.users for each in self._history().observations)
-            load = min(load, max(priors.CPU_STEP * max(probed, default=1), float(candidate.users[0])))
-        return load
-
-    def _leaders_load(self, launch: Evaluation) -> float | None:
-        """A simpler launch is not given up at a load far under the leader's while it might hold at that one."""
-        history = self._history()
-        leader, top = next(iter(history.leaders), launch), max(launch.probes, key=lambda each: each.load, default=None)
-        best = history.goal.best(leader.probes, leader.replicas)
-        if not (top and best and self.domain.any_load and history.goal.meets(top)) or leader.staleness:
-            return None
-        step, changes = best.load / top.load, self.domain.changes
-        might_hold = history.goal.excess(top) * step**priors.LEAST_ELASTICITY <= 1
-        is_simpler = leader.replicas == launch.replicas and changes(launch.config) < changes(leader.config)
-        return best.load if is_simpler and step > priors.NEAR_LOAD and might_hold else None
-
-    def _is_pinned(self, launch: Evaluation, thorough: bool) -> bool:
-        """Whether a load that holds lies near enough to the limits. A confirmation will find the very one."""
-        history = self._history()
-        best = history.goal.best(launch.probes, launch.replicas)
-        if best is None or not history.is_fine(np.array(users := history.users(best))):
-            return False
-        # A baseline that leads may be exported as it stands.
-        step = priors.FINAL_PIN if thorough and launch.config == history.leaders[0].config else priors.PIN
-        too_high = min((probe.load for probe in launch.probes if probe.load > best.load), default=math.inf)
-        return (
-            too_high <= priors.PIN * best.load
-            or history.likely_users(self.domain.candidate(launch.config)) <= step * users
-        )
-
-    def _is_far_behind(self, launch: Evaluation) -> bool:
-        """Whether it has a load that holds, and none could catch the leader. A confirmation will find its best."""
-        history, goal = self._history(), self._history().goal
-        if not self.domain.any_load or goal.best(launch.probes, launch.replicas) is None:
-            return False
-        leader = history.leaders[0]
-        to_beat = goal.score(goal.best(leader.probes, leader.replicas) or Probe(0), leader.replicas) or 0
-        return self.predict([self.domain.candidate(launch.config)], sigmas=3)[0] < to_beat
-
-    def _needs_a_score(self, launch: Evaluation) -> bool:
-        """Whether it needs a load that holds though it cannot win: as the best lossless one, or as a simpler equal."""
-        domain, history = self.domain, self._history()
-        if not launch.probes or not history.leaders or history.goal.best(launch.probes, launch.replicas):
-            return False
-        candidate, leaders = (
-            domain.candidate(launch.config),
-            [domain.candidate(each.config) for each in history.leaders],
-        )
-        lossless = [each for each in leaders if not domain.is_lossy(each)][:1]
-        mine, leading, *others = self.predict([candidate, leaders[0], *lossless])
-        if mine > priors.NEAR_MISS * leading and domain.changes(launch.config) < domain.changes(leaders[0].config):
-            return True
-        return not domain.is_lossy(candidate) and all(mine > priors.STEP_ABOVE * other for other in others)
-
-    def _promising_load(self, acquisition: Acquisition, launch: Evaluation) -> float | None:
-        candidate = self.domain.candidate(launch.config)
-        probed = [probe.load for probe in launch.probes]
-        met = {probe.load for probe in launch.probes if self._history().goal.meets(probe)}
-        # In an open loop the rate is the score, so a lower one than has held gains nothing.
-        least = max(met, default=0) if self.goal.open_loop else 0
-        gains = {}
-        for row in acquisition.rows(candidate):
-            load, gain = (
-                float(acquisition.loads[row]),
-                Improvement.of(acquisition.shares[row], acquisition.incumbent, acquisition.probed),
-            )
-            is_open = load > least and load not in met and probed.count(load) < 2
-            if is_open and (gain.reaches(_A_PROBE) or (not probed and gain.relative > 0)):
-                gains[load] = gain.value
-        if not gains:
-            return self._repeated_load(acquisition, launch)
-        if self.domain.any_load:  # Any load near the limits tells as much, and only one that holds can be a finalist.
-            holding = {load for load in acquisition.likely_to_hold(candidate) if load > max(met, default=0)} - {*probed}
-            gains = {load: gain for load, gain in gains.items() if load in holding} or (
-                {max(holding): 1} if holding else gains
-            )
-        return max(gains, key=gains.__getitem__)
-
-    def _repeated_load(self, acquisition: Acquisition, launch: Evaluation) -> float | None:
-        repeats = len(launch.probes) - len({probe.load for probe in launch.probes})
-        repeats = max(repeats, len(launch.probes) - _REPEATS) if self.domain.any_load else repeats
-        return acquisition.doubted_load(self.domain.candidate(launch.config)) if repeats < _REPEATS else None
-
-    def _plain_step(self, launch: Evaluation) -> float | None:
-        """One more user for the best measured launch, if its limits would hold with latencies in proportion."""
-        history = self._history()
-        if self.goal.open_loop or launch is not next(iter(history.leaders), None):
-            return None
-        top = max(launch.probes, key=lambda probe: probe.load)
-        load, offered = top.load + 1, self.domain.candidate(launch.config).users
-        is_plain = load >= priors.LONG_STEP * top.load and 0 < history.goal.excess(top) * load / top.load <= 1
-        return load if is_plain and load in offered else None
-
-    def _bracketing_load(self, launch: Evaluation) -> float | None:
-        """The step above this launch's best load, or with no best, a lower load that may meet the limits."""
-        history, candidate = self._history(), self.domain.candidate(launch.config)
-        points = Points.of([history.open_loads(candidate)])
-        estimate = history.surrogate.estimate(points)
-        loads, probed = history.loads(points, estimate), [probe.load for probe in launch.probes]
-        alone = self._acquisition([], [launch])
-        if alone.pick is not None:
-            best = alone.loads[alone.pick]
-            above = loads[loads > priors.STEP_ABOVE * best]
-            return float(above.min()) if len(above) and max(probed) <= best else None
-        lowest = min(probed, default=math.inf)
-        likely = np.flatnonzero((loads <= lowest / priors.RETREAT) & (estimate.mean[1:] <= 0).all(axis=0))
-        if not len(likely):
-            return float(loads.min()) if loads.min() < lowest else None
-        return float(loads[likely[(estimate.mean[0] + np.log(history.penalty(points)))[likely].argmax()]])
 
     def _unexplored(self, least_scale: float = 0) -> Iterator[Candidate]:
         """The best so far with each value that requires a launch and has had none."""

@@ -12,7 +12,8 @@ from autotune.engines.space import Overrides, build_space
 from autotune.records import Finding, Percentiles, Probe, Telemetry, Trial
 from autotune.search.domain import LADDER, Domain
 from autotune.search.goal import Goal
-from autotune.search.optimizer import MAX_PROBES, Optimizer
+from autotune.search.loads import MAX_PROBES
+from autotune.search.optimizer import Optimizer
 from autotune.sizing.cards import card_of_type, cpu_card, guessed_card
 from autotune.sizing.model import read_model
 from autotune.sizing.roofline import Lengths, load_curve

@@ -309,6 +309,8 @@ class Manifest(Struct):
     checkpoints: dict[str, str | None] = {}
     # By name, the images that compete with an engine's first.
     images: dict[str, Installed] = {}
+    # The notes that cast no doubt on the result. Every other one is a warning.
+    remarks: list[str] = []
 
     @property
     def pins(self) -> dict[str, Image]:

@@ -36,7 +36,7 @@ def check_secrets(lab, *outputs):
 def test_a_script_is_tuned_and_given_back(lab, script):
     study = lab.study(free=["max-num-seqs"], model=None, baseline="serve.sh", trials=2)
     done = lab.autotune("run", study, "--slo", "ttft_p95=100ms,tpot_p95=20ms")
-    assert done.stderr.index("understood") < done.stderr.index("hardware")
+    assert done.stderr.index("understood") < done.stderr.index("Hardware")
     patch = lab.autotune("export", "study", "--format", "patch").stdout
     check_secrets(lab, done.stdout, done.stderr, patch)
 

@@ -1,6 +1,7 @@
 """Results go to stdout, and logs to stderr."""
 
 import sys
+import time
 from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
@@ -16,22 +17,18 @@ from autotune.secrets import redact
 def set_up_logging() -> None:
     import structlog
 
-    def without_secrets(_: object, __: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-        return {
-            key: redact(value) if isinstance(value, str) else value for key, value in event.items() if value is not None
-        }
+    # Looked up for each line, since the live view swaps stderr while it shows.
+    structlog.configure(processors=[_log_line], logger_factory=lambda: structlog.PrintLogger(sys.stderr))
 
-    colours = sys.stderr.isatty()
-    structlog.configure(
-        processors=[
-            without_secrets,
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("%H:%M:%S" if colours else "iso", utc=not colours),
-            structlog.dev.ConsoleRenderer(colors=colours, sort_keys=False, pad_event_to=0, pad_level=False),
-        ],
-        # Looked up for each line, since the live view swaps stderr while it shows.
-        logger_factory=lambda: structlog.PrintLogger(sys.stderr),
-    )
+
+def _log_line(_: object, level: str, event: MutableMapping[str, Any]) -> str:
+    """One line of plain text. A log file gets the date too."""
+    on_screen, text = sys.stderr.isatty(), str(event.pop("event"))
+    if details := "; ".join(f"{key.replace('_', ' ')} {value}" for key, value in event.items() if value is not None):
+        text = f"{text}: {details}"
+    when = time.strftime("%H:%M:%S") if on_screen else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    label = "" if level == "info" else f"\x1b[33m{level}:\x1b[0m " if on_screen else f"{level}: "
+    return f"{when} {label}{' '.join(redact(text).splitlines())}"
 
 
 def print_json(value: object) -> None:

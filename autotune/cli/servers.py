@@ -37,13 +37,16 @@ def bench(
     from autotune.cli.output import print_json, set_up_logging, show
     from autotune.jobs.bench import bench
     from autotune.report.summary import probe_summary
+    from autotune.search.goal import Goal
     from autotune.spec.files import validate
+    from autotune.spec.limits import parse_limits
     from autotune.spec.study import TrafficSpec
 
     set_up_logging()
     spec = validate(TrafficSpec, o.given(context_.params, TrafficSpec.model_fields))
     probe, meets = bench(spec, url, command, model, requests)
-    print_json(asdict(probe) | {"meets_limits": meets}) if json else show(probe_summary(probe, meets))
+    goal = Goal(limits=tuple(parse_limits(spec.slo or "")))
+    print_json(asdict(probe) | {"meets_limits": meets}) if json else show(probe_summary(probe, goal))
     raise Exit(FAILED if not probe.requests_ok else NONE_FEASIBLE if meets is False else 0)
 
 

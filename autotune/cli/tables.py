@@ -4,8 +4,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from autotune.jobs.plan import Entry, Plan
-from autotune.report.summary import pairs, table
-from autotune.report.words import figure
+from autotune.report.summary import table
+from autotune.report.words import figure, pairs
 
 
 def plan_parts(plan: Plan) -> list[RenderableType]:

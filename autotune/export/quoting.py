@@ -24,7 +24,13 @@ def comments(lines: Iterable[str]) -> str:
 
 def shell_comments(lines: Iterable[str]) -> str:
     """An interactive zsh reads a comment as a command named #, so its words must do nothing."""
-    return comments(" ".join(map(shell_word, printable(line).split())) for line in lines)
+    return comments(map(_inert, map(printable, lines)))
+
+
+def _inert(line: str) -> str:
+    """Prose stays readable: one pair of quotes around a line that has an apostrophe or a bracket."""
+    by_word = " ".join(map(shell_word, line.split()))
+    return by_word if by_word == line or re.search(r'[$`"\\!]', line) else f'"{line}"'
 
 
 def shell_word(text: str) -> str:

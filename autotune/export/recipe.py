@@ -158,7 +158,7 @@ class Recipe:
         return f"localhost/{self.engine.name}:{re.sub(r'[^A-Za-z0-9.]', '-', self.installed.version)}"
 
     def notes(self, one_machine: bool = True) -> list[str]:
-        """For the head of a file. Without apostrophes and brackets, which a shell export would have to quote."""
+        """For the head of a file."""
         result, deployment, manifest = self.result, self.deployment, self.result.manifest
         size = deployment.gpus_per_replica
         notes = [
@@ -167,6 +167,7 @@ class Recipe:
             f"{deployment.replicas} replica{'s' * (deployment.replicas > 1)} "
             + (f"with {size} x {manifest.device} per replica." if size else "on the CPU."),
             self._capacity(),
+            *self._standing(),
         ]
         if image := self.installed.image:
             notes.append(f"It was measured in the image {image.name}.")
@@ -178,6 +179,7 @@ class Recipe:
             notes.append("These figures are unconfirmed: they come from one launch in the search, and may be too high.")
         if deployment.lossy:
             notes.append("This configuration is lossy: it lowers precision, so its answers can differ.")
+        notes += [f"Warning: {warning}" for warning in result.warnings]
         if side := self.engine.side_ports(self.flags):
             notes.append(f"A replica also takes the loopback ports {side[0]} to {side[-1]} above its own.")
         if one_machine and len(machines := self.machines) > 1:
@@ -226,10 +228,22 @@ class Recipe:
             notes.append(f"These variables of the measured machine are left out of a container: {', '.join(left_out)}.")
         return notes
 
+    def _standing(self) -> list[str]:
+        """What the verdict says of it."""
+        result, gain = self.result, self.result.gain
+        if self.deployment.trial == result.manifest.baseline:
+            kept = ": no candidate was clearly better" if result.verdict == "no_clear_gain" else ""
+            return [f"This is the baseline{kept}."]
+        if self.deployment.trial != result.outcome.winner:
+            return [f"This is not the winner, which is trial {result.outcome.winner}."] * (result.verdict == "better")
+        if gain and result.verdict == "better" and self.deployment.confirmations:
+            return [f"Gain over the baseline: {gain.ratio:.2f}x, 95% interval {gain.low:.2f}x to {gain.high:.2f}x."]
+        return []
+
     def _capacity(self) -> str:
         deployment, limits = self.deployment, self.result.manifest.limits
         if deployment.probe is None:
-            return "This trial failed, or met the limits at no load."
+            return "This trial failed, or broke the limits at every load."
         measured = (
             f"Measured: {deployment.output_tok_per_s or 0:,.0f} output tokens/s in all, "
             f"at {deployment.probe.load:g} {self.result.load_unit} per replica"

@@ -86,7 +86,7 @@ def bench(
             if server:
                 prober = replace(prober, alive=lambda: server.process.alive)
                 stack.enter_context(server.blamed())
-            log.info("measuring", url=endpoint.url, model=endpoint.model, workload=str(workload), load=load)
+            log.info(f"Measuring {endpoint.model} at {endpoint.url}", workload=str(workload), load=f"{load:g}")
             # A server that fails requests is measured all the same: the failures are the result.
             prober.warm_up(plan.salt, spec.stall_s, tolerant=True)
             probe = prober.probe(plan, tolerant=True)
@@ -137,7 +137,7 @@ def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, lis
         lent = tuple(machine.gpus[:size]) if deployed.image else ()
         order = Order(launch, installed, environment, stall_s, lent, runtime=runtime, private=deployed.private)
         server = Server(order, log_file)
-        log.info("launching", engine=engine.name, version=installed.version)
+        log.info(f"Starting {engine.name} {installed.version}.")
         try:
             yield server, server.wait_until_ready()[0], gpus, own.model
         finally:

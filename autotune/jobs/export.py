@@ -22,5 +22,5 @@ def chosen(result: Result, number: int | None, load: float | None) -> Deployment
         return result.deployment(trial)
     curve = {f"{probe.load:.12g}": probe for probe in load_curve(trial)}
     if f"{load:.12g}" not in curve:
-        raise InputError(f"Trial {number} was not probed at a load of {load:g}. Choose from: {', '.join(curve)}.")
+        raise InputError(f"Trial {number} was not measured at a load of {load:g}. Choose from: {', '.join(curve)}.")
     return result.deployment(trial, curve[f"{load:.12g}"])

@@ -44,7 +44,7 @@ def nightly(file: Path, accept: bool = False) -> list[Night]:
             share_s = (end - monotonic()) / (len(spec.jobs) - place)
             budget_s = min(share_s, job.budget_s) if "budget" in job.model_fields_set else share_s
             nights.append(_run_job(job, histories[name], budget_s, accept))
-            log.info("job ended", job=name, status=nights[-1].status, detail=nights[-1].detail)
+            log.info(f"Job {name} has ended: {nights[-1].status.replace('_', ' ')}. {nights[-1].detail}")
             prune_logs(spec.dir, spec.keep_logs_mb)
         known = {night.job: _readable(histories[night.job]) or [night] for night in nights}
         for name, text in night_files(known).items():

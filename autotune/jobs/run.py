@@ -19,6 +19,8 @@ from autotune.jobs.understood import announce
 from autotune.measure import hub_cache
 from autotune.records import Manifest
 from autotune.report import render
+from autotune.report.limits import limits_words
+from autotune.report.narration import Narrator
 from autotune.search.goal import DERIVED_LIMITS, Goal
 from autotune.spec.limits import format_seconds
 from autotune.spec.study import StudySpec
@@ -34,6 +36,12 @@ from autotune.tune import sampler_for, tune
 
 _TICK_S = 0.25
 _LEAST_GPU_STUDY_S = 4 * 60  # Four launches, and no engine starts on a GPU in much under a minute.
+_GOALS = {
+    "goodput": "the most throughput within the limits",
+    "throughput": "the most throughput",
+    "energy": "the most output per joule",
+    "latency": "the lowest {}",
+}
 log = structlog.get_logger()
 
 # Given the study so far and the seconds spent, a few times a second.
@@ -106,6 +114,7 @@ def _reopen(spec: StudySpec, journal: StoredJournal) -> bool:
 
 async def _run(bench: RayBench, setup: Setup, journal: Journal, watch: Watcher | None) -> None:
     budget = Budget(setup.spec, bench.now, journal.manifest.spent_s, journal.trials + journal.confirmations)
+    journal.listener = Narrator(journal.result, lambda: budget.total_s - budget.now)
     study, outcome = asyncio.create_task(tune(bench, setup, journal, budget, sampler_for(setup, journal))), None
     try:
         has_looked = False
@@ -152,24 +161,23 @@ def _warn_if_slow(setup: Setup, journal: Journal) -> bool:
 
 def _announce(spec: StudySpec, manifest: Manifest, folder: Path, resumed: int) -> None:
     derived = Goal.of(spec, manifest.limits).limits is None
-    log.info(
-        "resuming" if resumed else "starting", study=str(folder), model=spec.model, revision=manifest.model_revision
-    )
-    log.info(
-        "hardware",
-        device=manifest.device,
-        gpus=manifest.gpus,
-        engines=", ".join(f"{name} {installed.version}" for name, installed in manifest.engines.items()),
-    )
-    log.info("workload", requests=manifest.workload, arrivals=spec.pattern, context=manifest.context)
-    log.info("goal", objective=spec.objective, limits=DERIVED_LIMITS if derived else manifest.limits or "none")
-    log.info("budget", total=format_seconds(spec.budget_s))
+    model = "@".join(filter(None, (spec.model, manifest.model_revision)))
+    hardware = f"{manifest.gpus} x {manifest.device}" if manifest.gpus else manifest.device
+    engines = ", ".join(f"{name} {installed.version}" for name, installed in manifest.engines.items())
+    arrivals = "each user waits for an answer before sending again" if spec.pattern == "closed" else None
+    context = f" Context: {manifest.context:,} tokens." if manifest.context else ""
+    log.info(f"{'Resuming' if resumed else 'Starting'} the study of {model} in {folder}.")
+    log.info(f"Hardware: {hardware}, with {engines}.")
+    log.info(f"Workload: {manifest.workload}; {arrivals or f'{spec.pattern} arrivals'}.{context}")
+    limits = DERIVED_LIMITS if derived else limits_words(Goal.of(spec, manifest.limits))
+    log.info(f"Goal: {_GOALS[spec.objective].format(spec.latency)}. Limits: {limits}.")
+    log.info(f"Budget: {format_seconds(spec.budget_s)}. The study ends sooner if the answer is clear.")
     if manifest.gpus and spec.budget_s < _LEAST_GPU_STUDY_S:
         log.warning(
             "The budget is likely too small: a confirmed answer takes 4 launches of a minute or more. Try --budget 30m."
         )
     for text in *manifest.notes, *manifest.dropped_engines.values():
-        log.warning(text)
+        (log.info if text in manifest.remarks else log.warning)(text)
 
 
 def _write_report(folder: Folder) -> None:
@@ -177,4 +185,4 @@ def _write_report(folder: Folder) -> None:
         try:
             write_atomically(folder.path / "report.html", render(load(folder.path)))
         except OSError as error:
-            log.warning("The report was not written. `autotune report` writes it later.", reason=error.strerror)
+            log.warning(f"The report was not written ({error.strerror}). `autotune report` writes it later.")

@@ -74,6 +74,6 @@ def tagged_version(engine: str, image: str | None) -> str | None:
 
 
 def announce(deployed: Deployed, with_notes: bool = True) -> None:
-    log.info("understood", **Understood.of(deployed).facts())
+    log.info("Your command, as understood", **Understood.of(deployed).facts())
     for note in deployed.notes if with_notes else ():
         log.warning(note)

@@ -127,7 +127,7 @@ def _fetched(client: Client, wanted: WantedImage) -> dict[str, Any]:
         if described := _described(client, reference):
             return described
     reference = pin.pinned if pin else wanted.name
-    log.info("pulling", image=reference)
+    log.info(f"Pulling the image {reference}.")
     pulled = _call(client, "pull", "--quiet", reference, timeout_s=None)
     if pulled.returncode == 0 and (described := _described(client, reference)):
         return described

@@ -2,21 +2,29 @@
 
 import html
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import accumulate, cycle
 from typing import Any
+
+from msgspec.structs import replace
 
 from autotune.records import Probe, Trial
 from autotune.report.facts import Facts
 from autotune.report.front import Point, latency_ms, load_curve
-from autotune.report.trials import label
-from autotune.report.words import SCORE_UNITS, figure, in_units, statistic_name
+from autotune.report.trials import label, state_words
+from autotune.report.words import capitalised, cause_words, figure, in_units, load_words, statistic_name
+from autotune.search.goal import Goal
+from autotune.spec.limits import Statistic
+from autotune.store.result import Deployment, Result
 
 Json = dict[str, Any]
+# A mark's place, and what it is of. One that lacks a figure is not drawn.
+Spot = tuple[float | None, float | None, str]
+Reading = Callable[[Trial, Probe], float | None]
 
 _BLUE, _GREEN, _AMBER, _RED = "#3b76d9", "#159a62", "#dd8a12", "#d6493f"
-_GREY, _VIOLET, _TEAL = "#9aa3b0", "#8b5cd6", "#1aa3b8"
-_STATES = {"complete": _BLUE, "dropped": _GREY, "failed": _RED, "running": _AMBER, "relaunch": _GREEN}
+_GREY, _VIOLET, _TEAL, _SLATE = "#9aa3b0", "#8b5cd6", "#1aa3b8", "#6b7686"
+_OUTLINE = {"color": "white", "width": 1}
+_STATES = {"measured": _BLUE, "relaunch": _GREEN, "failed": _RED, "running": _AMBER, "no result": _GREY}
 
 
 def charts(facts: Facts) -> dict[str, list[Json]]:
@@ -51,56 +59,116 @@ def _rule(axis: str, at: float | None, name: str, colour: str = _RED) -> list[Js
     return [{"type": "line", "line": line, "name": name, "showlegend": True, **ends}] if at else []
 
 
-def _coloured(facts: Facts) -> list[tuple[str, Trial, str]]:
+def _coloured(facts: Facts) -> list[tuple[str, Deployment, str]]:
     usual, others = {"Baseline": _AMBER, "Winner": _GREEN, "Leader so far": _GREEN}, cycle([_VIOLET, _TEAL, _BLUE])
-    return [(name, trial, usual.get(name) or next(others)) for name, trial in facts.featured.items()]
+    return [(name, each, usual.get(name) or next(others)) for name, each in facts.featured.items()]
+
+
+def _marks(name: str, spots: Iterable[Spot], mode: str = "markers", **marker: Any) -> Json:
+    shown = [(x, y, text) for x, y, text in spots if x is not None and y is not None]
+    return {
+        "name": name,
+        "mode": mode,
+        "x": [round(x, 3) for x, _, _ in shown],
+        "y": [round(y, 3) for _, y, _ in shown],
+        "hovertext": [text for _, _, text in shown],
+        "hoverinfo": "text+x+y",
+        "marker": marker,
+        "line": {"color": marker["color"], "width": 1.5},
+    }
+
+
+def _results(facts: Facts, x: Reading, y: Reading) -> list[Json]:
+    """Every measurement of a relaunch as a square, and the figures of the verdict's table as diamonds."""
+    result, goal = facts.result, facts.tradeoff.goal
+    squares, diamonds = [], []
+    for name, deployment, colour in _coloured(facts):
+        launches = result.relaunches(result.trial(deployment.trial))
+        probes = [(each, probe) for each in launches for probe in each.probes if Goal().meets(probe)]
+        probes = [(each, probe) for each, probe in probes if None not in (x(each, probe), y(each, probe))]
+        spots = [(x(each, probe), y(each, probe), _at(result, each, probe)) for each, probe in probes]
+        symbols = ["square" if goal.meets(probe) else "square-open" for _, probe in probes]
+        squares.append(_marks(f"{name}, relaunched", spots, color=colour, size=8, symbol=symbols, opacity=0.7))
+        if deployment.probe and deployment.output_tok_per_s:
+            trial = result.trial(deployment.trial)
+            mean = replace(deployment.probe, output_tok_per_s=deployment.output_tok_per_s / deployment.replicas)
+            spot = x(trial, mean), y(trial, mean), f"{name}, as in the table"
+            diamonds.append(_marks(name, [spot], color=colour, size=15, symbol="diamond", line=_OUTLINE))
+    return [*squares, *diamonds]
+
+
+def _at(result: Result, launch: Trial, probe: Probe) -> str:
+    return f"{label(launch)} at {load_words(probe.load, result.load_unit)}"
+
+
+def _throughput(launch: Trial, probe: Probe) -> float:
+    return probe.output_tok_per_s * launch.replicas
+
+
+def _latency(statistic: Statistic) -> Reading:
+    return lambda _, probe: latency_ms(probe, statistic)
 
 
 def _front(facts: Facts) -> Json:
-    tradeoff, unit = facts.tradeoff, facts.result.load_unit
-    statistic = tradeoff.statistics[0]
+    tradeoff, statistic = facts.tradeoff, facts.tradeoff.statistics[0]
 
-    def trace(name: str, points: list[Point], mode: str = "markers", **marker: Any) -> Json:
-        return {
-            "name": name,
-            "mode": mode,
-            "x": [round(point.latency_ms, 3) for point in points],
-            "y": [round(point.output_tok_per_s, 3) for point in points],
-            "hovertext": [f"{label(point.trial)} at {point.probe.load:g} {unit}" for point in points],
-            "hoverinfo": "text+x+y",
-            "marker": marker,
-            "line": {"color": marker["color"], "width": 2},
-        }
+    def spots(points: Iterable[Point]) -> list[Spot]:
+        return [(p.latency_ms, p.output_tok_per_s, _at(facts.result, p.trial, p.probe)) for p in points]
 
-    within = [point for point in tradeoff.points if point.within_limits]
-    outside = [point for point in tradeoff.points if not point.within_limits]
+    within = spots(point for point in tradeoff.points if point.within_limits)
+    outside = spots(point for point in tradeoff.points if not point.within_limits)
+    results = _results(facts, _latency(statistic), _throughput)
+    for diamond in (trace for trace in results if trace["name"] in facts.featured):
+        speed = figure(facts.featured[diamond["name"]].output_tok_per_s)
+        diamond |= {"mode": "markers+text", "text": [f"<b>{speed}</b>"], "textposition": "top left"}
+        diamond |= {"textfont": {"color": diamond["marker"]["color"], "size": 14}, "cliponaxis": False}
     traces = [
-        trace("Over a limit", outside, color=_GREY, symbol="circle-open"),
-        trace("Within limits" if tradeoff.goal.limits else "Measured", within, color=_BLUE, opacity=0.4),
-        trace("Pareto front", tradeoff.front, "lines+markers", color=_BLUE, size=7),
+        _marks("Search, over a limit", outside, color=_GREY, symbol="circle-open"),
+        _marks("Search", within, color=_BLUE, opacity=0.4),
+        _marks("Best trade-offs of the search", spots(tradeoff.front), "lines", color=_BLUE),
+        _interval(facts, statistic),
+        *results,
     ]
-    for name, trial, colour in _coloured(facts):
-        best = [point for point in within if point.trial is trial and point.probe == trial.best]
-        traces.append(trace(name, best, color=colour, size=15, symbol="diamond", line={"color": "white", "width": 1}))
-    x, y = _axis(f"{statistic_name(statistic)}, ms", log=True), _axis("Output tokens/s, all replicas")
-    return _figure(traces, x, y, shapes=_rule("x", tradeoff.limit_ms(statistic), "Limit"), height=440)
+    x = _axis(f"{statistic_name(statistic)}, ms", log=True)
+    y = _axis(f"{capitalised(facts.measures.full_rate)}, all replicas")
+    return _figure(traces, x, y, shapes=_rule("x", tradeoff.limit_ms(statistic), "Limit"), height=460)
+
+
+def _interval(facts: Facts, statistic: Statistic) -> Json:
+    """The gain's, as the figures that its two ends make of the baseline's. Energy has no axis here."""
+    gain, spots = facts.result.gain, list[Spot]()
+    if gain and facts.compared and facts.result.objective != "energy":
+        baseline, rival = facts.compared
+        if (base := facts.score(baseline)) and rival.probe:
+            for end in gain.low, gain.high:
+                ms = base / end if facts.result.latency else latency_ms(rival.probe, statistic)
+                speed = rival.output_tok_per_s if facts.result.latency else base * end
+                spots.append((ms, speed, f"{end:.2f}x the baseline"))
+    cap = "line-ns-open" if facts.result.latency else "line-ew-open"
+    return _marks("95% interval of the gain", spots, "lines+markers", color=_SLATE, symbol=cap, size=12)
 
 
 def _curves(facts: Facts) -> list[Json]:
-    def chart(title: str, read: Callable[[Probe], float | None], limit_ms: float | None, per_replica: bool) -> Json:
-        traces = []
-        for name, trial, colour in _coloured(facts):
-            points = [(probe.load, value) for probe in load_curve(trial) if (value := read(probe)) is not None]
-            x = [load * trial.replicas for load, _ in points]
-            y = [round(value * (trial.replicas if per_replica else 1), 3) for _, value in points]
-            traces.append({"name": name, "mode": "lines+markers", "x": x, "y": y, "line": {"color": colour}})
-        load = _axis(f"Load on all replicas, {facts.result.load_unit}")
-        return _figure(traces, load, _axis(title), shapes=_rule("y", limit_ms, "Limit"), height=320)
+    result, tradeoff = facts.result, facts.tradeoff
 
-    tradeoff = facts.tradeoff
-    return [chart("Output tokens/s", lambda probe: probe.output_tok_per_s, None, True)] + [
-        chart(f"{statistic_name(each)}, ms", partial(latency_ms, statistic=each), tradeoff.limit_ms(each), False)
-        for each in tradeoff.statistics
+    def load(launch: Trial, probe: Probe) -> float:
+        return probe.load * launch.replicas
+
+    def chart(title: str, read: Reading, limit_ms: float | None) -> Json:
+        searched = []
+        for name, deployment, colour in _coloured(facts):
+            trial = result.trial(deployment.trial)
+            spots = [(load(trial, probe), read(trial, probe), _at(result, trial, probe)) for probe in load_curve(trial)]
+            line = _marks(f"{name}, in the search", spots, "lines+markers", color=colour, size=5)
+            searched.append(line | {"opacity": 0.6})
+        traces = [
+            each | {"showlegend": each["name"] in facts.featured} for each in searched + _results(facts, load, read)
+        ]
+        x = _axis(f"Load on all replicas, {result.load_unit}")
+        return _figure(traces, x, _axis(title), shapes=_rule("y", limit_ms, "Limit"), height=320)
+
+    return [chart(capitalised(facts.measures.full_rate), _throughput, None)] + [
+        chart(f"{statistic_name(each)}, ms", _latency(each), tradeoff.limit_ms(each)) for each in tradeoff.statistics
     ]
 
 
@@ -111,29 +179,21 @@ def _progress(facts: Facts) -> Json:
     scored = [(minutes, trial) for minutes, trial in zip(spent, launches, strict=True) if trial.score]
     searched = [(minutes, trial) for minutes, trial in scored if trial.role != "confirmation"]
 
-    def dots(name: str, chosen: list[tuple[float, Trial]], **marker: Any) -> Json:
-        return {
-            "name": name,
-            "mode": "markers",
-            "x": [round(minutes, 3) for minutes, _ in chosen],
-            "y": [in_units(trial.score, objective) for _, trial in chosen],
-            "hovertext": [label(trial) for _, trial in chosen],
-            "hoverinfo": "text+y",
-            "marker": marker,
-        }
+    def spots(chosen: Iterable[tuple[float, Trial]]) -> list[Spot]:
+        return [(minutes, in_units(trial.score, objective), label(trial)) for minutes, trial in chosen]
 
-    trials = dots("Trials", searched, color=_BLUE, opacity=0.5)
+    trials = _marks("Trials", spots(searched), color=_BLUE, opacity=0.5)
     record = [in_units(score, objective) for score in accumulate((trial.score or 0 for _, trial in searched), max)]
     best = {"name": "Best so far", "mode": "lines", "x": trials["x"], "y": record, "hoverinfo": "skip"}
-    relaunches = dots("Relaunches", [each for each in scored if each[1].role == "confirmation"], color=_GREEN, size=9)
-    baseline = in_units(result.trial(result.baseline.trial).score, objective) if result.baseline else None
-    return _figure(
-        [trials, best | {"line": {"color": _BLUE, "shape": "hv"}}, relaunches],
-        _axis(f"{facts.device}-minutes"),
-        _axis(f"{objective.capitalize()}, {SCORE_UNITS[objective]}"),
-        shapes=_rule("y", baseline, "Baseline", _AMBER),
-        height=340,
-    )
+    traces, rules = [trials, best | {"line": {"color": _BLUE, "shape": "hv"}}], []
+    for name, deployment, colour in _coloured(facts):
+        own = {launch.number for launch in result.relaunches(result.trial(deployment.trial))}
+        relaunched = (each for each in scored if each[1].role == "confirmation" and each[1].number in own)
+        traces.append(_marks(f"{name}, relaunched", spots(relaunched), color=colour, size=8, symbol="square"))
+        rules += _rule("y", facts.score(deployment), name, colour) if own or name == "Baseline" else []
+    what = statistic_name(result.latency) if result.latency else "Energy" if objective == "energy" else "Throughput"
+    y = _axis(f"{what}, {facts.measures.score_unit(objective)}")
+    return _figure(traces, _axis(f"{facts.device}-minutes"), y, shapes=rules, height=340)
 
 
 def _timeline(facts: Facts) -> Json:
@@ -164,12 +224,14 @@ def _timeline(facts: Facts) -> Json:
 
 
 def _state(trial: Trial) -> str:
-    return "relaunch" if trial.role == "confirmation" and trial.state == "complete" else trial.state
+    if (state := state_words(trial)) == "measured" and trial.role == "confirmation":
+        return "relaunch"
+    return state if state in _STATES else "no result"
 
 
 def _summary(trial: Trial) -> str:
     start = f", started in {figure(trial.startup.seconds)} s" if trial.startup else ""
-    return f"{label(trial)}: {trial.failure.cause if trial.failure else trial.state}{start}"
+    return f"{label(trial)}: {cause_words(trial.failure) if trial.failure else state_words(trial)}{start}"
 
 
 def _device_order(device: str) -> tuple[str, int, str]:

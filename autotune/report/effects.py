@@ -41,7 +41,7 @@ def effects(trials: list[Trial]) -> Effects:
     # A trial that only just misses a limit falls to a tiny load, and would outweigh all the others.
     scores = np.maximum(scores, np.median(scores) - math.log(_MAX_FALL))
     if not columns or not np.ptp(scores):
-        return Effects("The trials do not differ in their knobs, or not in their scores.", [])
+        return Effects("The trials do not differ in their settings, or not in their scores.", [])
 
     x = np.array([[each == level for each in levels[name]] for name, level in columns], dtype=float).T
     x, y = x - x.mean(axis=0), scores - scores.mean()
@@ -52,7 +52,7 @@ def effects(trials: list[Trial]) -> Effects:
     explained = 1 - float(errors @ errors / (y @ y))
     if explained < _MIN_EXPLAINED:
         return Effects(
-            f"These {len(trials)} trials cannot tell: noise, or knobs acting together, hide any one effect.", []
+            f"These {len(trials)} trials cannot tell: noise, or settings acting together, hide any one effect.", []
         )
 
     found = []
@@ -62,7 +62,7 @@ def effects(trials: list[Trial]) -> Effects:
         found.append(Effect(name, math.exp(high - low), best, worst))
     remark = (
         f"Estimated from {len(trials)} trials, by a fit that predicts {explained:.0%} of the variation in trials "
-        "left out of it. Knobs that the search changed together share their credit."
+        "left out of it. Settings that the search changed together share their credit."
     )
     return Effects(remark, sorted(found, key=lambda effect: -effect.ratio))
 

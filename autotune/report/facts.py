@@ -6,11 +6,15 @@ from functools import cached_property
 
 from autotune.export.recipe import Recipe
 from autotune.export.shell import one_replica
-from autotune.records import Memory, Startup, Telemetry, Trial
+from autotune.records import Memory, Startup, Telemetry
+from autotune.report.commands import Line, command_diff
 from autotune.report.effects import Effects, effects
 from autotune.report.front import Point, Tradeoff, latency_ms
-from autotune.report.words import MISSING, figure, statistic_name
-from autotune.spec.limits import format_seconds
+from autotune.report.limits import bottleneck_words, breach, limits_words
+from autotune.report.measures import Measures, measures_of
+from autotune.report.relaunches import challenger, probes_at, throughput
+from autotune.report.words import MISSING, capitalised, counted, figure, load_words, statistic_name
+from autotune.spec.limits import Statistic, format_seconds
 from autotune.store.result import Deployment, Result
 
 _HEADLINES = {
@@ -19,7 +23,8 @@ _HEADLINES = {
     "none_feasible": "Nothing met the limits",
     "unfinished": "The study is unfinished",
 }
-_GAINS = {"goodput": "goodput", "throughput": "throughput", "energy": "tokens per joule", "latency": "speed"}
+_TIME_PARTS = {"starts": "starting engines", "probes": "measuring", "confirmation": "relaunches"}
+_ROUNDING = 0.015
 
 
 @dataclass(frozen=True)
@@ -30,15 +35,78 @@ class Facts:
     def tradeoff(self) -> Tradeoff:
         return Tradeoff(self.result)
 
+    @cached_property
+    def measures(self) -> Measures:
+        return measures_of(self.result)
+
     @property
     def headline(self) -> str:
         return _HEADLINES[self.result.verdict]
 
     @property
+    def reason(self) -> str:
+        outcome = self.result.outcome
+        # The first release stored a count of launches here, which the table gives.
+        if outcome.verdict == "better" and outcome.gain and outcome.reason.startswith("Its "):
+            return f"Trial {outcome.winner} stayed clearly ahead when it and the baseline were relaunched."
+        return outcome.reason
+
+    @property
+    def objective_words(self) -> str:
+        if statistic := self.result.latency:
+            return statistic_name(statistic)
+        if self.result.objective == "energy":
+            return f"{self.measures.items} per joule"
+        return "throughput" + " within the limits" * bool(self.tradeoff.goal.limits)
+
+    @property
     def gain_caption(self) -> str:
         # Without a clear gain the winner is the baseline, and the ratio is that of its closest rival.
-        whose = {"better": "", "unfinished": ", unconfirmed"}.get(self.result.verdict, ", for the best challenger")
-        return f"the baseline's {_GAINS[self.result.objective]}{whose}"
+        whose = {"better": "", "unfinished": ", unconfirmed"}.get(self.result.verdict, ", for the best candidate")
+        what = "as fast as the baseline, by " if self.result.latency else "the baseline's "
+        return f"{what}{self.objective_words}{whose}"
+
+    @property
+    def gain_footnote(self) -> str | None:
+        """Why the gain is not the ratio of the table's figures, if it is not."""
+        before, after = map(self.score, self.compared) if self.compared else (None, None)
+        if not (self.result.gain and before and after):
+            return None
+        ratio = before / after if self.result.latency else after / before
+        if abs(ratio / self.result.gain.ratio - 1) < _ROUNDING:
+            return None
+        return (
+            f"The table's figures differ by {ratio:.2f}x. The stated gain is not quite that, since it also counts "
+            "relaunches at nearby loads, in the baseline's favour."
+        )
+
+    @property
+    def limits(self) -> str:
+        is_derived = self.tradeoff.goal.limits and not self.result.manifest.spec.get("slo")
+        return limits_words(self.tradeoff.goal) + " (derived from the baseline; --slo sets your own)" * bool(is_derived)
+
+    @property
+    def nearest_miss(self) -> str | None:
+        """If nothing met the limits, the probe that came closest."""
+        result, goal = self.result, self.tradeoff.goal
+        probes = [(trial, probe) for trial in result.trials if not trial.failure for probe in trial.probes]
+        if result.verdict != "none_feasible" or not probes:
+            return None
+        trial, probe = min(probes, key=lambda pair: goal.excess(pair[1]))
+        why = breach(goal, probe)
+        return why and f"Trial {trial.number} came closest: at {load_words(probe.load, result.load_unit)}, {why}."
+
+    @property
+    def legend(self) -> str:
+        """What the table's terms mean."""
+        terms = {"ttft": "TTFT is the time to the first token.", "tpot": "TPOT is the time per token after the first."}
+        shown = [terms[each.metric] for each in self.tradeoff.statistics if each.metric in terms]
+        several = any(each.replicas > 1 for each in self.contenders.values())
+        return " ".join(dict.fromkeys(["Throughput is that of all replicas together."] * several + shown))
+
+    @property
+    def remarks(self) -> list[str]:
+        return [note for note in self.result.manifest.notes if note not in self.result.warnings]
 
     @property
     def device(self) -> str:
@@ -54,6 +122,21 @@ class Facts:
         winner = self.result.winner
         return one_replica(Recipe(self.result, winner)).removesuffix("\n") if winner else None
 
+    @property
+    def command_title(self) -> str:
+        result = self.result
+        if result.winner and result.winner.trial == result.manifest.baseline:
+            return "The baseline's command"
+        return (
+            "The command of the leader so far, unconfirmed"
+            if result.verdict == "unfinished"
+            else "The winner's command"
+        )
+
+    @cached_property
+    def diff(self) -> list[Line]:
+        return command_diff(self.result)
+
     def export_command(self, point: Point | None = None) -> str:
         """A name finds a study in the usual place, and shows no private path."""
         study = self.result.study
@@ -64,13 +147,25 @@ class Facts:
     def contenders(self) -> dict[str, Deployment]:
         result = self.result
         title = "Leader so far" if result.verdict == "unfinished" else "Winner"
-        named = {"Baseline": result.baseline, title: result.winner, "Best lossless": result.best_lossless}
+        named = {"Baseline": result.baseline, title: result.winner, "Best at full precision": result.best_lossless}
         if result.winner and result.winner.trial == result.manifest.baseline:
             del named[title]
-            rivals = [trial for trial in result.ranked if trial.number != result.winner.trial]
-            rivals.sort(key=lambda trial: not result.relaunches(trial))
-            named["Best challenger"] = result.deployment(rivals[0]) if rivals else None
+            rivals = (trial for trial in result.ranked if trial.number != result.manifest.baseline)
+            rival = challenger(result) or next(rivals, None)
+            named["Best candidate"] = result.deployment(rival) if rival else None
         return {name: deployment for name, deployment in named.items() if deployment}
+
+    @property
+    def compared(self) -> tuple[Deployment, Deployment] | None:
+        """The baseline, and the one whose gain over it is stated."""
+        sides = [each for name, each in self.contenders.items() if name != "Best at full precision"]
+        return (sides[0], sides[1]) if self.result.gain and len(sides) == 2 else None
+
+    def score(self, deployment: Deployment) -> float | None:
+        """Its figure for the objective, in that one's unit."""
+        if statistic := self.result.latency:
+            return latency_ms(deployment.probe, statistic) if deployment.probe else None
+        return deployment.tokens_per_joule if self.result.objective == "energy" else deployment.output_tok_per_s
 
     @cached_property
     def engines(self) -> dict[str, Deployment]:
@@ -83,13 +178,13 @@ class Facts:
         return dict.fromkeys(absent, "None of its trials met the limits.") | manifest.dropped_engines
 
     @cached_property
-    def featured(self) -> dict[str, Trial]:
-        """The trials whose curves and memory are shown, each under one name."""
+    def featured(self) -> dict[str, Deployment]:
+        """Those whose curves and memory are shown, each under one name."""
         named = self.contenders | {f"Best {engine}": best for engine, best in self.engines.items()}
         names: dict[int, str] = {}
         for name, deployment in named.items():
             names.setdefault(deployment.trial, name)
-        return {name: self.result.trial(number) for number, name in names.items()}
+        return {name: named[name] for name in names.values()}
 
     def side_by_side(self, deployments: dict[str, Deployment]) -> dict[str, list[str]]:
         """A row for each figure that any of them has."""
@@ -97,29 +192,40 @@ class Facts:
         table = {name: [column[name] for column in columns] for name in (columns[0] if columns else {})}
         return {name: cells for name, cells in table.items() if set(cells) != {MISSING}}
 
+    def latency_title(self, statistic: Statistic) -> str:
+        limit_ms = self.tradeoff.limit_ms(statistic)
+        return f"{statistic_name(statistic)}, ms" + (f" (limit {round(limit_ms, 3):,.7g})" if limit_ms else "")
+
     def _column(self, deployment: Deployment) -> dict[str, str]:
         probe, size, launches = deployment.probe, deployment.gpus_per_replica, deployment.confirmations
+        result, measures, trial = self.result, self.measures, self.result.trial(deployment.trial)
         latencies = {
-            f"{statistic_name(statistic)}, ms": figure(latency_ms(probe, statistic) if probe else None)
+            self.latency_title(statistic): figure(latency_ms(probe, statistic) if probe else None)
             for statistic in self.tradeoff.statistics
         }
         seen = probe.telemetry if probe else Telemetry()
-        basis = f"{launches} relaunch{'es' * (launches > 1)}" if launches else "unconfirmed"
-        return {
-            "Output tokens/s": figure(deployment.output_tok_per_s),
-            f"Load per replica, {self.result.load_unit}": f"{probe.load:g}" if probe else MISSING,
+        basis = counted(launches, "relaunch", "relaunches") if launches else "one launch, unconfirmed"
+        rates = [throughput(each, probes_at(each, deployment.load_per_replica)) for each in result.relaunches(trial)]
+        rate, energy = capitalised(measures.full_rate), f"{capitalised(measures.items)} per joule"
+        column = {
+            rate: figure(deployment.output_tok_per_s),
+            f"Load per replica, {result.load_unit}": f"{probe.load:g}" if probe else MISSING,
             **latencies,
             "p95 gap between chunks, ms": figure(probe.gap_ms.p95 if probe else None),
             "Draft tokens accepted": MISSING if seen.acceptance is None else f"{seen.acceptance:.0%}",
             "Tokens per step": figure(seen.tokens_per_step),
-            "Tokens per joule": figure(deployment.tokens_per_joule),
-            "Cost per million tokens": figure(deployment.cost_per_million_tokens),
-            "Replicas": f"{deployment.replicas}" + (f" of {size} GPU{'s' * (size > 1)}" if size else ""),
-            "Bottleneck": self.result.trial(deployment.trial).bottleneck or MISSING,
-            "Precision": "lossy" if deployment.lossy else "lossless",
-            "Figures": basis if probe else "met the limits at no load",
+            energy: figure(deployment.tokens_per_joule),
+            f"Cost per million {measures.items}": figure(deployment.cost_per_million_tokens),
+            "Replicas": f"{deployment.replicas}",
+            "GPUs per replica": f"{size or MISSING}",
+            "Bottleneck": bottleneck_words(trial.bottleneck, self.tradeoff.goal, probe) or MISSING,
+            "Precision": "lowered (lossy)" if deployment.lossy else "not lowered",
+            "Figures from": basis if probe else "failed" if trial.failure else "no load met the limits",
+            f"Each relaunch, {measures.rate}": " / ".join(figure(each) for each in rates if each) or MISSING,
             "Trial": str(deployment.trial),
         }
+        first = self.latency_title(result.latency) if result.latency else {"energy": energy}.get(result.objective, rate)
+        return dict(sorted(column.items(), key=lambda row: row[0] != first))
 
     @property
     def effects(self) -> dict[str, Effects]:
@@ -134,13 +240,13 @@ class Facts:
         """For each featured trial, the estimated GiB of each part, and the KV cache that its engine logged."""
         return {
             name: (_parts(trial.memory), _logged(trial.startup or Startup()))
-            for name, trial in self.featured.items()
-            if trial.memory
+            for name, deployment in self.featured.items()
+            if (trial := self.result.trial(deployment.trial)).memory
         }
 
     @property
     def time_spent(self) -> str:
-        names = {"idle": f"idle {self.device}s" if self.result.manifest.gpus else "the rest"}
+        names = _TIME_PARTS | {"idle": f"idle {self.device}s" if self.result.manifest.gpus else "the rest"}
         parts, total_s = self.result.time_spent_s, max(self.result.manifest.spent_s, 1e-9)
         return ", ".join(f"{names.get(name, name)} {seconds / total_s:.0%}" for name, seconds in parts.items())
 
@@ -149,6 +255,7 @@ class Facts:
         result, manifest = self.result, self.result.manifest
         changed = sum(trial.live_on is not None for trial in result.trials)
         live = f" ({changed} on an engine that was already running)" if changed else ""
+        relaunches = counted(len(result.confirmations), "relaunch", "relaunches")
         conditions = {
             "Model": result.model,
             "Revision": manifest.model_revision,
@@ -158,9 +265,9 @@ class Facts:
             **({"Images": ", ".join(image.pinned for image in manifest.pins.values())} if manifest.pins else {}),
             "Workload": manifest.workload,
             "Context": manifest.context and f"{manifest.context:,} tokens",
-            "Objective": result.objective,
-            "Limits": (manifest.limits or "none").replace(",", ", "),
-            "Launches": f"{len(result.trials):,} trials{live} and {len(result.confirmations)} relaunches",
+            "Objective": f"{result.objective}: {self.objective_words}",
+            "Limits": self.limits,
+            "Launches": f"{counted(len(result.trials), 'trial')}{live} and {relaunches}",
             "Time": f"{format_seconds(manifest.spent_s)}, {figure(result.gpu_minutes)} {self.device}-minutes",
             "Spent on": self.time_spent,
             "Started": f"{manifest.created}, with autotune {manifest.autotune_version}",

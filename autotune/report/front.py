@@ -1,14 +1,14 @@
-"""Every measured point of throughput against latency, and those that no other point beats on both."""
+"""Every point of the search in throughput against latency, and those that no other point beats on both."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 from autotune.records import Probe, Trial
+from autotune.report.limits import goal_of
+from autotune.report.measures import measures_of
 from autotune.search.goal import Goal
-from autotune.spec.limits import Statistic, parse_limits
+from autotune.spec.limits import Statistic
 from autotune.store.result import Result
-
-_USUAL = (Statistic("tpot", 95), Statistic("ttft", 95))
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Tradeoff:
 
     @cached_property
     def goal(self) -> Goal:
-        return Goal(limits=tuple(parse_limits(self.result.manifest.limits or "")))
+        return goal_of(self.result)
 
     def limit_ms(self, statistic: Statistic) -> float | None:
         return next((limit.max_ms for limit in self.goal.limits or () if limit.statistic == statistic), None)
@@ -49,12 +49,13 @@ class Tradeoff:
     @cached_property
     def statistics(self) -> list[Statistic]:
         """Those that the study judged. The first is the one that the front trades against throughput."""
-        judged = sorted(self.goal.statistics or _USUAL, key=lambda statistic: statistic.metric != "tpot")
-        if self.result.objective == "latency":
-            judged.insert(0, Statistic.parse(self.result.manifest.spec.get("latency", "e2e_p50")))
+        usual = measures_of(self.result).latencies
+        judged = sorted(self.goal.statistics or usual, key=lambda statistic: statistic.metric != "tpot")
+        if self.result.latency:
+            judged.insert(0, self.result.latency)
         probes = [probe for trial in self.result.trials for probe in trial.probes]
         measured = [each for each in dict.fromkeys(judged) if any(latency_ms(probe, each) for probe in probes)]
-        return measured or [_USUAL[1]]
+        return measured or [usual[-1]]
 
     @cached_property
     def points(self) -> list[Point]:

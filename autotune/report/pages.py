@@ -10,7 +10,8 @@ from markupsafe import Markup
 from autotune.report import words
 from autotune.report.charts import charts
 from autotune.report.facts import Facts
-from autotune.report.trials import rows
+from autotune.report.front import latency_ms
+from autotune.report.trials import relaunch_rows, trial_rows
 from autotune.store.result import Result
 
 
@@ -21,9 +22,9 @@ def _markdown_text(value: object) -> str:
     return re.sub(r"^(\d*)([-+.)])(?= |$|-)", r"\1\\\2", text)  # Or it would start a list.
 
 
-def _fenced(text: str) -> Markup:
+def _fenced(text: str, language: str = "") -> Markup:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return Markup(f"{fence}\n{text}\n{fence}")
+    return Markup(f"{fence}{language}\n{text}\n{fence}")
 
 
 def _environment(**options: Any) -> Environment:
@@ -35,8 +36,8 @@ def _environment(**options: Any) -> Environment:
         keep_trailing_newline=True,
         **options,
     )
-    environment.filters |= {"figure": words.figure, "setting": words.setting, "fenced": _fenced}
-    environment.filters |= {"statistic": words.statistic_name}
+    environment.filters |= {"figure": words.figure, "capitalised": words.capitalised, "fenced": _fenced}
+    environment.filters |= {"statistic": words.statistic_name, "latency_ms": latency_ms}
     return environment
 
 
@@ -46,7 +47,8 @@ _MARKDOWN = _environment(finalize=_markdown_text)
 
 def _context(facts: Facts) -> dict[str, Any]:
     result = facts.result
-    return {"result": result, "facts": facts, "rows": rows(result), "score_unit": words.SCORE_UNITS[result.objective]}
+    rows = {"trials": trial_rows(result), "relaunches": relaunch_rows(result)}
+    return {"result": result, "facts": facts, "score_unit": facts.measures.score_unit(result.objective), **rows}
 
 
 def html_page(result: Result) -> str:

@@ -8,6 +8,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from autotune.report.narration import leader_words
 from autotune.report.summary import trial_table
 from autotune.spec.limits import format_seconds
 from autotune.store.result import Result
@@ -24,9 +25,9 @@ def live_view(console: Console, budget_s: float) -> Iterator[Callable[[Result, f
         running = [trial for trial in result.trials if trial.state == "running"]
         shown = {trial.number: trial for trial in [*running, *result.ranked[:3], *reversed(result.trials)]}
         trials = sorted(list(shown.values())[:_ROWS], key=lambda trial: trial.number)
-        phase = "Searching" if running else f"Confirming, launch {max(len(result.confirmations), 1)}"
+        phase = "Relaunching, to rule out luck" if result.confirmations and not running else "Searching"
         spent = f"{format_seconds(round(spent_s))} of {format_seconds(budget_s)}"
-        status = Text(f"\n{phase}: {spent}, limits {result.manifest.limits or 'none yet'}", "bold")
+        status = Text(f"\n{phase}: {spent}. {leader_words(result)}", "bold")
         live.start()  # Any sooner, it would take over stderr and garble the download's progress bars.
         live.update(Group(status, ProgressBar(budget_s, spent_s), "", trial_table(result, trials)), refresh=True)
 

@@ -7,13 +7,18 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from autotune.records import Knobs, Probe, Trial
+from autotune.records import Probe, Trial
 from autotune.report.facts import Facts
-from autotune.report.words import MISSING, SCORE_UNITS, figure, in_units, setting
+from autotune.report.limits import breach, goal_of
+from autotune.report.measures import measures_in, measures_of
+from autotune.report.trials import changes, remark, state_words
+from autotune.report.words import MISSING, capitalised, figure, in_units, pairs
+from autotune.search.goal import Goal
 from autotune.spec.limits import format_seconds
 from autotune.store.result import Result
 
 _COLOURS = {"better": "green", "no_clear_gain": "yellow", "none_feasible": "red", "unfinished": "yellow"}
+_DIFF_COLOURS = {"-": "red", "+": "green", " ": ""}
 _SHOWN_TRIALS = 30
 
 
@@ -26,57 +31,82 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
-def pairs(knobs: Knobs) -> str:
-    return " ".join(f"{name}={setting(value)}" for name, value in knobs.items())
-
-
 def trial_table(result: Result, trials: Sequence[Trial]) -> Table:
-    first = result.trials[0].config if result.trials else None
+    goal, several = goal_of(result), len(result.manifest.engines) > 1
 
     def row(trial: Trial) -> list[object]:
-        same_engine = first is not None and first.engine == trial.config.engine
-        moved = {name: value for name, value in trial.config.knobs.items() if first and first.knobs.get(name) != value}
-        label = pairs(moved) if same_engine else f"{trial.config.engine} {pairs(trial.flags)}"
-        running = f"probe {len(trial.probes) + 1}" if trial.startup or trial.live_on is not None else "starting"
+        is_up = trial.startup or trial.live_on is not None
+        running = f"measurement {len(trial.probes) + 1}" if is_up else "starting"
+        moved = "(the baseline)" if trial.number == result.manifest.baseline else pairs(changes(result, trial))
         return [
             trial.number,
-            trial.state,
+            state_words(trial),
             figure(in_units(trial.score, result.objective)),
             f"{trial.best.load:g}" if trial.best else MISSING,
-            running if trial.state == "running" else trial.failure.cause if trial.failure else trial.bottleneck or "",
-            "(baseline)" if trial.number == result.manifest.baseline and not moved else label,
+            running if trial.state == "running" else remark(trial, goal, trial.best),
+            f"{trial.config.engine} {moved}" if several else moved,
         ]
 
-    header = ["Trial", "State", SCORE_UNITS[result.objective], "Load", "Held by", "Differs from trial 0 in"]
-    return table(header, map(row, trials))
+    unit, load = measures_of(result).score_unit(result.objective), f"{capitalised(result.load_unit)} per replica"
+    return table(["Trial", "State", unit, load, "Bottleneck or failure", "Changes from the baseline"], map(row, trials))
 
 
 def summarise(result: Result) -> list[RenderableType]:
-    facts, gain = Facts(result), result.gain
+    facts = Facts(result)
+    return [*_search(result), *_verdict(facts), *_figures(facts), *_commands(facts), *_notes(facts)]
+
+
+def _search(result: Result) -> list[RenderableType]:
     many = len(result.trials) > _SHOWN_TRIALS
-    parts: list[RenderableType] = [trial_table(result, result.ranked[:_SHOWN_TRIALS] if many else result.trials), ""]
-    parts += [Text(f"The best of {len(result.trials)} trials are shown; the report has all.\n")] if many else []
-    parts.append(Text.assemble((f"{facts.headline}. ", f"bold {_COLOURS[result.verdict]}"), result.outcome.reason))
-    if gain:
-        parts.append(Text(f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)"))
-    parts.append(Text(f"Limits: {result.manifest.limits or 'none'}"))
-    parts.append(Text(f"Time: {format_seconds(round(result.manifest.spent_s))} ({facts.time_spent})"))
+    title = f"The best of the search's {len(result.trials):,} trials" if many else "The search"
+    caveat = ": one launch each, so the relaunches below are more exact" if result.confirmations else ""
+    shown = result.ranked[:_SHOWN_TRIALS] if many else result.trials
+    return [Text.assemble((title, "bold"), caveat), trial_table(result, shown), ""] if shown else []
+
+
+def _verdict(facts: Facts) -> list[RenderableType]:
+    result, gain = facts.result, facts.result.gain
+    lines = [
+        gain and f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x).",
+        facts.reason,
+        facts.nearest_miss,
+        f"Limits: {facts.limits}.",
+        f"Time: {format_seconds(round(result.manifest.spent_s))} ({facts.time_spent}).",
+    ]
+    return [Text(f"{facts.headline}.", f"bold {_COLOURS[result.verdict]}"), *map(Text, filter(None, lines))]
+
+
+def _figures(facts: Facts) -> list[RenderableType]:
+    parts: list[RenderableType] = []
     for deployments in filter(None, (facts.contenders, facts.engines)):
         rows = facts.side_by_side(deployments).items()
         parts += ["", table(["", *deployments], ([name, *cells] for name, cells in rows))]
-    if result.verdict == "no_clear_gain":
-        parts.append(Text("\nThe winner is the baseline."))
-    if changes := result.changes:
-        moves = (f"{name}: {setting(old)} -> {setting(new)}" for name, (old, new) in changes.items())
-        parts.append(Text("\nChanged: " + ", ".join(moves)))
-    parts += [Text(f"Note: {note}", "yellow") for note in (*result.manifest.notes, *facts.absent_engines.values())]
-    if winner := result.winner:
-        parts += [Text("\nOne replica:" if winner.replicas > 1 else "\nCommand:", "bold"), Text(facts.command or "")]
-        parts += [Text(f"In the image {winner.image}")] if winner.image else []
-    parts.append(
-        Text(f"\nReport: {result.study / 'report.html'}\nExport: autotune export {shlex.quote(str(result.study))}")
-    )
+        parts += [Text(facts.gain_footnote)] if facts.gain_footnote and deployments is facts.contenders else []
     return parts
+
+
+def _commands(facts: Facts) -> list[RenderableType]:
+    parts: list[RenderableType] = [Text("\nWhat changes from the baseline", "bold")] if facts.diff else []
+    parts += [Text(str(line), _DIFF_COLOURS[line.sign]) for line in facts.diff]
+    if winner := facts.result.winner:
+        one_of = f", for one of {winner.replicas} replicas" if winner.replicas > 1 else ""
+        parts += [Text(f"\n{facts.command_title}{one_of}", "bold"), Text(facts.command or "")]
+        parts += [Text(f"Run it in the image {winner.image}")] if winner.image else []
+    return parts
+
+
+def _notes(facts: Facts) -> list[RenderableType]:
+    result = facts.result
+    notes = [Text(f"Note: {note}") for note in facts.remarks]
+    notes += [Text(f"Note on {engine}: {reason}") for engine, reason in facts.absent_engines.items()]
+    notes += [Text(f"Warning: {warning}", "yellow") for warning in result.warnings]
+    study = shlex.quote(str(result.study))
+    steps = [
+        f"Report: {result.study / 'report.html'}",
+        f"For a pull request: autotune report {study} --format markdown",
+    ]
+    steps += [f"To deploy: autotune export {study}"] if result.winner else []
+    return [*([""] if notes else []), *notes, "", *map(Text, steps)]
 
 
 def list_table(results: Sequence[Result]) -> Table:
@@ -88,21 +118,22 @@ def list_table(results: Sequence[Result]) -> Table:
     return table(["Study", "Verdict", "Gain", "Trials", "Model", "Started (UTC)"], map(row, results))
 
 
-def probe_summary(probe: Probe, meets_limits: bool | None) -> RenderableType:
+def probe_summary(probe: Probe, goal: Goal) -> RenderableType:
     latencies = {
         "TTFT": probe.ttft_ms,
         "TPOT": probe.tpot_ms,
         "Between chunks": probe.gap_ms,
         "End to end": probe.e2e_ms,
     }
-    rows = ([name, *map(figure, (ms.p50, ms.p95, ms.p99, ms.mean))] for name, ms in latencies.items())
+    rows = ([name, *map(figure, (ms.p50, ms.p95, ms.p99, ms.mean))] for name, ms in latencies.items() if ms.p50)
     lines = [f"{count} failed: {error}" for error, count in probe.errors.items()] + probe.notes
-    lines += [] if meets_limits is None else [f"The limits are {'met' if meets_limits else 'NOT met'}."]
+    if goal.limits:
+        lines.append(f"The limits are NOT met: {why}." if (why := breach(goal, probe)) else "The limits are met.")
     if (acceptance := probe.telemetry.acceptance) is not None:
         lines.append(f"{acceptance:.0%} of the draft tokens were accepted.")
     counts = f"{probe.requests_ok} requests ok, {probe.requests_failed} failed, in a window of {probe.window_s:.1f} s"
     return Group(
-        Text.assemble((f"{figure(probe.output_tok_per_s)} output tokens/s", "bold"), f" ({counts})"),
+        Text.assemble((f"{figure(probe.output_tok_per_s)} {measures_in([probe]).full_rate}", "bold"), f" ({counts})"),
         table(["ms", "p50", "p95", "p99", "mean"], rows),
         *map(Text, lines),
     )

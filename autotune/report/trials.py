@@ -8,8 +8,11 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from autotune.records import Knobs, Trial
-from autotune.report.words import in_units, setting
+from autotune.records import Knobs, Probe, Trial
+from autotune.report.limits import bottleneck_words, breach, goal_of
+from autotune.report.relaunches import probes_at, repeated, repeated_name, throughput
+from autotune.report.words import cause_words, in_units, setting
+from autotune.search.goal import Goal
 from autotune.secrets import redact
 from autotune.store.result import Result
 
@@ -28,8 +31,13 @@ _COLUMNS = (
 class Row:
     trial: Trial
     label: str
+    state: str
+    # At its best load within the limits. For a relaunch, at the load of its trial's figures, if it was measured there.
+    probe: Probe | None
     score: float | None
     output_tok_per_s: float | None
+    # Its failure, the limit that it broke, or its bottleneck.
+    remark: str
     # What differs from the baseline.
     knobs: list[str]
     excerpt: str | None
@@ -39,25 +47,57 @@ def label(trial: Trial) -> str:
     return f"{'relaunch' if trial.role == 'confirmation' else 'trial'} {trial.number}"
 
 
-def rows(result: Result) -> list[Row]:
-    baseline = result.baseline
+def state_words(trial: Trial) -> str:
+    if trial.failure:
+        return "stopped" if trial.failure.cause == "out_of_time" else "failed"
+    if trial.role == "confirmation" and trial.state == "dropped":
+        return "not counted"
+    return "running" if trial.state == "running" else "measured" if trial.best else "broke a limit"
 
-    def changed(trial: Trial) -> Knobs:
-        if baseline is None or baseline.engine != trial.config.engine:
-            return trial.flags
-        return {name: value for name, value in trial.config.knobs.items() if baseline.knobs.get(name) != value}
 
-    return [
-        Row(
-            trial,
-            label(trial),
-            in_units(trial.score, result.objective),
-            trial.best.output_tok_per_s * trial.replicas if trial.best else None,
-            [f"{name}={setting(value)}" for name, value in changed(trial).items()],
-            excerpt(result.log(trial), trial.failure.evidence) if trial.failure else None,
-        )
-        for trial in result.trials + result.confirmations
-    ]
+def remark(trial: Trial, goal: Goal, probe: Probe | None) -> str:
+    if trial.failure:
+        return cause_words(trial.failure)
+    shown = probe or min(trial.probes, key=lambda each: each.load, default=None)
+    return (shown and breach(goal, shown)) or bottleneck_words(trial.bottleneck, goal, shown) or ""
+
+
+def changes(result: Result, trial: Trial) -> Knobs:
+    """From the baseline. For another engine, those from its defaults."""
+    baseline = next((each.config for each in result.trials if each.number == result.manifest.baseline), None)
+    if baseline is None or baseline.engine != trial.config.engine:
+        return trial.flags
+    return {name: value for name, value in trial.config.knobs.items() if baseline.knobs.get(name) != value}
+
+
+def trial_rows(result: Result) -> list[Row]:
+    goal = goal_of(result)
+    return [_row(result, goal, trial, label(trial), [trial.best] if trial.best else []) for trial in result.trials]
+
+
+def relaunch_rows(result: Result) -> list[Row]:
+    goal, rows = goal_of(result), []
+    for launch in result.confirmations:
+        trial = repeated(result, launch)
+        probes = probes_at(launch, result.deployment(trial).load_per_replica) if trial else []
+        name = f"{label(launch)}, of {repeated_name(result, launch)}"
+        rows.append(_row(result, goal, launch, name, probes or ([launch.best] if launch.best else [])))
+    return rows
+
+
+def _row(result: Result, goal: Goal, trial: Trial, name: str, probes: list[Probe]) -> Row:
+    probe = min(probes, key=goal.excess, default=None)
+    return Row(
+        trial,
+        name,
+        "broke a limit" if probe and trial.state == "complete" and not goal.meets(probe) else state_words(trial),
+        probe,
+        in_units(trial.score, result.objective),
+        throughput(trial, probes),
+        remark(trial, goal, probe),
+        [f"{name}={setting(value)}" for name, value in changes(result, trial).items()],
+        excerpt(result.log(trial), trial.failure.evidence) if trial.failure else None,
+    )
 
 
 def excerpt(log: Path, evidence: str) -> str | None:

@@ -8,6 +8,7 @@ from autotune.spec.limits import Limit, Statistic, parse_limits
 from autotune.spec.study import StudySpec
 
 MAX_FAILED_SHARE = 0.01
+_NEAR_A_LIMIT = 0.8
 _TPOT, _TTFT = Statistic("tpot", 95), Statistic("ttft", 95)
 _TPOT_TIMES, _TTFT_TIMES, _LEAST_TTFT_MS = 3, 10, 1000
 DERIVED_LIMITS = (
@@ -66,6 +67,10 @@ class Goal:
 
     def meets(self, probe: Probe) -> bool:
         return self.excess(probe) <= 1
+
+    def is_near_a_limit(self, probe: Probe) -> bool:
+        """Whether the limits leave little room for more load."""
+        return self.excess(probe) > _NEAR_A_LIMIT
 
     def score(self, probe: Probe, replicas: int) -> float | None:
         """Higher is better, limits aside: the deployment's tokens/s, its tokens per joule, or 1000 over a latency."""

@@ -14,6 +14,7 @@ from optuna.trial import TrialState, create_trial
 from autotune.records import Manifest, Outcome, Trial
 from autotune.search.params import RECORD, Params, distributions, params, state_of, tell
 from autotune.store.database import CONFIRMATION, MANIFEST
+from autotune.store.listener import Listener
 from autotune.store.result import Result
 
 Answer = TypeVar("Answer")
@@ -26,6 +27,7 @@ class Journal:
 
     def __init__(self, manifest: Manifest, path: Path = Path()) -> None:
         self.manifest, self.path = manifest, path
+        self.listener = Listener()
         self.trials: list[Trial] = []
         self.confirmations: list[Trial] = []
         # The numbers of the next trial and the next confirmation. None is ever used twice.
@@ -76,9 +78,16 @@ class Journal:
         self.save(self.manifest)
 
     def note(self, text: str) -> None:
+        """A warning. It goes with the result, and into the head of every export."""
         if text not in self.manifest.notes:
             self.manifest.notes = [*self.manifest.notes, text]
             log.warning(text)
+
+    def remark(self, text: str) -> None:
+        """A note that casts no doubt on the result."""
+        if text not in self.manifest.notes:
+            self.manifest.notes, self.manifest.remarks = [*self.manifest.notes, text], [*self.manifest.remarks, text]
+            log.info(text)
 
     def append_log(self, trial: Trial, text: str) -> None:
         """There is nowhere to keep it."""

@@ -13,7 +13,7 @@ from autotune.engines.launch import launch_of
 from autotune.errors import InputError, suggest
 from autotune.records import Blame, Gain, Knobs, Manifest, Outcome, Probe, Trial, Verdict
 from autotune.search.goal import Goal
-from autotune.spec.limits import parse_limits
+from autotune.spec.limits import Statistic, parse_limits
 from autotune.store.folder import Folder
 
 
@@ -55,7 +55,9 @@ class Result:
 
     @property
     def outcome(self) -> Outcome:
-        return self.manifest.outcome or Outcome("unfinished", "The study has not ended. The same command resumes it.")
+        return self.manifest.outcome or Outcome(
+            "unfinished", "It is still running, or was interrupted. The same command resumes it."
+        )
 
     @property
     def verdict(self) -> Verdict:
@@ -66,12 +68,23 @@ class Result:
         return self.outcome.gain
 
     @property
+    def warnings(self) -> list[str]:
+        """The notes that anyone who relies on the figures should know of."""
+        return [note for note in self.manifest.notes if note not in self.manifest.remarks]
+
+    @property
     def model(self) -> str:
         return str(self.manifest.spec["model"])
 
     @property
     def objective(self) -> str:
         return str(self.manifest.spec.get("objective", "goodput"))
+
+    @property
+    def latency(self) -> Statistic | None:
+        """The one to be lowered, if that is the objective."""
+        name = self.manifest.spec.get("latency", "e2e_p50")
+        return Statistic.parse(name) if self.objective == "latency" else None
 
     @property
     def load_unit(self) -> str:
@@ -244,6 +257,7 @@ class Result:
             "seconds": manifest.spent_s,
             "time_spent_s": self.time_spent_s,
             "notes": manifest.notes,
+            "warnings": self.warnings,
             "trials": [_flat(trial) for trial in self.trials],
             "confirmations": [_flat(launch) for launch in self.confirmations],
         }

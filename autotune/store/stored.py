@@ -171,7 +171,7 @@ class StoredJournal(Journal):
 
     def _go_offline(self, error: Exception) -> None:
         if self._down_since is None:
-            log.warning("database unavailable; results are safe in the folder", reason=self._database.explain(error))
+            log.warning(f"database unavailable ({self._database.explain(error)}). Results are safe in the folder.")
             self._fill(optuna.create_study(direction="maximize"), agreeing=set())
         self._down_since = time.monotonic()
 

@@ -56,19 +56,19 @@ def flag_checkpoints(domain: Domain, journal: Journal) -> None:
         manifest.notes = [note for note in manifest.notes if not note.startswith(f"--checkpoint {name} ")]
         trials = [trial for trial in journal.trials if trial.config.checkpoint == name]
         if not any(trial.probes for trial in trials):
-            journal.note(_why_unmeasured(name, trials, domain, has_reference=manifest.reference is not None))
+            journal.remark(_why_unmeasured(name, trials, domain, has_reference=manifest.reference is not None))
         elif any(trial.number == manifest.standard for trial in trials) and journal.baseline not in trials:
-            journal.note(f"--checkpoint {name} set the standard of quality, since the model itself does not fit.")
+            journal.note(f"--checkpoint {name} gave the answers that others are compared with: the model does not fit.")
 
 
 def _why_unmeasured(name: str, trials: list[Trial], domain: Domain, has_reference: bool) -> str:
     for trial in trials:
         if failure := trial.failure:
-            fate = "was rejected by the quality gate" if failure.cause == "quality" else "was not measured"
+            fate = "was rejected for the quality of its answers" if failure.cause == "quality" else "was not measured"
             return f"--checkpoint {name} {fate} (trial {trial.number}). {failure.evidence}"
     layouts = [domain.candidate(config) for config in domain.layouts() if config.checkpoint == name]
     if layouts and all(each.ruled_out for each in layouts):
         return left_out(name, str(min(layouts, key=lambda each: each.gpus).ruled_out))
     if not has_reference:
-        return left_out(name, "there is no reference to check its quality against")
+        return left_out(name, "the baseline gave no answers to check its quality against")
     return left_out(name, "the search ended before its turn")

@@ -123,7 +123,10 @@ class _Race:
         return len(self._arms) > 1 and fits and not was_unfair
 
     def _stop_sharing(self) -> None:
-        self._journal.note("Neighbouring replicas changed each other's speed, so the two sides took turns on all GPUs.")
+        self._journal.remark(
+            "Running at the same time, the baseline and the candidate changed each other's speed. "
+            "Those relaunches do not count, and the two took turns on all the GPUs instead."
+        )
         for launch in (launch for arm in self._arms for launch in arm.served if launch.side_by_side):
             launch.state = "dropped"
             self._journal.save(launch)

@@ -89,13 +89,13 @@ def flag_images(journal: Journal) -> None:
             same = [each for each in journal.trials if each.config.engine == best.config.engine]
             if first := max((each.score or 0 for each in same if not each.config.image), default=0):
                 ratio = (best.score or 0) / first
-                journal.note(
+                journal.remark(
                     f"--image {name} ({best.config.engine} {installed.version}) scored {ratio:.2f}x the best of the "
-                    f"first image in the search (trial {best.number}). That ratio is unconfirmed."
+                    f"first image in the search (trial {best.number}). No relaunch checked that ratio."
                 )
         elif failed and failed.failure:
-            journal.note(f"--image {name} failed (trial {failed.number}). {failed.failure.evidence}")
+            journal.remark(f"--image {name} failed (trial {failed.number}). {failed.failure.evidence}")
         elif any(trial.probes for trial in trials):
-            journal.note(f"--image {name} met the limits at no load.")
+            journal.remark(f"--image {name} broke the limits at every load.")
         else:
-            journal.note(image_left_out(name, "the search ended before its turn"))
+            journal.remark(image_left_out(name, "the search ended before its turn"))

@@ -14,7 +14,8 @@ def own_choices(config: Config, startup: Startup) -> Knobs:
 def check_label(trial: Trial, startup: Startup, domain: Domain, context: int | None) -> None:
     if (changed := own_choices(trial.config, startup)) and trial.role == "candidate":
         cause = "backend_fallback" if "backend" in changed else "setting_changed"
-        raise LaunchError(Finding(cause, f"The engine ran with {listed(changed)} instead.", "Ask for what it can do."))
+        evidence = f"The engine ignored what it was asked for, and ran with {listed(changed)} instead."
+        raise LaunchError(Finding(cause, evidence, "Its log says why. Leave that value out of the search."))
 
     shape, model = domain.candidate(trial.config).fit.shape, domain.setting_of(trial.config).model
     logged_gib = domain.logged_kv_cache_gib(trial.config, startup)

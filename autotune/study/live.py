@@ -42,7 +42,10 @@ class LiveLimits:
     def give_up(self, engine: str, why: str) -> None:
         if engine not in self._given_up:
             self._given_up.add(engine)
-            self._note(f"{engine}'s limits could not be changed while it ran, so each trial got a launch. {why}")
+            self._note(
+                f"{engine}'s batch settings could not be changed while it ran, so each trial had to restart it, "
+                f"which takes longer. {why}"
+            )
 
 
 def _height(value: Value) -> float:

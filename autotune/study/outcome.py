@@ -15,27 +15,28 @@ from autotune.study.verdict import WELL_AHEAD
 
 _DRIFT = 1.15
 _STOPS: dict[Stop, str] = {
-    "converged": "no other one promised enough to be worth its time",
+    "converged": "no other looked promising enough to be worth its time",
     "exhausted": "none was left to try",
     "trials": "--trials allowed no more",
-    "budget": "its share of the budget was spent",
+    "budget": "the budget had no room for another",
     "no_gpu": "the GPUs that it needed were lost or taken by someone else",
     "environment": "launches kept failing for reasons outside the engine",
 }
 _CUT_OFF = {
-    "budget": "the budget ended",
+    "budget": "the budget ran out",
     "no_gpu": _STOPS["no_gpu"],
     "environment": _STOPS["environment"],
     "baseline_broke": "the baseline kept failing",
 }
-_RESUME = "Mend that, and run the same command to go on."
+_RESUME = "Fix that, and run the same command to go on."
+_LOOSEN = "Loosen them with --slo, or use more or faster GPUs."
 
 
 def outcome(journal: Journal, budget: Budget, stop: Stop, finish: Finish | None, has_prior: bool) -> Outcome:
     count = journal.result().candidates
     found = _of_the_race(finish, budget) if finish else _without_a_race(journal, budget, stop, count > 0 or has_prior)
-    ran = "No candidate ran" if not count else f"{count} candidate{'s' * (count > 1)} ran"
-    reason = f"{found.reason} {ran}, and the search stopped because {_STOPS[stop]}."
+    ran = f"The search tried {count} candidate{'s' * (count > 1)}, and" if count else "No candidate ran: the search"
+    reason = f"{found.reason} {ran} stopped because {_STOPS[stop]}."
     if found.needed_s:
         reason += f" To go on, run the same command with --budget {_rounded_up(found.needed_s)}."
     elif found.verdict == "unfinished":
@@ -45,36 +46,31 @@ def outcome(journal: Journal, budget: Budget, stop: Stop, finish: Finish | None,
 
 def _of_the_race(finish: Finish, budget: Budget) -> Outcome:
     rival, baseline, gain = finish.rival.trial, finish.baseline, finish.gain
-    launches = len(finish.rival.served)
-    times = {1: "once", 2: "twice"}.get(launches, f"{launches} times")
     if finish.ending == "won":
-        return Outcome(
-            "better", f"It was launched afresh {times}, and was clearly ahead of the baseline.", rival.number, gain
-        )
+        reason = f"Trial {rival.number} and the baseline were relaunched to rule out luck, and it stayed clearly ahead."
+        return Outcome("better", reason, rival.number, gain)
     if finish.ending == "won_alone":
         fate = "broke them at every load" if baseline and baseline.served else "does not run"
-        return Outcome(
-            "better", f"It met the limits in {launches} fresh launches, and the baseline {fate}.", rival.number
-        )
+        reason = f"Trial {rival.number} met the limits again when it was relaunched, and the baseline {fate}."
+        return Outcome("better", reason, rival.number)
 
     kept = baseline.trial.number if baseline and (baseline.best or baseline.trial.score) else None
     if finish.ending in ("lost", "broke"):
         if kept is None:
-            return Outcome(
-                "none_feasible", "No finalist met the limits for sure in fresh launches. Loosen them, or add GPUs."
-            )
-        broke = "The best candidate failed or broke the limits in fresh launches."
-        unclear = "In fresh launches no finalist was clearly ahead of the baseline."
-        return Outcome("no_clear_gain", broke if finish.ending == "broke" else unclear, kept, gain)
+            reason = f"Trial {rival.number} met the limits in the search, but not reliably when it was relaunched."
+            return Outcome("none_feasible", f"{reason} {_LOOSEN}")
+        fate = "failed or broke the limits" if finish.ending == "broke" else "was not clearly ahead of the baseline"
+        reason = f"Trial {rival.number} looked better in the search, but when relaunched to rule out luck it {fate}."
+        return Outcome("no_clear_gain", reason, kept, gain)
 
     why, needed_s = _CUT_OFF[finish.ending], budget.needed_s(1) if finish.ending == "budget" else None
     to_beat = baseline and (baseline.best.score if baseline.best else baseline.trial.score)
     ratio = gain.ratio if gain else (rival.score or 0) / to_beat if to_beat else math.inf
     if ratio < WELL_AHEAD and finish.ending == "budget":
-        reason = f"The best candidate measured {ratio:.2f}x the baseline, and {why} before that was told from noise."
+        reason = f"Trial {rival.number} measured {ratio:.2f}x the baseline, and {why} before noise could be ruled out."
         return Outcome("no_clear_gain", reason, kept, gain, needed_s=needed_s)
     measured = f"measured {ratio:.2f}x the baseline" if to_beat else "met the limits"
-    reason = f"Trial {rival.number} {measured}, but {why} before that was confirmed."
+    reason = f"Trial {rival.number} {measured}, but {why} before relaunches could confirm that."
     return Outcome("unfinished", reason, rival.number if ratio > 1 else kept, gain, needed_s=needed_s)
 
 
@@ -90,8 +86,8 @@ def _without_a_race(journal: Journal, budget: Budget, stop: Stop, had_rivals: bo
     if (not had_rivals and (stop != "exhausted" or was_broken)) or (baseline and baseline.blame is Blame.ENVIRONMENT):
         return Outcome("unfinished", "Nothing has been compared with the baseline yet.", kept, needed_s=needed_s)
     if kept is None:
-        return Outcome("none_feasible", "No configuration met the limits at any load. Loosen them, or add GPUs.")
-    alone = "The space holds nothing else that can run here."
+        return Outcome("none_feasible", f"Even at the lowest load, every configuration broke a limit. {_LOOSEN}")
+    alone = "There is no other configuration that could run here."
     return Outcome("no_clear_gain", "No candidate beat the baseline in the search." if had_rivals else alone, kept)
 
 
@@ -99,7 +95,7 @@ def _raise_first_failure(journal: Journal) -> None:
     for trial in journal.trials:
         if failure := trial.failure:
             raise AutotuneError(
-                f"No launch worked. The first failed with {failure.cause}: {failure.evidence} {failure.remedy} "
+                f"No launch worked. The first failed ({failure.cause}): {failure.evidence} {failure.remedy} "
                 f"Its log is {Folder(journal.path).log_path(trial)}."
             )
 
@@ -117,13 +113,17 @@ def flag_disturbances(journal: Journal, winner: Trial | None) -> None:
         journal.note("Another process used the GPUs during a measurement. Rerun on idle GPUs before trusting it.")
     result = journal.result()
     if (baseline := journal.baseline) and (drift := _drift([baseline, *result.relaunches(baseline)])) > _DRIFT:
-        journal.note(f"The baseline drifted by {drift - 1:.0%} between launches: the machine is noisy.")
+        journal.note(
+            f"At one and the same load, the baseline's throughput drifted by {drift - 1:.0%} between measurements. "
+            "The machine is noisy, so the figures are less certain. Rerun when nothing else uses it."
+        )
     launches = [each for each in journal.trials + journal.confirmations if winner and each.config == winner.config]
     crashes = sum(
         len(each.crashed_at) if each is winner else sum(m.is_crash for m in each.mishaps) for each in launches
     )
     if crashes:
-        journal.note(f"The winner's engine died {crashes} time{'s' * (crashes > 1)} under load. See its logs.")
+        times = "once" if crashes == 1 else f"{crashes} times"
+        journal.note(f"The winner's engine died {times} under load, and may do so in production. See the study's logs.")
 
 
 def _drift(launches: list[Trial]) -> float:

@@ -130,10 +130,11 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         for engine in (space.engine for space in spaces):
             notes += preflight.check_toolchain(engine, node.found.engines[engine.name], node.found.machine)
         notes += [note for image in node.found.images.values() for note in image.notes]
-    notes += [note for space in spaces for note in space.notes] + unused + about_images
+    untried = [note for space in spaces for note in space.notes] + unused
+    untried += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
+    notes += untried + about_images
     if ports := list(filter(FIXED_PORTS.fullmatch, request.own_environment)):
         notes.append(f"The baseline's {', '.join(ports)} is left out of trials, since those run side by side.")
-    notes += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
     if not model.known:
         little = "only weights that do not fit are" if model.counted else "nothing is"
         notes.append(f"The architecture {model.family} is not known, so {little} ruled out before a launch.")
@@ -144,7 +145,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     if tokens is None:
         notes.append(
             "The model has no tokenizer.json, so prompts are random tokens, "
-            "quality cannot be checked and only lossless knobs are tried."
+            "the quality of answers cannot be checked, and nothing that lowers precision is tried."
         )
     if not workload.real_text and any(space.engine.shape(space.fixed, space.setting).speculative for space in spaces):
         raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
@@ -172,6 +173,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         checkpoints={each.name: each.revision for each in checkpoints},
         dropped_engines=dropped,
         notes=list(dict.fromkeys(notes + cluster.notes)),
+        remarks=untried + cluster.notes,
     )
     prompts = quality_prompts(workload, tokens, context) if tokens else None
     return Prepared(Setup(spec, domain, prompts, workload.real_text), source, tokens, workload, manifest)

@@ -6,8 +6,6 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-import structlog
-
 from autotune.bench.base import Bench, NoRoom, Replica
 from autotune.engines.launch import launch_of
 from autotune.measure.pooling import Measurement, pooled
@@ -24,7 +22,6 @@ from autotune.study.setup import Setup
 _PROBES = 5
 _START_ATTEMPTS = 3
 Answer = TypeVar("Answer")
-log = structlog.get_logger()
 
 
 class Relauncher:
@@ -87,14 +84,16 @@ class _Group:
     async def start(self) -> None:
         launch, began = self._launch, self._budget.now
         count = min(self._bench.replicas(launch.gpus_per_replica, self._half), launch.replicas)
-        log.info("confirming", trial=self._arm.trial.number, replicas=count)
+        self._journal.listener.launching(launch)
         await _together(self._start_one() for _ in range(count))
         if self._live and not launch.mishaps:
             self._budget.started(self._budget.now - began, self._setup.domain.compile_key(launch.config))
+        if self._live:
+            self._journal.listener.started(launch)
         if self._half is None and 0 < len(self._live) < launch.replicas:
             self._journal.note(
-                f"Only {len(self._live)} of trial {self._arm.trial.number}'s {launch.replicas} replicas could run "
-                "in one of its fresh launches."
+                f"In a relaunch of trial {self._arm.trial.number}, only {len(self._live)} of its {launch.replicas} "
+                "replicas could run."
             )
 
     def next_load(self, rival: Arm | None) -> float | None:
@@ -121,6 +120,7 @@ class _Group:
         launch.probes = [*launch.probes, probe]
         launch.replica_scores = [*launch.replica_scores, list(filter(None, scores))]
         self._save()
+        self._journal.listener.probed(launch)
 
     def book(self) -> None:
         launch = self._launch
@@ -128,8 +128,7 @@ class _Group:
             launch.state = "failed"
             launch.failure = launch.mishaps[-1] if launch.mishaps and not self._live else OUT_OF_TIME
         self._save()
-        score, cause = launch.score and round(launch.score, 2), launch.failure and launch.failure.cause
-        log.info("relaunched", trial=self._arm.trial.number, score=score, failure=cause)
+        self._journal.listener.ended(launch)
 
     async def stop(self) -> None:
         await asyncio.gather(*(stack.aclose() for stack in self._stacks))
@@ -169,7 +168,7 @@ class _Group:
 
     def _mishap(self, finding: Finding) -> None:
         self._launch.mishaps = [*self._launch.mishaps, finding]
-        log.warning("a replica failed", trial=self._arm.trial.number, cause=finding.cause, evidence=finding.evidence)
+        self._journal.listener.stumbled(self._launch, finding)
 
     def _save(self) -> None:
         launch, goal = self._launch, self._arm.goal

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Literal, Self
 
-import structlog
 from msgspec.structs import replace
 
 from autotune.bench.base import Bench, NoRoom, Replica
@@ -28,10 +27,9 @@ from autotune.study.trial import Examiner, true_config
 # All is held against the baseline, so it gets more launches than a candidate does.
 _ATTEMPTS, _BASELINE_ATTEMPTS = 3, 6
 _CLOSE = 0.95
-_NO_ROOM = Finding("gpu_busy", "The GPUs that are left to the study cannot hold it.", "Free them, and run again.")
+_NO_ROOM = Finding("gpu_busy", "Too few of the study's GPUs are still free for it.", "Free them, and run again.")
 # Given what an engine was started with, the next trial for it to take on live.
 FollowUp = Callable[[Config], Trial | None]
-log = structlog.get_logger()
 
 
 class Runner:
@@ -42,7 +40,7 @@ class Runner:
         self.examiner = Examiner(setup, journal, budget, sampler, self._save)
         # Trials that an interruption or a mishap cut off, to be run again under their numbers.
         self.waiting = [trial for trial in journal.trials if trial.state == "running"]
-        self.live = LiveLimits(bench, setup.domain, journal.note)
+        self.live = LiveLimits(bench, setup.domain, journal.remark)
         # Each launch's present trial, and the configuration that it was started with.
         self._tasks: dict[asyncio.Task[None], tuple[Trial, Config]] = {}
         self._plain: set[int] = set()
@@ -154,7 +152,7 @@ class Runner:
             if self._may_be_live_limits(trial, launch.live, launched, failure) or self._deserves_another(
                 trial, failure
             ):
-                log.warning("to be launched again", trial=trial.number, cause=failure.cause, evidence=failure.evidence)
+                self._journal.listener.stumbled(trial, failure)
                 self.waiting.append(trial)
                 self._save(trial)
             else:
@@ -169,8 +167,7 @@ class Runner:
     def _place(self, trial: Trial, replica: Replica) -> None:
         trial.devices, trial.started_s = replica.place.devices, self._budget.now
         self._journal.save(trial)
-        event = "launching" if trial.live_on is None else "changing limits"
-        log.info(event, trial=trial.number, engine=trial.config.engine, flags=trial.flags, on=trial.devices)
+        self._journal.listener.launching(trial)
 
     def _may_be_live_limits(self, trial: Trial, was_live: bool, launched: Config, failure: Finding) -> bool:
         """Whether our scheduler or our raised limits may be at fault. If so, the trial gets a plain launch."""
@@ -201,17 +198,11 @@ class Runner:
             self._drop_engine(trial, failure)
         if failure:
             trial.state, trial.failure = "failed", failure
-            log.warning("failed", trial=trial.number, cause=failure.cause, evidence=failure.evidence)
         else:
             self._score(trial)
-            log.info(
-                trial.state,
-                trial=trial.number,
-                score=trial.score and round(trial.score, 2),
-                bottleneck=trial.bottleneck,
-            )
         trial.config = true_config(trial)
         self._save(trial)
+        self._journal.listener.ended(trial)
         self._changed.set()
 
     def _drop_engine(self, trial: Trial, failure: Finding) -> None:
@@ -232,7 +223,9 @@ class Runner:
         beaten = (trial.score or 0) < _CLOSE * leading and trial is not self._journal.baseline
         trial.state = "dropped" if beaten else "complete"
         if shown := trial.best or min(trial.probes, key=lambda probe: probe.load, default=None):
-            held = any(probe.load > shown.load or not goal.meets(probe) for probe in trial.probes)
+            held = goal.is_near_a_limit(shown) or any(
+                probe.load > shown.load or not goal.meets(probe) for probe in trial.probes
+            )
             trial.bottleneck = bottleneck(shown, self._setup.domain.candidate(trial.config), held_by_limits=held)
 
     def _refresh(self, trial: Trial) -> None:

@@ -16,20 +16,26 @@ def refuse_if_flattered(setup: Setup, trial: Trial, probe: Probe) -> None:
     space = setup.domain.spaces[trial.config.engine]
     is_added = _speculates(setup, trial.config) and not _speculates(setup, next(space.first_configs()))
     if is_added and setup.spec.workload in PRESETS and _loops(probe):
-        evidence = f"{probe.repeated:.0%} of its answers' text repeats itself, which flatters speculation."
+        evidence = f"{probe.repeated:.0%} of its answers' text repeats itself, which makes speculation look too good."
         raise LaunchError(Finding("repetition", evidence, _REAL_TEST))
 
 
 def flag_speculation(setup: Setup, journal: Journal, winner: Trial | None) -> None:
     if any(trial.failure and trial.failure.cause == "repetition" for trial in journal.trials):
-        journal.note(f"The model's answers to the preset loop, so speculation could not be judged. {_REAL_TEST}")
+        journal.remark(
+            "The model's answers to the built-in prompts repeat themselves, "
+            f"so speculative decoding could not be judged. {_REAL_TEST}"
+        )
     if winner is None or not _speculates(setup, winner.config):
         return
     if setup.spec.workload in PRESETS:
-        journal.note(f"The winner speculates, and was measured on the text of a preset. {_REAL_TEST}")
+        journal.note(
+            "The winner uses speculative decoding, whose gain depends on the text, "
+            f"and was measured on built-in prompts. {_REAL_TEST}"
+        )
     elif winner.best and _loops(winner.best):
         journal.note(
-            f"The winner speculates, and {winner.best.repeated:.0%} of its answers' text repeats itself. "
+            f"The winner uses speculative decoding, and {winner.best.repeated:.0%} of its output repeats itself. "
             "If your real answers do not, its gain is too high: give each request its real output_tokens."
         )
 

@@ -45,11 +45,11 @@ class Standard:
 
     def refuse_if_damaged(self, quality: Quality | None, needs_proof: bool) -> None:
         if quality is None and self.reference is None and needs_proof:
-            evidence = "It has other weights or fewer bits than the baseline, and there is no reference to check it by."
+            evidence = "It has other weights or lower precision, and the baseline gave no answers to compare with."
         elif quality and not quality.passed:
             evidence = (
-                f"Its outputs are {quality.distance:.3f} from the baseline's by {quality.method.replace('_', ' ')}, "
-                f"and {self.tolerance:g} is allowed."
+                f"Its answers differ from the baseline's by {quality.distance:.3f} "
+                f"({quality.method.replace('_', ' ')}), and --quality-tolerance allows {self.tolerance:g}."
             )
         else:
             return

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import structlog
 from msgspec.structs import replace
 
 from autotune.bench.base import Replica
@@ -22,7 +21,6 @@ from autotune.study.speculation import refuse_if_flattered
 from autotune.study.standard import Standard, make_reference, needs_reference
 
 _LEAST_PROBES = 2
-log = structlog.get_logger()
 
 
 class Examiner:
@@ -57,9 +55,9 @@ class Examiner:
         self._budget.started(self._budget.now - began, domain.compile_key(launched))
         check_label(replace(trial, config=launched), trial.startup, domain, self._journal.manifest.context)
         if changed := own_choices(launched, trial.startup):
-            self._journal.note(
-                f"With its defaults, {trial.config.engine} chose {listed(changed)} by itself. "
-                f"Trial {trial.number} is labelled so."
+            self._journal.remark(
+                f"In trial {trial.number}, {trial.config.engine} chose {listed(changed)} by itself. "
+                "The results show what it really ran with."
             )
         for kernels in trial.startup.missing_kernels:
             self._journal.note(
@@ -67,6 +65,7 @@ class Examiner:
                 "Where they are installed, it may be faster, and another configuration may win."
             )
         domain.correct(launched, trial.startup)
+        self._journal.listener.started(trial)
         if self.standard is None and trial is self.calibrator:
             await self._calibrate(trial, replica)
         await self._fixed.wait()
@@ -109,10 +108,13 @@ class Examiner:
             with self._timed(trial):
                 reference = await make_reference(self._setup, replica)
             if reference is None:
-                self._journal.note("The baseline wrote no text to check quality against, so nothing lossy can win.")
+                self._journal.remark(
+                    "The baseline wrote no text to compare answers with, so nothing that lowers precision can win."
+                )
             elif trial.lossy:
                 self._journal.note(
-                    f"No lossless launch started, so quality is held against trial {trial.number}, which is lossy."
+                    f"Nothing started at full precision, so answers were compared with those of trial {trial.number}, "
+                    "which lowers precision itself."
                 )
         unloaded = await self._probe(trial, replica, 1, "closed") if goal.limits is None else None
         if unloaded:
@@ -120,7 +122,7 @@ class Examiner:
                 raise LaunchError(request_failure(next(iter(unloaded.errors), "timed out")))
             goal = goal.derived_from(unloaded)
             manifest.limits = format_limits(list(goal.limits or ()))
-            log.info("limits derived from the baseline", slo=manifest.limits)
+            self._journal.listener.limits_derived()
         manifest.reference, manifest.standard = reference, trial.number
         self.fix(
             Standard(goal, self._setup.domain.candidate(trial.config), reference, self._setup.spec.quality_tolerance)
@@ -151,13 +153,7 @@ class Examiner:
     def _record(self, trial: Trial, probe: Probe) -> None:
         trial.probes = [*trial.probes, probe]
         self._save(trial)
-        log.info(
-            "probed",
-            trial=trial.number,
-            load=f"{probe.load:g}",
-            output_tok_per_s=round(probe.output_tok_per_s, 1),
-            meets_limits=self.goal.meets(probe),
-        )
+        self._journal.listener.probed(trial)
 
 
 def true_config(trial: Trial) -> Config:

@@ -69,7 +69,9 @@ def made(folder, *, replicas=1, gpus=2, engine="vllm", model="org/model", flags=
 
 
 def odd(folder, **settings):
-    return made(folder, flags=FLAGS, environment=ENVIRONMENT, model="org/it's $(touch run)\ntouch run; %h", **settings)
+    study = made(folder, flags=FLAGS, environment=ENVIRONMENT, model="org/it's $(touch run)\ntouch run; %h", **settings)
+    study[0].manifest.notes = ["It's (odd); touch run", '"; touch run; "', "`touch run` !! \\", "a\ntouch run"]
+    return study
 
 
 def tool(name):
@@ -111,6 +113,17 @@ def test_every_format_says_what_was_measured(tmp_path, format):
     wanted = ["0.33.0", result.manifest.model_revision, "VLLM_NO_USAGE_STATS", "384 users per replica, within"]
     assert [part for part in [*wanted, "unfinished", "unconfirmed", "lossy"] if part not in text] == []
     assert FILE_NAMES[format]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_head_has_the_gain_and_the_warnings_but_not_the_remarks(tmp_path, format):
+    result = samples.study(tmp_path)
+    warning = "The baseline's throughput drifted by 40% (a noisy machine)."
+    result.manifest.notes, result.manifest.remarks = [warning, "seed is not tried."], ["seed is not tried."]
+    text = export(result, replace(result.winner, confirmations=2), format)
+    assert f"Warning: {warning}" in text and "not tried" not in text
+    assert f"{result.gain.ratio:.2f}x, 95% interval {result.gain.low:.2f}x" in text
+    assert "interval" not in export(result, result.baseline, format).partition("This is the baseline.")[2][:200]
 
 
 def test_a_confirmed_deployment_has_no_warning(tmp_path):

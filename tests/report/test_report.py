@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from autotune.errors import InputError
-from autotune.records import Config, Finding, Gain, Installed, Outcome, Quality
+from autotune.records import Config, Finding, Gain, Installed, Outcome, Percentiles, Quality
 from autotune.report import FORMATS, render, trend_page
 from autotune.report.effects import effects
 from autotune.report.front import Tradeoff
@@ -37,10 +37,10 @@ def confirmed(result):
             replace(result.trial(source), number=number, role="confirmation", devices=devices, **times)
         )
     return (
-        "4 GPUs",
+        "GPUs per replica",
         "2 relaunches",
         "95% interval",
-        "Best lossless",
+        "Best at full precision",
         "Cost per million",
         "Tokens per joule",
         "throttled",
@@ -69,12 +69,12 @@ def only_failures(result):
 def none_feasible(result):
     result.trials[:] = [replace(trial, best=None, score=None) for trial in result.trials]
     result.manifest.outcome, result.manifest.limits = Outcome("none_feasible", "Too slow."), "user_tok_per_s_p95=900"
-    return "Nothing met the limits", "met the limits at no load", "outside"
+    return "Nothing met the limits", "no load met the limits", "outside"
 
 
 def no_clear_gain(result):
     result.manifest.outcome = Outcome("no_clear_gain", "Within the noise.", 0, Gain(1.01, 0.97, 1.05))
-    return "keep the baseline", "0.97", "challenger"
+    return "keep the baseline", "0.97", "Best candidate"
 
 
 def on_the_cpu(result):
@@ -87,12 +87,22 @@ def on_the_cpu(result):
 def for_latency(result):
     result.manifest.spec |= {"objective": "latency", "rate": 2}
     result.trials[:] = [replace(trial, score=trial.best and 1000 / trial.best.e2e_ms.p50) for trial in result.trials]
-    return "p50 end-to-end latency", "requests/s", "Latency, ms", f"{result.trials[1].best.e2e_ms.p50:,.0f}"
+    return "p50 end-to-end latency", "requests/s", "as fast as the baseline", f"{result.trials[1].best.e2e_ms.p50:,.0f}"
 
 
 def for_energy(result):
     result.manifest.spec["objective"] = "energy"
     return ("Energy, tokens/J",)
+
+
+def for_embeddings(result):
+    def pooled(probe):
+        return probe and replace(probe, ttft_ms=Percentiles(), tpot_ms=Percentiles(), judged_ms={})
+
+    result.trials[:] = [replace(t, probes=list(map(pooled, t.probes)), best=pooled(t.best)) for t in result.trials]
+    result.manifest.limits, result.manifest.workload = None, "embed"
+    assert not re.search("TTFT|TPOT|[Tt]okens/s", Page(render(result)).text + render(result, "md"))
+    return "Inputs/s", "p95 end-to-end latency", "Inputs per joule"
 
 
 def several_engines(result):
@@ -116,7 +126,7 @@ def with_markup(result):
 
 STUDIES = [
     *(confirmed, unfinished, no_trials, only_failures, none_feasible, no_clear_gain),
-    *(on_the_cpu, for_latency, for_energy, several_engines, with_markup),
+    *(on_the_cpu, for_latency, for_energy, for_embeddings, several_engines, with_markup),
 ]
 
 

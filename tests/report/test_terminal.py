@@ -23,8 +23,9 @@ def test_the_live_view_shows_the_clock_the_leaders_and_what_is_running(tmp_path)
         assert not screen.getvalue(), "a download may be drawing its own progress"
         show(result, 600)
     assert "Searching: 10m of 1h" in screen.getvalue()
-    assert "probe 6" in screen.getvalue()
+    assert "measurement 6" in screen.getvalue()
     assert f"{result.ranked[0].score:,.0f}" in screen.getvalue()
+    assert f"Leader: trial {result.ranked[0].number}, " in screen.getvalue()
 
 
 @pytest.mark.parametrize(

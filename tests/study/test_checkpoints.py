@@ -113,7 +113,7 @@ def test_folders_are_compared_by_real_launches_and_the_study_resumes(lab):
     result = lab.json(*command)
     assert (result["verdict"], result["winner"]["checkpoint"]) == ("better", fp8)
     assert result["checkpoints"] == {fp8: None, damaged: None}
-    assert any(f"{damaged} was rejected by the quality gate" in note for note in result["notes"])
+    assert any(f"{damaged} was rejected for the quality" in note for note in result["notes"])
     served = {event["model"]: event["flags"].get("served-model-name") for event in lab.events()}
     assert served == {str(lab.model): None, fp8: str(lab.model), damaged: str(lab.model)}
     assert json.loads(lab.autotune("export", "study", "--format", "json").stdout)["command"][2] == fp8

@@ -193,7 +193,7 @@ class Worker:
     def _check_dials(self) -> None:
         if self._is_adjusted and (dials := self._running().dials) and not dials.hold():
             raise LaunchError(
-                Finding("not_live", "It did not keep to the values that it was given.", "Launch it anew.")
+                Finding("not_live", "The running engine ignored its new batch settings.", "Launch it anew.")
             )
 
     def _check_still_serving(self) -> None:

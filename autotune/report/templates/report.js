@@ -50,7 +50,7 @@ function sort(heading) {
 
 document.addEventListener("click", ({ target }) => {
   if (target.matches(".copy")) copy(target);
-  else if (target.closest("#trials th")) sort(target.closest("th"));
+  else if (target.closest(".sortable th")) sort(target.closest("th"));
 });
 for (const data of document.querySelectorAll(".chart + script")) {
   draw(data.previousElementSibling, JSON.parse(data.textContent));

@@ -23,6 +23,7 @@ Reading = Callable[[Trial, Probe], float | None]
 
 _BLUE, _GREEN, _AMBER, _RED = "#3b76d9", "#159a62", "#dd8a12", "#d6493f"
 _GREY, _VIOLET, _TEAL, _SLATE = "#9aa3b0", "#8b5cd6", "#1aa3b8", "#6b7686"
+_UNLISTED = {"showlegend": False}
 _OUTLINE = {"color": "white", "width": 1}
 _STATES = {"measured": _BLUE, "relaunch": _GREEN, "failed": _RED, "running": _AMBER, "no result": _GREY}
 
@@ -88,7 +89,8 @@ def _results(facts: Facts, x: Reading, y: Reading) -> list[Json]:
         probes = [(each, probe) for each, probe in probes if None not in (x(each, probe), y(each, probe))]
         spots = [(x(each, probe), y(each, probe), _at(result, each, probe)) for each, probe in probes]
         symbols = ["square" if goal.meets(probe) else "square-open" for _, probe in probes]
-        squares.append(_marks(f"{name}, relaunched", spots, color=colour, size=8, symbol=symbols, opacity=0.7))
+        marks = _marks(f"{name}, relaunched", spots, color=colour, size=8, symbol=symbols, opacity=0.7)
+        squares.append(marks | _UNLISTED)
         if deployment.probe and deployment.output_tok_per_s:
             trial = result.trial(deployment.trial)
             mean = replace(deployment.probe, output_tok_per_s=deployment.output_tok_per_s / deployment.replicas)
@@ -118,14 +120,16 @@ def _front(facts: Facts) -> Json:
     within = spots(point for point in tradeoff.points if point.within_limits)
     outside = spots(point for point in tradeoff.points if not point.within_limits)
     results = _results(facts, _latency(statistic), _throughput)
-    for diamond in (trace for trace in results if trace["name"] in facts.featured):
+    diamonds = sorted((each for each in results if each["name"] in facts.featured), key=lambda each: each["y"])
+    # Each label has a side of its own, since two diamonds may lie on one spot.
+    for diamond, side in zip(reversed(diamonds), cycle(["top left", "middle right", "bottom left"])):
         speed = figure(facts.featured[diamond["name"]].output_tok_per_s)
-        diamond |= {"mode": "markers+text", "text": [f"<b>{speed}</b>"], "textposition": "top left"}
+        diamond |= {"mode": "markers+text", "text": [f"<b>{speed}</b>"], "textposition": side}
         diamond |= {"textfont": {"color": diamond["marker"]["color"], "size": 14}, "cliponaxis": False}
     traces = [
-        _marks("Search, over a limit", outside, color=_GREY, symbol="circle-open"),
+        _marks("Search, over a limit", outside, color=_GREY, symbol="circle-open") | _UNLISTED,
         _marks("Search", within, color=_BLUE, opacity=0.4),
-        _marks("Best trade-offs of the search", spots(tradeoff.front), "lines", color=_BLUE),
+        _marks("Its best trade-offs", spots(tradeoff.front), "lines", color=_BLUE),
         _interval(facts, statistic),
         *results,
     ]
@@ -145,7 +149,7 @@ def _interval(facts: Facts, statistic: Statistic) -> Json:
                 speed = rival.output_tok_per_s if facts.result.latency else base * end
                 spots.append((ms, speed, f"{end:.2f}x the baseline"))
     cap = "line-ns-open" if facts.result.latency else "line-ew-open"
-    return _marks("95% interval of the gain", spots, "lines+markers", color=_SLATE, symbol=cap, size=12)
+    return _marks("95% interval", spots, "lines+markers", color=_SLATE, symbol=cap, size=12)
 
 
 def _curves(facts: Facts) -> list[Json]:
@@ -160,10 +164,8 @@ def _curves(facts: Facts) -> list[Json]:
             trial = result.trial(deployment.trial)
             spots = [(load(trial, probe), read(trial, probe), _at(result, trial, probe)) for probe in load_curve(trial)]
             line = _marks(f"{name}, in the search", spots, "lines+markers", color=colour, size=5)
-            searched.append(line | {"opacity": 0.6})
-        traces = [
-            each | {"showlegend": each["name"] in facts.featured} for each in searched + _results(facts, load, read)
-        ]
+            searched.append(line | {"opacity": 0.6} | _UNLISTED)
+        traces = searched + _results(facts, load, read)
         x = _axis(f"Load on all replicas, {result.load_unit}")
         return _figure(traces, x, _axis(title), shapes=_rule("y", limit_ms, "Limit"), height=320)
 

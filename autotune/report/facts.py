@@ -13,7 +13,7 @@ from autotune.report.front import Point, Tradeoff, latency_ms
 from autotune.report.limits import bottleneck_words, breach, limits_words
 from autotune.report.measures import Measures, measures_of
 from autotune.report.relaunches import challenger, probes_at, throughput
-from autotune.report.words import MISSING, capitalised, counted, figure, load_words, statistic_name
+from autotune.report.words import MISSING, capitalised, counted, figure, in_units, load_words, statistic_name
 from autotune.spec.limits import Statistic, format_seconds
 from autotune.store.result import Deployment, Result
 
@@ -24,7 +24,7 @@ _HEADLINES = {
     "unfinished": "The study is unfinished",
 }
 _TIME_PARTS = {"starts": "starting engines", "probes": "measuring", "confirmation": "relaunches"}
-_ROUNDING = 0.015
+_ROUNDING, _SURPRISE = 0.01, 1.15
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,19 @@ class Facts:
         return f"{what}{self.objective_words}{whose}"
 
     @property
-    def gain_footnote(self) -> str | None:
-        """Why the gain is not the ratio of the table's figures, if it is not."""
+    def footnotes(self) -> list[str]:
+        """Under the table, where its figures are not those that a reader saw elsewhere."""
+        notes = [self._surprise(deployment) for deployment in self.contenders.values()]
+        return list(filter(None, [*notes, self._other_ratio()]))
+
+    def _surprise(self, deployment: Deployment) -> str | None:
+        objective, unit = self.result.objective, self.measures.score_unit(self.result.objective)
+        searched, shown = in_units(self.result.trial(deployment.trial).score, objective), self.score(deployment)
+        if not (searched and shown) or 1 / _SURPRISE < searched / shown < _SURPRISE:
+            return None
+        return f"In the search, trial {deployment.trial} gave {figure(searched)} {unit}; only its relaunches count."
+
+    def _other_ratio(self) -> str | None:
         before, after = map(self.score, self.compared) if self.compared else (None, None)
         if not (self.result.gain and before and after):
             return None
@@ -76,8 +87,8 @@ class Facts:
         if abs(ratio / self.result.gain.ratio - 1) < _ROUNDING:
             return None
         return (
-            f"The table's figures differ by {ratio:.2f}x. The stated gain is not quite that, since it also counts "
-            "relaunches at nearby loads, in the baseline's favour."
+            f"These figures alone give {ratio:.2f}x. The stated gain differs, since it also counts "
+            "relaunches at nearby loads, with any doubt in the baseline's favour."
         )
 
     @property
@@ -219,9 +230,11 @@ class Facts:
             "Replicas": f"{deployment.replicas}",
             "GPUs per replica": f"{size or MISSING}",
             "Bottleneck": bottleneck_words(trial.bottleneck, self.tradeoff.goal, probe) or MISSING,
-            "Precision": "lowered (lossy)" if deployment.lossy else "not lowered",
+            "Precision": "lowered" if deployment.lossy else MISSING,
             "Figures from": basis if probe else "failed" if trial.failure else "no load met the limits",
-            f"Each relaunch, {measures.rate}": " / ".join(figure(each) for each in rates if each) or MISSING,
+            f"Each relaunch, {measures.rate}": " / ".join(map(figure, filter(None, rates)))
+            if launches > 1
+            else MISSING,
             "Trial": str(deployment.trial),
         }
         first = self.latency_title(result.latency) if result.latency else {"energy": energy}.get(result.objective, rate)

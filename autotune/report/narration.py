@@ -3,6 +3,7 @@
 import shlex
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 
 import structlog
 
@@ -31,9 +32,9 @@ class Narrator(Listener):
         if launch.role == "confirmation":
             self._say(f"{_name(result, launch)} is starting, to check what the search measured.")
         elif launch.live_on is not None:
-            self._say(f"{_name(result, launch)} reuses the running engine of trial {launch.live_on}, with {settings}.")
+            self._say(f"{_name(result, launch)} reuses the running engine of trial {launch.live_on}: {settings}.")
         else:
-            self._say(f"{_name(result, launch)} is starting{_place(result, launch)}, with {settings}.")
+            self._say(f"{_name(result, launch)} is starting{_place(result, launch)}: {settings}.")
 
     def started(self, launch: Trial) -> None:
         took = f" after {format_seconds(launch.startup.seconds)}" if launch.startup else ""
@@ -67,8 +68,8 @@ class Narrator(Listener):
             )
         else:
             lowest = min(launch.probes, key=lambda probe: probe.load, default=None)
-            why = f" At {_load(result, launch, lowest)}, {text}." if lowest and (text := breach(goal, lowest)) else ""
-            self._say(f"{name} is done: it kept to the limits at none of its loads.{why}")
+            why = f": at {_load(result, launch, lowest)}, {text}" if lowest and (text := breach(goal, lowest)) else ""
+            self._say(f"{name} is done, without a load that kept to the limits{why}.")
 
     def limits_derived(self) -> None:
         result = self._so_far()
@@ -82,10 +83,10 @@ class Narrator(Listener):
 
 def leader_words(result: Result) -> str:
     """By the search, and once that has ended, by the relaunches that there are."""
-    baseline = next((trial for trial in result.trials if trial.number == result.manifest.baseline), None)
-    rival = challenger(result)
-    field = [trial for trial in ([baseline, rival] if rival else [baseline, *result.ranked[:1]]) if trial]
-    scores = {trial.number: _score(result, trial) for trial in field}
+    baseline, rival = result.baseline_trial, challenger(result)
+    running = [trial for trial in result.trials if trial.state == "running"]
+    field = [baseline, rival] if rival else [baseline, *result.ranked[:1], *running]
+    scores = {trial.number: _score(result, trial) for trial in field if trial}
     number = max(scores, key=scores.__getitem__, default=None)
     if number is None or not scores[number]:
         return "No leader yet."
@@ -97,6 +98,10 @@ def leader_words(result: Result) -> str:
 
 
 def _score(result: Result, trial: Trial) -> float:
+    if trial.state == "running":
+        goal = replace(goal_of(result), objective=result.objective, latency=result.latency)
+        best = goal.best(trial.probes, trial.replicas)
+        return (goal.score(best, trial.replicas) if best else None) or 0
     fresh = [launch.score for launch in result.relaunches(trial) if launch.score]
     return statistics.geometric_mean(fresh) if fresh else trial.score or 0
 
@@ -108,10 +113,10 @@ def _name(result: Result, launch: Trial) -> str:
 
 
 def _settings(result: Result, trial: Trial) -> str:
-    is_baseline = trial.number == result.manifest.baseline
-    named = pairs(trial.flags if is_baseline else changes(result, trial))
-    engine = f"{trial.config.engine} and " if is_baseline or len(result.manifest.engines) > 1 else ""
-    return engine + (named or "its defaults")
+    baseline = result.baseline_trial
+    if baseline and baseline is not trial and baseline.config.engine == trial.config.engine:
+        return f"the baseline with {pairs(changes(result, trial)) or 'no change'}"
+    return f"{trial.config.engine} with {pairs(trial.flags) or 'its defaults'}"
 
 
 def _place(result: Result, trial: Trial) -> str:

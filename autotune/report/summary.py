@@ -67,7 +67,7 @@ def _search(result: Result) -> list[RenderableType]:
 def _verdict(facts: Facts) -> list[RenderableType]:
     result, gain = facts.result, facts.result.gain
     lines = [
-        gain and f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x).",
+        f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)." if gain else None,
         facts.reason,
         facts.nearest_miss,
         f"Limits: {facts.limits}.",
@@ -81,7 +81,7 @@ def _figures(facts: Facts) -> list[RenderableType]:
     for deployments in filter(None, (facts.contenders, facts.engines)):
         rows = facts.side_by_side(deployments).items()
         parts += ["", table(["", *deployments], ([name, *cells] for name, cells in rows))]
-        parts += [Text(facts.gain_footnote)] if facts.gain_footnote and deployments is facts.contenders else []
+        parts += map(Text, facts.footnotes if deployments is facts.contenders else [])
     return parts
 
 

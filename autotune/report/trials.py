@@ -64,7 +64,7 @@ def remark(trial: Trial, goal: Goal, probe: Probe | None) -> str:
 
 def changes(result: Result, trial: Trial) -> Knobs:
     """From the baseline. For another engine, those from its defaults."""
-    baseline = next((each.config for each in result.trials if each.number == result.manifest.baseline), None)
+    baseline = result.baseline_trial.config if result.baseline_trial else None
     if baseline is None or baseline.engine != trial.config.engine:
         return trial.flags
     return {name: value for name, value in trial.config.knobs.items() if baseline.knobs.get(name) != value}

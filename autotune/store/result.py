@@ -135,8 +135,12 @@ class Result:
         return None if self.outcome.winner is None else self.deployment(self.trial(self.outcome.winner))
 
     @property
+    def baseline_trial(self) -> Trial | None:
+        return next((trial for trial in self.trials if trial.number == self.manifest.baseline), None)
+
+    @property
     def baseline(self) -> Deployment | None:
-        return next((self.deployment(trial) for trial in self.trials if trial.number == self.manifest.baseline), None)
+        return self.deployment(trial) if (trial := self.baseline_trial) else None
 
     @property
     def best_lossless(self) -> Deployment | None:

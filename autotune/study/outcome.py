@@ -47,7 +47,7 @@ def outcome(journal: Journal, budget: Budget, stop: Stop, finish: Finish | None,
 def _of_the_race(finish: Finish, budget: Budget) -> Outcome:
     rival, baseline, gain = finish.rival.trial, finish.baseline, finish.gain
     if finish.ending == "won":
-        reason = f"Trial {rival.number} and the baseline were relaunched to rule out luck, and it stayed clearly ahead."
+        reason = f"Trial {rival.number} stayed clearly ahead when it and the baseline were relaunched to rule out luck."
         return Outcome("better", reason, rival.number, gain)
     if finish.ending == "won_alone":
         fate = "broke them at every load" if baseline and baseline.served else "does not run"

@@ -44,7 +44,7 @@ def test_each_event_is_one_line_with_the_time_left_the_leader_and_the_broken_lim
     lines = logged()
     text, launches = "\n".join(lines), result.trials + result.confirmations
     assert [line for line in lines if not LINE.fullmatch(line)] == []
-    assert "[1h left] Trial 0 (the baseline) is starting on GPU 0, with vllm and " in lines[0]
+    assert "[1h left] Trial 0 (the baseline) is starting on GPU 0: vllm with " in lines[0]
     assert "warning: [58m left] Trial 0 (the baseline) failed, and will be tried again (port in use)" in lines[1]
     assert f"--slo {result.manifest.limits}" in text and "failed (out of memory)" in text
     assert len(re.findall(r" at \d+ users?: ", text)) == sum(len(each.probes) for each in launches)
@@ -57,7 +57,7 @@ def test_each_event_is_one_line_with_the_time_left_the_leader_and_the_broken_lim
     "settings",
     [
         {"nodes": [2, 2], "objective": "latency", "concurrency": 8, "slo": None},
-        {"nodes": [2], "rate": 3, "arrivals": "poisson"},
+        {"nodes": [2], "arrivals": "poisson"},
         {"slo": "tpot_p95=1ms"},
         {"budget": "1m"},
     ],

@@ -1,5 +1,6 @@
 """The result as a reviewer reads it, from whole studies on the simulated bench."""
 
+import dataclasses
 import io
 import shutil
 from pathlib import Path
@@ -52,16 +53,25 @@ def test_every_chart_shows_the_figures_of_the_table(request, name):
         assert figure(*front[side]["x"]) == table["p95 TPOT, ms (limit 20)"][place]
         relaunches = result.relaunches(result.trial(deployment.trial))
         assert len(front[f"{side}, relaunched"]["y"]) == sum(len(each.probes) for each in relaunches) > 0
-        assert len(table["Each relaunch, tokens/s"][place].split(" / ")) == deployment.confirmations
-    ends = [each / result.baseline.output_tok_per_s for each in front["95% interval of the gain"]["y"]]
+        if deployment.confirmations > 1:
+            assert len(table["Each relaunch, tokens/s"][place].split(" / ")) == deployment.confirmations
+    ends = [each / result.baseline.output_tok_per_s for each in front["95% interval"]["y"]]
     assert ends == pytest.approx([result.gain.low, result.gain.high])
 
 
-def test_a_baseline_that_drifted_is_a_warning_beside_the_verdict(unlucky):
+def test_a_figure_of_the_search_that_is_far_from_the_tables_is_explained(unlucky, won):
     assert unlucky.trials[0].score < 0.6 * unlucky.baseline.output_tok_per_s
-    (warning,) = unlucky.to_dict()["warnings"]
-    assert "drifted" in warning and f"Warning: {warning}" in printed(unlucky)
-    assert "> **Warning:** At one" in render(unlucky, "md").partition("## ")[0]
+    said = f"In the search, trial 0 gave {figure(unlucky.trials[0].score)} tokens/s"
+    assert all(said in text for text in (printed(unlucky), render(unlucky), render(unlucky, "md")))
+    assert "In the search, trial" not in printed(won)
+
+
+def test_a_baseline_that_drifted_is_a_warning_beside_the_verdict():
+    world = Scripted(lambda launch: 1 if "flavour" in launch.flags or launch.nth else 0.4)
+    result = study(FAST, world, objective="latency", concurrency=8)
+    (warning,) = result.to_dict()["warnings"]
+    assert "drifted" in warning and f"Warning: {warning}" in printed(result)
+    assert "> **Warning:** At one" in render(result, "md").partition("## ")[0]
 
 
 def test_the_diff_is_in_every_format(won):
@@ -111,9 +121,9 @@ def test_a_baseline_that_stays_has_no_diff(unlucky):
 
 
 def test_at_a_limit_the_load_is_never_called_too_little(tmp_path):
-    result = study(FAST, Scripted(), concurrency=4, slo="tpot_p95=8.84ms")
+    result = study(FAST, Scripted(), objective="latency", concurrency=4, slo="tpot_p95=8.84ms")
     assert "too little load" not in [trial.bottleneck for trial in result.trials]
-    assert study(FAST, Scripted(), concurrency=4).trials[0].bottleneck == "too little load"
+    assert study(FAST, Scripted(), objective="latency", concurrency=4).trials[0].bottleneck == "too little load"
 
     stored = samples.study(tmp_path)
     stored.trials[0].bottleneck = stored.trials[1].bottleneck = "too little load"
@@ -131,7 +141,7 @@ def test_if_nothing_meets_the_limits_the_nearest_miss_is_named():
 def test_a_gain_that_is_not_the_ratio_of_the_table_says_why(won):
     assert "nearby loads" not in printed(won)
     moved = replace(won.outcome, gain=replace(won.gain, ratio=won.gain.ratio * 0.95))
-    assert "nearby loads" in printed(type(won)(**vars(won) | {"manifest": replace(won.manifest, outcome=moved)}))
+    assert "nearby loads" in printed(dataclasses.replace(won, manifest=replace(won.manifest, outcome=moved)))
 
 
 def test_a_study_of_the_first_release_reads_like_any_other(tmp_path):

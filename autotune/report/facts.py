@@ -158,7 +158,7 @@ class Facts:
     def contenders(self) -> dict[str, Deployment]:
         result = self.result
         title = "Leader so far" if result.verdict == "unfinished" else "Winner"
-        named = {"Baseline": result.baseline, title: result.winner, "Best at full precision": result.best_lossless}
+        named = {"Baseline": result.baseline, title: result.winner, "Best lossless": result.best_lossless}
         if result.winner and result.winner.trial == result.manifest.baseline:
             del named[title]
             rivals = (trial for trial in result.ranked if trial.number != result.manifest.baseline)
@@ -169,7 +169,7 @@ class Facts:
     @property
     def compared(self) -> tuple[Deployment, Deployment] | None:
         """The baseline, and the one whose gain over it is stated."""
-        sides = [each for name, each in self.contenders.items() if name != "Best at full precision"]
+        sides = [each for name, each in self.contenders.items() if name != "Best lossless"]
         return (sides[0], sides[1]) if self.result.gain and len(sides) == 2 else None
 
     def score(self, deployment: Deployment) -> float | None:
@@ -230,7 +230,7 @@ class Facts:
             "Replicas": f"{deployment.replicas}",
             "GPUs per replica": f"{size or MISSING}",
             "Bottleneck": bottleneck_words(trial.bottleneck, self.tradeoff.goal, probe) or MISSING,
-            "Precision": "lowered" if deployment.lossy else MISSING,
+            "Precision": "lowered (lossy)" if deployment.lossy else "kept" if result.best_lossless else MISSING,
             "Figures from": basis if probe else "failed" if trial.failure else "no load met the limits",
             f"Each relaunch, {measures.rate}": " / ".join(map(figure, filter(None, rates)))
             if launches > 1
@@ -278,7 +278,7 @@ class Facts:
             **({"Images": ", ".join(image.pinned for image in manifest.pins.values())} if manifest.pins else {}),
             "Workload": manifest.workload,
             "Context": manifest.context and f"{manifest.context:,} tokens",
-            "Objective": f"{result.objective}: {self.objective_words}",
+            "Objective": f"{self.objective_words} ({result.objective})",
             "Limits": self.limits,
             "Launches": f"{counted(len(result.trials), 'trial')}{live} and {relaunches}",
             "Time": f"{format_seconds(manifest.spent_s)}, {figure(result.gpu_minutes)} {self.device}-minutes",

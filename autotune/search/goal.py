@@ -12,8 +12,8 @@ _NEAR_A_LIMIT = 0.8
 _TPOT, _TTFT = Statistic("tpot", 95), Statistic("ttft", 95)
 _TPOT_TIMES, _TTFT_TIMES, _LEAST_TTFT_MS = 3, 10, 1000
 DERIVED_LIMITS = (
-    f"p95 TPOT at most {_TPOT_TIMES} times, and p95 TTFT at most {_TTFT_TIMES} times (but 1 s or more), "
-    "the baseline's unloaded median"
+    f"from the baseline's medians with one user, {_TPOT_TIMES} times its TPOT and {_TTFT_TIMES} times its TTFT "
+    "(but 1 s or more), for 95% of the requests"
 )
 
 

@@ -37,8 +37,8 @@ class Finalists:
             knobs = simplifier.simplest(leaders[0]).config.knobs
             unproven = sorted({name for each in owed for name, value in each.knobs.items() if knobs.get(name) != value})
             self._journal.remark(
-                f"The search ended before it could try the leader without its change of {', '.join(unproven)}, "
-                "so that may add nothing to the gain."
+                f"The search ended before it could try the leader without each of its changes ({', '.join(unproven)}). "
+                "It may do as well with fewer."
             )
         lossless = [trial for trial in leaders if not trial.lossy][:1]
         chosen = {each.number: each for each in map(simplifier.simplest, leaders[:1] + lossless + leaders[1:2])}

@@ -40,7 +40,7 @@ def confirmed(result):
         "GPUs per replica",
         "2 relaunches",
         "95% interval",
-        "Best at full precision",
+        "Best lossless",
         "Cost per million",
         "Tokens per joule",
         "throttled",

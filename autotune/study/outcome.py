@@ -95,7 +95,7 @@ def _raise_first_failure(journal: Journal) -> None:
     for trial in journal.trials:
         if failure := trial.failure:
             raise AutotuneError(
-                f"No launch worked. The first failed ({failure.cause}): {failure.evidence} {failure.remedy} "
+                f"No launch worked. The first failed with {failure.cause}: {failure.evidence} {failure.remedy} "
                 f"Its log is {Folder(journal.path).log_path(trial)}."
             )
 

@@ -45,7 +45,7 @@ def test_a_sound_checkpoint_wins_and_each_other_is_named_with_its_reason(sampler
     assert result.trial(winner.trial).memory.weights_gib < 0.6 * result.trials[0].memory.weights_gib
     assert [trial.failure.cause for trial in launches_of(result, "org/damaged")] == ["quality"]
     assert [trial.failure.cause for trial in launches_of(result, "org/odd")] == ["bad_checkpoint"]
-    assert "rejected by the quality gate" in note_on(result, "org/damaged")
+    assert "rejected for the quality" in note_on(result, "org/damaged")
     assert "unsupported_model" in note_on(result, "org/odd")
     assert "is not tried: the weights take" in note_on(result, "org/huge")
     assert not result.manifest.dropped_engines
@@ -78,7 +78,7 @@ def test_a_checkpoint_does_not_become_the_standard_because_the_baseline_failed()
     )
     result = study(FLAVOURS, world, nodes=(2,), checkpoints={"org/damaged": {}})
     assert result.winner.checkpoint == "model"
-    assert "rejected by the quality gate" in note_on(result, "org/damaged")
+    assert "rejected for the quality" in note_on(result, "org/damaged")
 
 
 def test_the_baselines_quantization_flag_is_left_off_for_a_quantized_checkpoint():

@@ -14,10 +14,10 @@ NGRAMS = [f'{{"method": "ngram", "num_speculative_tokens": {depth}}}' for depth 
 @pytest.mark.parametrize(
     ("workload", "repeated", "wins", "note"),
     [
-        ("chat", 0.05, True, "measured on the text of a preset. Your own traffic is the real test"),
-        ("chat", 0.8, False, "answers to the preset loop, so speculation could not be judged"),
+        ("chat", 0.05, True, "measured on built-in prompts. Your own traffic is the real test"),
+        ("chat", 0.8, False, "prompts repeat themselves, so speculative decoding could not be judged"),
         ("mine.jsonl", 0.05, True, None),
-        ("mine.jsonl", 0.8, True, "80% of its answers' text repeats itself"),
+        ("mine.jsonl", 0.8, True, "80% of its output repeats itself"),
     ],
 )
 def test_speculation_never_wins_on_a_presets_loops_and_its_text_is_named(workload, repeated, wins, note, monkeypatch):

@@ -14,12 +14,11 @@ from typing import Any
 
 from autotune.errors import InputError, suggest
 from autotune.spec.records_file import read_records
-from autotune.spec.workload import PRESETS, Row
+from autotune.spec.workload import PRESETS, Message, Row, Traffic
 
 MAX_ROWS = 20_000
 MAX_CHARACTERS = 16_000_000
 MAX_TOKENS = 10_000_000
-TRACE_BLOCK_TOKENS = 512  # What one of Mooncake's hash_ids stands for.
 _RUN = 16  # Neighbouring requests are sampled together, since they are the ones that share a prefix.
 
 _SPELLINGS = {
@@ -39,7 +38,7 @@ _FIELDS = {spelling: field for field, spellings in _SPELLINGS.items() for spelli
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 
 
-def read_traffic(path: Path, seed: int = 0) -> list[Row]:
+def read_traffic(path: Path, seed: int = 0) -> Traffic:
     """A trace's first rows in order of time, or a sample of a file of prompts in the file's order."""
     if not path.expanduser().exists():
         remedy = suggest(str(path), PRESETS, f"Give a file or one of: {', '.join(PRESETS)}.")
@@ -50,7 +49,7 @@ def read_traffic(path: Path, seed: int = 0) -> list[Row]:
         if first is None:
             raise InputError("It holds no requests. Add at least one.")
         rows = itertools.chain([first], rows)
-        return _sample(rows, seed) if first.at_s is None and first.characters else _beginning(rows)
+        return Traffic(_sample(rows, seed) if first.at_s is None and first.characters else _beginning(rows))
     except InputError as error:
         raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
 
@@ -119,8 +118,8 @@ def _row(record: Any) -> Row:
     if not isinstance(prompt, str | None) or not isinstance(messages, list):
         raise InputError("a prompt must be text, and messages a list.")
     turns = [_turn(message) for message in messages]
-    while turns and turns[-1][0] == "assistant":
-        reply = turns.pop()[1]
+    while turns and turns[-1].role == "assistant":
+        reply = turns.pop().text
     blocks = fields.get("blocks", [])
     if not isinstance(blocks, list) or not all(isinstance(block, int) and block >= 0 for block in blocks):
         raise InputError("hash_ids must be a list of whole numbers.")
@@ -139,7 +138,7 @@ def _row(record: Any) -> Row:
     )
 
 
-def _turn(message: Any) -> tuple[str, str]:
+def _turn(message: Any) -> Message:
     fields = _fields(message) if isinstance(message, dict) else {}
     if "role" not in fields:
         raise InputError('a message needs a role, as in {"role": "user", "content": "..."}.')
@@ -147,7 +146,7 @@ def _turn(message: Any) -> tuple[str, str]:
     if isinstance(content, list):
         content = "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
     role = str(fields["role"]).strip().lower()
-    return _ROLES.get(role, role), str(content)
+    return Message(_ROLES.get(role, role), (str(content),))
 
 
 def _count(value: object) -> int | None:

@@ -1,28 +1,87 @@
 """The shape of the traffic: presets, and the rows that a workload file is read into."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import NormalDist
+from typing import Any
 
 PRESET_REQUESTS = 1000
+TRACE_BLOCK_TOKENS = 512  # What one of Mooncake's hash_ids stands for.
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """A data URL, or the absolute path of a file."""
+
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    # None for an answer whose words the file does not have.
+    parts: tuple[str | Picture, ...] | None
+    # What else a chat template may read, in OpenAI's form: tool_calls, tool_call_id, name and reasoning_content.
+    details: Json = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts or () if isinstance(part, str))
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for part in self.parts or () if isinstance(part, Picture)]
+
+    @property
+    def characters(self) -> int:
+        return len(self.text) + (len(str(self.details)) if self.details else 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One request: a prompt, chat messages, or only a length."""
+    """One record: a prompt, chat messages, or only a length."""
 
     prompt: str | None = None
-    messages: tuple[tuple[str, str], ...] = ()
+    # They end with the last question. The answer to that is `reply`.
+    messages: tuple[Message, ...] = ()
     reply: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     at_s: float | None = None
     # Rows that begin with the same blocks share that much of their prompt.
     blocks: tuple[int, ...] = ()
+    tools: tuple[Json, ...] = ()
+    # Whether each answer among the messages was a request of its own, or they are only one request's history.
+    is_conversation: bool = False
+    # Rows with the same one are the turns of a conversation, each with its whole prompt.
+    session: str | None = None
+    # The pause before it, from the last answer in its conversation.
+    think_s: float | None = None
+    model: str | None = None
+    # Its sampling settings and response_format, by OpenAI's names.
+    settings: Json = field(default_factory=dict)
+    # Texts to embed together; or with a prompt, the documents to rank for it.
+    documents: tuple[str, ...] = ()
 
     @property
     def characters(self) -> int:
-        return len(self.prompt or "") + len(self.reply or "") + sum(len(text) for _, text in self.messages)
+        texts = self.prompt or "", self.reply or "", str(self.tools or ""), *self.documents
+        return sum(map(len, texts)) + sum(message.characters for message in self.messages)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """A workload as far as it is known without the model."""
+
+    rows: list[Row]
+    # What each of a row's blocks stands for.
+    block_tokens: int = TRACE_BLOCK_TOKENS
+    # Of the text that is written for rows that have only a length. Without one, they get random tokens.
+    genre: str | None = None
+    # What was left out, or how it was read.
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

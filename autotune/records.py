@@ -8,6 +8,7 @@ from msgspec import Struct, json
 Value = bool | int | float | str | list[str] | None
 Knobs = dict[str, Value]
 Verdict = Literal["better", "no_clear_gain", "none_feasible", "unfinished"]
+Task = Literal["generate", "embed", "rerank"]
 # Why a search ended.
 Stop = Literal["converged", "exhausted", "trials", "budget", "no_gpu", "environment"]
 
@@ -132,6 +133,8 @@ class Probe(Struct, frozen=True):
     gap_ms: Percentiles = Percentiles()
     # The share of the output, in a sample of the answers, that repeats itself.
     repeated: float | None = None
+    # Of a model that embeds or reranks. Each vector or score counts as an output token too.
+    inputs_per_s: float | None = None
 
 
 class Startup(Struct, frozen=True):
@@ -175,10 +178,12 @@ class Reference(Struct, frozen=True):
     own_disagreement: float | None
     # The same for prompts that are too long to be scored.
     long: "Reference | None" = None
+    # In place of all that, for a model that embeds or reranks: a vector or a score for each of some texts.
+    vectors: list[list[float]] | None = None
 
 
 class Quality(Struct, frozen=True):
-    method: Literal["log_likelihood", "greedy_agreement", "agreement_on_long_prompts"]
+    method: Literal["log_likelihood", "greedy_agreement", "agreement_on_long_prompts", "vectors", "scores"]
     distance: float
     passed: bool
 
@@ -309,6 +314,9 @@ class Manifest(Struct):
     checkpoints: dict[str, str | None] = {}
     # By name, the images that compete with an engine's first.
     images: dict[str, Installed] = {}
+    task: Task = "generate"
+    # Whether the figures take it that a conversation stays on one replica.
+    has_conversations: bool = False
 
     @property
     def pins(self) -> dict[str, Image]:

@@ -10,7 +10,7 @@ from autotune.engines.fit import Fit, assess
 from autotune.records import Knobs
 from autotune.sizing.memory import Shape
 from autotune.sizing.roofline import Curve, Lengths, load_curve, max_decode_tok_per_s
-from autotune.spec.workload import PRESETS
+from autotune.spec.presets import PRESETS
 
 
 @dataclass(frozen=True)

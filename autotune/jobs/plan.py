@@ -27,7 +27,7 @@ from autotune.sizing.model import read_model
 from autotune.spec.limits import format_limits
 from autotune.spec.space import members
 from autotune.spec.study import StudySpec
-from autotune.spec.workload import PRESETS
+from autotune.spec.presets import PRESETS
 from autotune.study.checkpoint_trials import first_launches, owed_layouts
 from autotune.study.checkpoints import read_checkpoints
 from autotune.study.images import wanted_images, with_images

@@ -1,8 +1,8 @@
 """Puts a load on a server, from one process or several."""
 
 import asyncio
+import heapq
 import itertools
-import math
 import multiprocessing
 import resource
 import time
@@ -16,12 +16,16 @@ import uvloop
 
 from autotune.measure.connection import Connections
 from autotune.measure.endpoint import Endpoint
+from autotune.measure.session import Session, replayed, sessions
 from autotune.measure.stream import Sample
 from autotune.measure.window import Plan, Run
-from autotune.measure.workload import Workload
+from autotune.measure.workload import GOLDEN, Workload
+from autotune.spec.client_request import ClientRequest
 
 _PAUSE_AFTER_FAILURE_S = 0.05
 _SPAWN_S = 3.0
+# So long before its time an arrival's request is made: of text, and with pictures.
+_LEAD_S, _PICTURES_LEAD_S = 0.02, 0.5
 # So many answers are kept, to see whether they loop.
 _ANSWERS_KEPT = 32
 
@@ -37,9 +41,9 @@ def drive(
     """Run a probe. `share` is (i, n) for the i-th of n processes, which all begin at `start_at`."""
     allow_many_files()
     time.sleep(max(start_at - monotonic(), 0))
-    run = Run(plan, start_at or monotonic())
+    run = Run(plan, start_at or monotonic(), think_s=workload.lengths.think_s)
     cpu_s, began = time.thread_time(), monotonic()
-    uvloop.run(_Client(endpoint, replace(workload, draw=plan.draw), run, *share).go(alive))
+    uvloop.run(_Client(endpoint, workload.drawn(plan.draw), run, *share).go(alive))
     now = monotonic()
     run.opened, run.closed = min(run.opened, now), min(run.closed, now)
     run.client_busy = (time.thread_time() - cpu_s) / (now - began)
@@ -80,8 +84,10 @@ class _Client:
     def __init__(self, endpoint: Endpoint, workload: Workload, run: Run, index: int, processes: int) -> None:
         self._endpoint, self._workload, self._run, self._plan = endpoint, workload, run, run.plan
         self._index, self._processes = index, processes
-        requests = workload.requests(run.plan.salt, index, processes)
-        self._requests: Iterator[tuple[list[int], int]] = itertools.islice(requests, run.plan.requests)
+        self._sessions = sessions(workload, run.plan.salt, index, processes)
+        self._tickets = itertools.islice(itertools.count(1), run.plan.requests)
+        # In an open loop, the conversations between two turns, by when they have thought enough.
+        self._thinking: list[tuple[float, int, Session]] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def go(self, alive: Callable[[], bool]) -> None:
@@ -114,32 +120,69 @@ class _Client:
             # Looking costs more as samples pile up, and must never take time from the streams.
             await asyncio.sleep(max(0.02, 50 * (monotonic() - now)))
 
-    def _new_sample(self, prompt: list[int], tokens: int, intended: float) -> Sample:
-        # A user's first request is cut short, so it would show too little.
-        is_kept = 0 <= len(self._run.samples) - self._plan.users // self._processes < _ANSWERS_KEPT
-        self._run.samples.append(sample := Sample(len(prompt), tokens, intended, text=[] if is_kept else None))
-        return sample
-
     async def _user(self, connections: Connections, user: int) -> None:
-        # First requests of evenly staggered lengths, or the users would move in waves for the whole probe.
-        share = 1 if self._plan.requests else (user + 0.5) / self._plan.users
-        for prompt, tokens in self._requests:
-            tokens, share = math.ceil(tokens * share), 1
-            path, body = self._endpoint.request(prompt, tokens)
-            sample = self._new_sample(prompt, tokens, monotonic())
-            await connections.send(path, body, sample)
+        # Each begins at another point of its conversation and of its answer, or all would move in waves.
+        share, session = 1.0, None
+        if not self._plan.requests:
+            share, session = (user + 0.5) / self._plan.users, self._joined_midway(user)
+        for _ in self._tickets:
+            session = session if session and session.next_item else next(self._sessions)
+            if session.next_item and (think_s := session.next_item.think_s):
+                await asyncio.sleep(think_s * share)
+            request, sample = session.request(share)
+            await self._send(connections, session, request, sample)
+            share = 1
             if sample.error:
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
 
     async def _arrive(self, connections: Connections) -> None:
-        times = itertools.accumulate(
-            self._workload.gaps(self._plan.arrivals, self._plan.load), initial=self._run.started
-        )
-        mine = itertools.islice(times, self._index, None, self._processes)
-        for (prompt, tokens), intended in zip(self._requests, mine, strict=False):
-            path, body = self._endpoint.request(prompt, tokens)
-            await asyncio.sleep(max(intended - monotonic(), 0))
-            sample = self._new_sample(prompt, tokens, float(intended))
-            task = asyncio.create_task(connections.send(path, body, sample))
+        lead_s = _PICTURES_LEAD_S if self._workload.images else _LEAD_S
+        for ticket, (intended, traced) in zip(self._tickets, self._arrivals(), strict=False):
+            await asyncio.sleep(max(intended - lead_s - monotonic(), 0))
+            session = traced or self._ready_session(ticket, intended)
+            task = asyncio.create_task(self._turn(connections, session, *session.request(), ticket, intended))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+
+    def _arrivals(self) -> Iterator[tuple[float, Session | None]]:
+        """The times of this process's requests. A trace also says whose turn each is."""
+        gaps = self._workload.gaps(self._plan.arrivals, self._plan.load)
+        times = map(float, itertools.accumulate(gaps, initial=self._run.started))
+        if self._plan.arrivals != "trace":
+            return zip(itertools.islice(times, self._index, None, self._processes), itertools.repeat(None))
+        traced = zip(times, replayed(self._workload, self._plan.salt), strict=False)
+        return ((at, session) for at, (number, session) in traced if number % self._processes == self._index)
+
+    def _ready_session(self, ticket: int, intended: float) -> Session:
+        """The one that has waited longest for its next turn, or else a new one."""
+        if self._thinking and self._thinking[0][0] <= intended:
+            return heapq.heappop(self._thinking)[2]
+        is_warming = intended < self._run.opened and not self._plan.requests
+        return self._joined_midway(ticket) if is_warming else next(self._sessions)
+
+    def _joined_midway(self, number: int) -> Session:
+        session = next(self._sessions)
+        session.turn = int(number * GOLDEN % 1 * len(session))
+        return session
+
+    async def _turn(
+        self, connections: Connections, session: Session, request: ClientRequest, sample: Sample, ticket: int, at: float
+    ) -> None:
+        await self._send(connections, session, request, sample, at)
+        if self._plan.arrivals != "trace" and (item := session.next_item):
+            heapq.heappush(self._thinking, (monotonic() + item.think_s, ticket, session))
+
+    async def _send(
+        self, connections: Connections, session: Session, request: ClientRequest, sample: Sample, at: float = 0
+    ) -> None:
+        if self._workload.images:
+            request = await asyncio.to_thread(session.with_pictures, request)
+        path, body = self._endpoint.request(request)
+        if at:
+            await asyncio.sleep(max(at - monotonic(), 0))
+        # A user's first request is cut short, so it would show too little.
+        if 0 <= len(self._run.samples) - self._plan.users // self._processes < _ANSWERS_KEPT and sample.is_streamed:
+            sample.text = []
+        sample.intended = at or monotonic()
+        self._run.samples.append(sample)
+        await connections.send(path, body, sample)

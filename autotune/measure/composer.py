@@ -6,12 +6,14 @@ rely on this text: `digest` tells them if it has changed.
 
 import hashlib
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
 import numpy as np
 
-from autotune.measure.tokens import Ids, Tokens
+from autotune.measure.tokens import CHARACTERS_PER_TOKEN, Ids, Tokens
+from autotune.spec.workload import Message
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 # Each asks for new text, and for more of it than a request takes: past its natural end, a model repeats itself.
@@ -53,7 +55,7 @@ class Composer:
         genres = [_passages(name) for name in sorted(_TASKS, key=lambda name: name != genre)]
         wording, *blanks = _TASKS[genre]
         tasks = [wording.format(*words) for words in itertools.product(*(blank.split(", ") for blank in blanks))]
-        before, _, after = (tokens.render_chat([("user", _PLACEHOLDER)]) or "").partition(_PLACEHOLDER)
+        before, _, after = (tokens.render_chat([Message("user", (_PLACEHOLDER,))]) or "").partition(_PLACEHOLDER)
         head, tail, bos = ids(before), ids(after or "\n\n"), np.array(tokens.bos(), dtype=np.int32)
         head = head[len(bos) :] if np.array_equal(head[: len(bos)], bos) else head
         if 2 * (len(head) + len(tail)) > shortest:
@@ -93,6 +95,27 @@ class Composer:
             if count <= 0:
                 return drawn, left
             unused = self.passages
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The same passages, for what an engine takes as text."""
+
+    words: str
+    # Where each of its tokens begins.
+    starts: Sequence[int]
+    seed: int
+
+    @classmethod
+    def of(cls, tokens: Tokens | None, seed: int) -> "Corpus":
+        words = "\n\n".join(_passages("prose")) + "\n\n"
+        return cls(words, tokens.starts(words) if tokens else range(0, len(words), CHARACTERS_PER_TOKEN), seed)
+
+    def text(self, length: int, index: int) -> str:
+        """About this many tokens, from a place that the index chooses."""
+        first = int(np.random.default_rng([self.seed, index]).integers(len(self.starts)))
+        laps, last = divmod(first + length, len(self.starts))
+        return (self.words * (laps + 1))[self.starts[first] : laps * len(self.words) + self.starts[last]]
 
 
 def _passages(genre: str) -> list[str]:

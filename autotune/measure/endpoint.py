@@ -4,11 +4,12 @@ import asyncio
 import os
 import re
 import urllib.request
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.client import HTTPException
 from time import monotonic
 from typing import Any
 from urllib.error import HTTPError
+from urllib.parse import urlsplit
 
 import msgspec
 import numpy as np
@@ -20,8 +21,10 @@ from autotune.measure.connection import Connections
 from autotune.measure.stream import Sample
 from autotune.measure.tokens import plain_ids
 from autotune.secrets import redact
+from autotune.spec.client_request import ClientRequest
 
 API_KEY_VARIABLES = ("AUTOTUNE_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
+_MAX_ANSWER_BYTES = 2**26
 # A proxy in the environment would be measured along with the engine.
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -33,25 +36,28 @@ class Endpoint:
     engine: str = DEFAULT_ENGINE
     context: int | None = None
     api_key: str | None = field(default=None, repr=False)
+    # Its LoRA adapters, and the model's own name or path if it tells.
+    adapters: tuple[str, ...] = ()
+    root: str | None = None
 
     def connections(self) -> Connections:
         return Connections(self.url, _headers(self.api_key))
 
-    def request(self, prompt: list[int], max_tokens: int) -> tuple[str, bytes]:
-        path, body = ENGINES[self.engine].request(self.model, prompt, max_tokens)
+    def request(self, request: ClientRequest) -> tuple[str, bytes]:
+        path, body = ENGINES[self.engine].request(self.model, request)
         return path, msgspec.json.encode(body)
 
     def post(self, path: str, body: dict[str, Any], timeout_s: float = 300) -> dict[str, Any] | None:
         status, text = call(self.url + path, self.api_key, msgspec.json.encode(body), timeout_s)
         return _json_object(text) if status == 200 else None
 
-    def complete(self, requests: list[tuple[list[int], int]], timeout_s: float = 600) -> list[Sample]:
+    def complete(self, requests: list[ClientRequest], timeout_s: float = 600) -> list[Sample]:
         """Send these all at once, and keep their text."""
 
         async def run() -> None:
             with self.connections() as connections:
                 sending = [
-                    asyncio.create_task(connections.send(*self.request(*request), sample))
+                    asyncio.create_task(connections.send(*self.request(request), sample))
                     for request, sample in zip(requests, samples, strict=True)
                 ]
                 # The timeout is for silence, not for the whole.
@@ -61,7 +67,7 @@ class Endpoint:
                 for task in waiting:
                     task.cancel()
 
-        samples = [Sample(len(prompt), count, monotonic(), text=[]) for prompt, count in requests]
+        samples = [replace(Sample.of(request), intended=monotonic(), text=[]) for request in requests]
         uvloop.run(run())
         for sample in samples:
             sample.error = sample.error if sample.done else "timed out"
@@ -75,7 +81,12 @@ def call(url: str, api_key: str | None = None, body: bytes | None = None, timeou
         request.add_unredirected_header(name, value)
     try:
         with _direct.open(request, timeout=timeout_s) as response:
-            return response.status, response.read().decode(errors="replace")
+            data, until = bytearray(), monotonic() + timeout_s
+            while part := response.read1(_MAX_ANSWER_BYTES // 64):
+                data += part
+                if len(data) > _MAX_ANSWER_BYTES or monotonic() > until:
+                    return 0, "its answer does not end"
+            return response.status, data.decode(errors="replace")
     except HTTPError as error:
         error.close()
         return error.code, str(error.reason)
@@ -99,7 +110,7 @@ def served_models(url: str, api_key: str | None = None) -> list[dict[str, Any]]:
 def discover(url: str, model: str | None = None) -> Endpoint:
     """Ask a server what it serves and which engine it is."""
     address = re.fullmatch(r"(https?://)?([\w.:\[\]-]+(?:/[\w./-]*?)??)(?:/v1(?:/[\w/]*)?)?/?", url.strip())
-    if not address:
+    if not address or not _has_host(f"//{address[2]}"):
         raise InputError(f"{redact(url)!r} is not a server's address. Write it as http://127.0.0.1:8000.")
     url = (address[1] or "http://") + address[2]
     api_key = next(filter(None, map(os.environ.get, API_KEY_VARIABLES)), None)
@@ -113,17 +124,26 @@ def discover(url: str, model: str | None = None) -> Endpoint:
         engine if engine in ENGINES else DEFAULT_ENGINE,
         context if isinstance(context, int) else None,
         api_key,
+        tuple(str(each["id"]) for each in models if each is not entry),
+        root if isinstance(root := entry.get("root"), str) else None,
     )
 
 
 def one_stream_tok_per_s(endpoint: Endpoint) -> float:
     """The decode speed of a single short request, after one to warm the server."""
     prompts = np.random.default_rng().choice(plain_ids(8000), (2, 32)).tolist()
-    endpoint.complete([(prompts[0], 4)])
-    (sample,) = endpoint.complete([(prompts[1], 32)])
+    endpoint.complete([ClientRequest(prompts[0], 4)])
+    (sample,) = endpoint.complete([ClientRequest(prompts[1], 32)])
     if sample.error:
         raise AutotuneError(f"A request to {endpoint.url} failed: {redact(sample.error)}. Look at the server's log.")
     return 1000 / (sample.tpot_ms or sample.e2e_ms / sample.tokens)
+
+
+def _has_host(url: str) -> bool:
+    try:
+        return bool((parts := urlsplit(url)).hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def _headers(api_key: str | None) -> dict[str, str]:
@@ -133,5 +153,5 @@ def _headers(api_key: str | None) -> dict[str, str]:
 def _json_object(text: str) -> dict[str, Any] | None:
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return None

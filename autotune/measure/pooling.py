@@ -42,10 +42,12 @@ def pooled(measurements: Sequence[Measurement], judged: Sequence[Statistic]) -> 
         throttled=sorted({reason for probe in probes for reason in probe.telemetry.throttled}),
         other_processes=sum(probe.telemetry.other_processes for probe in probes),
     )
+    per_s, is_streamed = statistics.fmean(probe.output_tok_per_s for probe in probes), probes[0].inputs_per_s is None
     return replace(
         probes[0],
-        output_tok_per_s=statistics.fmean(probe.output_tok_per_s for probe in probes),
-        ttft_ms=spread(latencies["ttft"]),
+        output_tok_per_s=per_s,
+        inputs_per_s=None if is_streamed else per_s,
+        ttft_ms=spread(latencies["ttft"] if is_streamed else []),
         tpot_ms=spread([ms for ms in latencies["tpot"] if ms]),
         e2e_ms=spread(latencies["e2e"]),
         gap_ms=max((probe.gap_ms for probe in probes), key=lambda gap: gap.p95 or 0),

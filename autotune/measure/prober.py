@@ -1,5 +1,6 @@
 """Measures a running server, probe after probe."""
 
+import itertools
 import math
 import os
 import time
@@ -11,11 +12,13 @@ from autotune.engines import ENGINES
 from autotune.measure.client import drive, drive_spread
 from autotune.measure.endpoint import Endpoint
 from autotune.measure.pooling import Measurement
+from autotune.measure.session import Session, sessions
 from autotune.measure.summary import CLIENT_BOUND, summarise
 from autotune.measure.telemetry import Sampler, scrape
 from autotune.measure.window import Plan, Run
 from autotune.measure.workload import Workload
 from autotune.records import Finding, Probe
+from autotune.spec.client_request import ClientRequest, Texts
 
 _WARM_UP_TOKENS = 8
 _WARMER, _MOST_WARM_USERS = 1.5, 1024
@@ -70,9 +73,12 @@ class Prober:
     def warm_up(self, salt: int, stall_s: float, tolerant: bool = False) -> None:
         """Wakes lazy kernels, and shows whether the workload's longest prompt is served whole."""
         workload, salt = self.workload, salt + _WARM_UP_SALT
-        longest = [(workload.prompt(workload.longest, salt), min(workload.longest.output_tokens, _WARM_UP_TOKENS))]
-        requests = zip(range(2), workload.requests(salt + _WARM_UP_SALT), strict=False)
-        for batch in longest, [(prompt, min(tokens, _WARM_UP_TOKENS)) for _, (prompt, tokens) in requests]:
+        place = workload.longest
+        places = next(each for each in workload.conversations if place in each)
+        longest = Session(workload, places, salt)
+        longest.turn = places.index(place)
+        for some in [longest], itertools.islice(sessions(workload, salt + _WARM_UP_SALT), 2):
+            batch = list(map(_brief, some))
             errors = [sample.error for sample in self.endpoint.complete(batch, stall_s)]
             if all(errors) and (not tolerant or "timed out" in errors):
                 raise LaunchError(request_failure(str(errors[0])))
@@ -82,9 +88,17 @@ class Prober:
         users = min(plan.users or math.ceil(plan.load), _MOST_WARM_USERS)
         if users > _WARMER * self.warm_users:
             self.warm_users = users
-            prompts = (prompt[-_WARM_UP_TOKENS:] for prompt, _ in self.workload.requests(plan.salt + 3 * _WARM_UP_SALT))
-            batch = [(prompt, 2 + user % _WARM_UP_TOKENS) for user, prompt in zip(range(users), prompts, strict=False)]
+            some = itertools.islice(sessions(self.workload, plan.salt + 3 * _WARM_UP_SALT), users)
+            batch = [self.tiny(session, 2 + user % _WARM_UP_TOKENS) for user, session in enumerate(some)]
             self.endpoint.complete(batch, plan.stall_s)
+
+    def tiny(self, session: Session, output_tokens: int) -> ClientRequest:
+        """A request that costs the engine next to nothing."""
+        prompt = session.request()[0].prompt
+        if isinstance(prompt, Texts):
+            return ClientRequest(replace(prompt, documents=(prompt.documents[0][: 4 * _WARM_UP_TOKENS],)), 1)
+        ids = prompt if isinstance(prompt, list) else self.workload.ordinary[:_WARM_UP_TOKENS].tolist()
+        return ClientRequest(ids[-_WARM_UP_TOKENS:], output_tokens)
 
     def probe(self, plan: Plan, tolerant: bool = False) -> Probe:
         return self.measure(plan, tolerant).probe
@@ -108,7 +122,9 @@ class Prober:
             else:
                 self.processes = 1
                 run = drive(self.endpoint, self.workload, plan, self.alive)
-        return run, summarise(run, sampler.over(run.opened, run.closed))
+        # A conversation that is joined midway misses the prefix cache, as none in production would.
+        counted_from = run.opened if self.workload.has_conversations and not plan.requests else 0
+        return run, summarise(run, sampler.over(run.opened, run.closed, counted_from))
 
     def settle(self) -> None:
         """Wait until the engine has let go of the last probe's cancelled requests, or stops making progress."""
@@ -122,3 +138,9 @@ class Prober:
             if busy < fewest:
                 fewest, patience = busy, monotonic() + 2
             time.sleep(0.05)
+
+
+def _brief(session: Session) -> ClientRequest:
+    request = session.with_pictures(session.request()[0])
+    most = request.output_tokens if isinstance(request.prompt, Texts) else _WARM_UP_TOKENS
+    return replace(request, output_tokens=min(request.output_tokens, most))

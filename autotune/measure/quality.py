@@ -33,7 +33,9 @@ class Oracle(Protocol):
 
 def quality_prompts(workload: Workload, tokens: Tokens, context: int) -> list[list[int]]:
     """The ends of the workload's own prompts if it has text, else the project's; and some as long as its requests."""
-    texts = [item.text.tolist() for item in workload.items if item.text is not None]
+    if workload.task != "generate":
+        return []
+    texts = [item.text.tolist() for item in workload.items if item.text is not None and not item.kept]
     chosen = texts[:: max(len(texts) // _PROMPTS, 1)][:_PROMPTS] or [tokens.encode(text) for text in PROMPTS]
     room = max(context - _CONTINUATION_TOKENS - _MARGIN_TOKENS, 2)
     short = [_end_of(ids, min(room, _SCORED_TOKENS)) for ids in chosen if len(ids) > 1]
@@ -49,11 +51,12 @@ def _long_prompts(workload: Workload, tokens: Tokens, least: int, room: int) -> 
     items = sorted((item for item in workload.items if item.input_tokens > least), key=lambda item: -item.input_tokens)
     if not items or room <= least:
         return []
-    if not workload.real_text:
+    if not workload.composer:
         workload = replace(workload, composer=Composer.of(tokens, "prose", least))
     prompts = []
     for place in range(_LONG_PROMPTS):
-        item = replace(items[place * len(items) // _LONG_PROMPTS], blocks=())
+        item = items[place * len(items) // _LONG_PROMPTS]
+        item = replace(item, blocks=(), kept=0, text=None if item.kept else item.text)
         ids = _end_of(workload.prompt(item, _SALT, place, place), min(room, _MOST_LONG_TOKENS))
         quoted = len(ids) * (place + 1) // (_LONG_PROMPTS + 2)
         prompts.append(ids if len(ids) <= _SCORED_TOKENS else ids[:-_CUE_TOKENS] + ids[quoted : quoted + _CUE_TOKENS])

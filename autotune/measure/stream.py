@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from autotune.spec.client_request import Chat, ClientRequest, Texts
+
 
 class _Delta(Struct, gc=False):
     content: str | None = None
@@ -18,7 +20,9 @@ class _Choice(Struct, gc=False):
     text: str | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
+    # LMDeploy's name, and that of the others.
     output_ids: list[int] | None = None
+    token_ids: list[int] | None = None
 
 
 class _Usage(Struct, gc=False):
@@ -33,16 +37,24 @@ class _Event(Struct, gc=False):
     message: Any = None
 
 
+class _Outputs(Struct, gc=False):
+    data: list[msgspec.Raw] = []
+    results: list[msgspec.Raw] = []
+
+
 _decode = msgspec.json.Decoder(_Event).decode
+_decode_outputs = msgspec.json.Decoder(_Outputs | list[msgspec.Raw]).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 @dataclass(slots=True)
 class Sample:
     """One request. Latency counts from `intended`, so a client that sends late hides no queueing."""
 
+    # 0 where only the engine can count them.
     input_tokens: int
     asked_tokens: int
-    intended: float
+    intended: float = 0.0
     sent: float = 0.0
     first: float = 0.0
     last: float = 0.0
@@ -56,7 +68,24 @@ class Sample:
     prompt_tokens: int | None = None
     done: bool = False
     error: str | None = None
+    # Of the answer, where they are to be kept.
     text: list[str] | None = None
+    ids: list[int] | None = None
+    may_end_early: bool = False
+    # False for vectors and scores, which come at once. Each counts as a token.
+    is_streamed: bool = True
+
+    @classmethod
+    def of(cls, request: ClientRequest) -> "Sample":
+        prompt = request.prompt
+        return cls(
+            len(prompt) if isinstance(prompt, list) else 0,
+            request.output_tokens,
+            text=[] if request.is_continued and isinstance(prompt, Chat) else None,
+            ids=[] if request.is_continued and isinstance(prompt, list) else None,
+            may_end_early=request.may_end_early,
+            is_streamed=not isinstance(prompt, Texts),
+        )
 
     @property
     def ttft_ms(self) -> float:
@@ -92,7 +121,7 @@ def take_in(sample: Sample, data: bytes, now: float) -> bytes:
             continue
         try:
             event = _decode(line[5:])
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except _UNREADABLE:
             if b"[DONE]" not in line:
                 sample.error = "the stream held something other than JSON"
             continue
@@ -112,6 +141,8 @@ def take_in(sample: Sample, data: bytes, now: float) -> bytes:
                 sample.characters += len(text)
                 if sample.text is not None:
                     sample.text.append(text)
+            if sample.ids is not None:
+                sample.ids += choice.output_ids or choice.token_ids or ()
             if choice.finish_reason in ("abort", "error"):
                 sample.error = f"error in the stream: finish reason {choice.finish_reason}"
         elif problem := event.error or event.message:
@@ -122,7 +153,20 @@ def take_in(sample: Sample, data: bytes, now: float) -> bytes:
     return lines[-1]
 
 
+def take_whole(sample: Sample, body: bytes, now: float) -> None:
+    """Counts the vectors or scores, without the cost of reading their numbers."""
+    try:
+        answer = _decode_outputs(body)
+    except _UNREADABLE:
+        sample.error = "the answer held something other than vectors or scores"
+        return
+    sample.tokens = sample.first_tokens = len(answer if isinstance(answer, list) else answer.data or answer.results)
+    sample.first, sample.last, sample.chunks = now, now, 1
+
+
 def conclude(sample: Sample) -> None:
+    if sample.may_end_early and sample.tokens:
+        sample.asked_tokens = sample.tokens
     sample.error = sample.error or _shortfall(sample)
     sample.done = True
 

@@ -47,10 +47,12 @@ def summarise(run: Run, telemetry: Telemetry) -> Probe:
             f"The client may be the bottleneck: it used {run.client_busy:.0%} of a core, "
             f"and sent requests up to {late_ms:.0f} ms late. Give it more cores."
         )
+    per_s = tokens / window_s if window_s > 0 else 0.0
     return Probe(
         load=plan.load,
-        output_tok_per_s=tokens / window_s if window_s > 0 else 0.0,
-        ttft_ms=spread([sample.ttft_ms for sample in ok]),
+        output_tok_per_s=per_s,
+        inputs_per_s=None if all(sample.is_streamed for sample in run.samples) else per_s,
+        ttft_ms=spread([sample.ttft_ms for sample in ok if sample.is_streamed]),
         tpot_ms=spread([tpot for sample in ok if (tpot := sample.tpot_ms) is not None]),
         e2e_ms=spread([sample.e2e_ms for sample in ok]),
         judged_ms={

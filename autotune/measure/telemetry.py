@@ -1,5 +1,6 @@
 """Samples the GPUs, the host and the engine's own metrics while a probe runs."""
 
+import math
 import statistics
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -39,7 +40,7 @@ def scrape(url: str, engine: Engine, api_key: str | None = None) -> dict[str, fl
     try:
         for family in text_string_to_metric_families("\n".join(lines)):
             for sample in family.samples:
-                if sample.name in fields:
+                if sample.name in fields and math.isfinite(sample.value):
                     found.setdefault(fields[sample.name], []).append(sample.value)
     except ValueError:
         return {}
@@ -75,13 +76,14 @@ class Sampler:
         self._thread.join()
         self._look()
 
-    def over(self, opened: float, closed: float) -> Telemetry:
-        """Gauges are averaged inside the window, and a very short one has no power. Counters cover the whole probe."""
+    def over(self, opened: float, closed: float, counted_from: float = 0) -> Telemetry:
+        """Gauges are averaged inside the window, and a very short one has no power. Counters run to the probe's end."""
         inside = [moment for moment in self._moments if opened <= moment.at <= closed] or self._moments[1:-1]
         settled = [moment for moment in inside if opened + _LAG_S <= moment.at <= closed]
         inside = settled or inside
         readings = [reading for moment in inside for reading in moment.gpus]
-        first, last = self._moments[0].metrics, self._moments[-1].metrics
+        first = next((each for each in self._moments[:-1] if each.at >= counted_from), self._moments[0]).metrics
+        last = self._moments[-1].metrics
         counted = {name: last[name] - first.get(name, 0) for name in _COUNTERS if name in last}
         power_w = _mean(reading.power_w for reading in readings) if settled else None
         # In a container NVML reports the host's ids, and then ours cannot be told from a stranger's.

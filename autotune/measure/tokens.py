@@ -1,11 +1,12 @@
 """The model's own tokenizer and chat template."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cache
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 import numpy as np
@@ -15,9 +16,10 @@ from tokenizers import Tokenizer
 
 from autotune.errors import InputError
 from autotune.sizing.hub import Source, fetch, read_json
+from autotune.spec.workload import Json, Message
 
 Ids = NDArray[np.int32]
-Messages = Sequence[tuple[str, str]]
+CHARACTERS_PER_TOKEN = 4  # Where there is no tokenizer to ask.
 
 
 class Tokens:
@@ -27,11 +29,11 @@ class Tokens:
         tokenizer.no_padding()
         settings = read_json(path) if (path := fetch(source, "tokenizer_config.json")) else {}
         template = settings.get("chat_template")
-        if isinstance(template, list):
-            template = next((entry["template"] for entry in template if entry.get("name") == "default"), None)
+        named = {entry.get("name"): entry["template"] for entry in template} if isinstance(template, list) else {}
+        template = named.get("default") if named else template
         if not template and (path := fetch(source, "chat_template.jinja")):
             template = path.read_text(encoding="utf-8")
-        self._source = template
+        self._source, self._source_for_tools = template, named.get("tool_use", template)
         marks = {name: settings.get(name) or "" for name in ("bos_token", "eos_token")}
         self._marks = {name: mark["content"] if isinstance(mark, dict) else mark for name, mark in marks.items()}
 
@@ -46,20 +48,30 @@ class Tokens:
         return cls(source, tokenizer)
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        valid = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
-        return list(self._tokenizer.encode(valid, add_special_tokens=special).ids)
+        return list(self._tokenizer.encode(_valid(text), add_special_tokens=special).ids)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def count(self, text: str, query: str | None = None) -> int:
+        """The tokens of a text, or of the pair that a reranker reads."""
+        return len(self._tokenizer.encode(_valid(text), query and _valid(query)))
+
+    def starts(self, text: str) -> list[int]:
+        """Where in the text each of its tokens begins."""
+        return [start for start, _ in self._tokenizer.encode(text, add_special_tokens=False).offsets]
+
+    def encode_chat(self, messages: Sequence[Message], tools: Sequence[Json] = ()) -> list[int]:
         """A model without a template, or one that refuses these roles, gets the plain transcript."""
-        if (rendered := self.render_chat(messages)) is not None:
+        if (rendered := self.render_chat(messages, tools)) is not None:
             return self.encode(rendered, special=False)
-        return self.encode("".join(f"{role}: {text}\n" for role, text in messages) + "assistant:")
+        lines = [f"tools: {_to_json(tools)}\n"] if tools else []
+        lines += [f"{each.role}: {each.text}{_to_json(each.details) if each.details else ''}\n" for each in messages]
+        return self.encode("".join(lines) + "assistant:")
 
-    def render_chat(self, messages: Messages) -> str | None:
-        if self._source:
-            turns = [{"role": role, "content": text} for role, text in messages]
+    def render_chat(self, messages: Sequence[Message], tools: Sequence[Json] = ()) -> str | None:
+        """As vLLM hands them to the template."""
+        if source := self._source_for_tools if tools else self._source:
+            given = {"messages": list(map(_message, messages))} | ({"tools": list(map(_tool, tools))} if tools else {})
             with suppress(jinja2.TemplateError, TypeError):
-                return _template(self._source).render(messages=turns, add_generation_prompt=True, **self._marks)
+                return _template(source).render(**given, add_generation_prompt=True, **self._marks)
         return None
 
     def bos(self) -> list[int]:
@@ -78,6 +90,34 @@ def plain_ids(vocabulary: int) -> Ids:
     return np.arange(vocabulary // 10, max(vocabulary * 6 // 10, 2), dtype=np.int32)
 
 
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
+
+
+def _message(message: Message) -> Json:
+    words = "\n".join(part for part in message.parts or () if isinstance(part, str))
+    calls = {"tool_calls": list(map(_call, message.details["tool_calls"]))} if "tool_calls" in message.details else {}
+    return {"role": message.role, "content": words} | message.details | calls
+
+
+def _call(call: Json) -> Json:
+    """The API has a call's arguments as text, and templates want them parsed."""
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"] or "{}")}}
+    return call
+
+
+def _tool(tool: Json) -> Json:
+    function = tool.get("function") or {}
+    fields = {name: function.get(name) for name in ("name", "description", "parameters")}
+    strict = {"strict": function["strict"]} if function.get("strict") is not None else {}
+    return {"type": "function", "function": fields | strict}
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
 @cache
 def _template(source: str) -> jinja2.Template:
     def refuse(message: str) -> NoReturn:
@@ -88,5 +128,6 @@ def _template(source: str) -> jinja2.Template:
     )
     # A fixed date, so that the workload is the same on every day.
     environment.globals |= {"raise_exception": refuse, "strftime_now": date(2025, 1, 1).strftime}
-    environment.filters["tojson"] = lambda value, **_: json.dumps(value, ensure_ascii=False)
-    return environment.from_string(source)
+    environment.filters["tojson"] = _to_json
+    # This tag only marks the answers, for training.
+    return environment.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", source))

@@ -13,6 +13,7 @@ _LEAST_ARRIVALS = 50
 _LEAST_WINDOW_SHARE = 0.15
 _HOPELESS_REQUESTS = 6
 _HOPELESS_EXCESS = 1.25
+_DEADLINE_PAUSES = 5
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Run:
     # Why it ended before its requests were answered: "hopeless", "deadline", "errors" or "stalled".
     cut: str | None = None
     client_busy: float = 0.0
+    # The mean pause before a request.
+    think_s: float = 0.0
 
     @property
     def measured(self) -> list[Sample]:
@@ -70,13 +73,13 @@ class Run:
                 self.closed = max(sample.last or now for sample in self.samples) + 1e-9
         elif plan.fixed:
             self.opened, self.closed = (self.started + offset for offset in plan.fixed)
-        elif self.opened > now and self._is_warm():
+        elif self.opened > now and self._is_warm(now):
             self.opened = now
         elif self.opened < now < self.closed and self._has_enough(now):
             self.closed = now
         if now >= self.closed and all(sample.done for sample in self.samples if sample.intended < self.closed):
             return True
-        if now - self.started > plan.deadline_s:
+        if now - self.started > plan.deadline_s + _DEADLINE_PAUSES * self.think_s:
             self.cut = "deadline"
         elif not plan.requests and self._mostly_fails():
             self.cut = "errors"
@@ -84,10 +87,12 @@ class Run:
             self.cut = "hopeless"
         return self.cut is not None
 
-    def _is_warm(self) -> bool:
+    def _is_warm(self, now: float) -> bool:
         """A closed loop is steady once the opening burst is prefilled; an open one, after a request's whole life."""
         users = self.plan.users
         first = self.samples[: users or 2]
+        if not users and self.think_s and now - max((each.last for each in first), default=now) < self.think_s:
+            return False  # Until the first conversations come back, every request opens a new one.
         return len(first) == (users or 2) and all(sample.done or (users and sample.chunks) for sample in first)
 
     def _has_enough(self, now: float) -> bool:

@@ -1,5 +1,6 @@
-"""The requests of a study, as token ids."""
+"""The requests of a study."""
 
+import copy
 import hashlib
 import itertools
 import statistics
@@ -12,26 +13,21 @@ import numpy as np
 
 from autotune.errors import InputError
 from autotune.measure.composer import Composer
+from autotune.measure.items import SALT_TOKENS, Item, Items
+from autotune.measure.pictures import guessed_tokens
 from autotune.measure.tokens import Ids, Tokens, plain_ids
 from autotune.sizing.roofline import Lengths
+from autotune.records import Task
+from autotune.spec.client_request import Chat
+from autotune.spec.presets import PRESETS
 from autotune.spec.study import TrafficSpec
-from autotune.spec.traffic import TRACE_BLOCK_TOKENS, read_traffic
-from autotune.spec.workload import PRESETS, Row
+from autotune.spec.traffic import read_traffic
+from autotune.spec.workload import Traffic
 
-DEFAULT_OUTPUT_TOKENS = 256
-_SALT_TOKENS = 3
+GOLDEN = (5**0.5 - 1) / 2
 _BURSTY_SHAPE = 0.25  # Gaps from a gamma distribution that vary twice as much as Poisson's.
 _GAPS_PER_BLOCK = 50
-_GOLDEN = (5**0.5 - 1) / 2
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    input_tokens: int
-    output_tokens: int
-    text: Ids | None = None
-    blocks: tuple[int, ...] = ()
-    at_s: float | None = None
+_TEXT_BLOCK_TOKENS = 64  # A prefix cache holds whole blocks. Engines have 1 to 128 tokens in one.
 
 
 @dataclass(frozen=True)
@@ -45,24 +41,63 @@ class Workload:
     draw: int = 0
     # Writes the prompts that have only a length. Without it, they are random tokens.
     composer: Composer | None = None
+    task: Task = "generate"
+    # What was left out or changed.
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def conversations(self) -> list[list[int]]:
+        """The places of each one's turns among the items."""
+        found: dict[object, list[int]] = {}
+        for place, item in enumerate(self.items):
+            found.setdefault((place,) if item.session is None else item.session, []).append(place)
+        return list(found.values())
+
+    @property
+    def has_conversations(self) -> bool:
+        return len(self.conversations) < len(self.items)
+
+    @cached_property
+    def images(self) -> float:
+        """In the mean request."""
+        return statistics.fmean(len(item.pictures) for item in self.items)
+
+    @property
+    def facts(self) -> frozenset[str]:
+        """What a knob may need of it."""
+        facts = {"real_text": self.real_text, "conversations": self.has_conversations, "images": self.images}
+        return frozenset(name for name, holds in facts.items() if holds)
 
     @property
     def real_text(self) -> bool:
-        return self.composer is not None or all(item.text is not None for item in self.items)
+        return self.composer is not None or all(item.text is not None or item.content for item in self.items)
 
     @property
-    def longest(self) -> Item:
-        return max(self.items, key=lambda item: item.input_tokens + item.output_tokens)
+    def longest(self) -> int:
+        """The place of the request that needs most of the context."""
+        sizes = [item.context_tokens + sum(map(guessed_tokens, item.pictures)) for item in self.items]
+        return sizes.index(max(sizes))
 
     @property
     def longest_tokens(self) -> int:
-        return self.longest.input_tokens + self.longest.output_tokens
+        """Without what pictures take, which only the engine knows."""
+        return max(item.context_tokens for item in self.items)
+
+    @property
+    def mean_input_tokens(self) -> float:
+        """Of text."""
+        return statistics.fmean(item.input_tokens for item in self.items)
 
     @cached_property
     def lengths(self) -> Lengths:
-        inputs = statistics.fmean(item.input_tokens for item in self.items)
-        outputs = statistics.fmean(item.output_tokens for item in self.items)
-        return Lengths(inputs, outputs, self._shared_tokens() / len(self.items) / inputs)
+        pictured = statistics.fmean(sum(map(guessed_tokens, item.pictures)) for item in self.items)
+        return Lengths(
+            input_tokens=self.mean_input_tokens + pictured,
+            output_tokens=statistics.fmean(item.output_tokens for item in self.items),
+            shared=self._shared_tokens() / len(self.items) / (self.mean_input_tokens + pictured),
+            think_s=statistics.fmean(item.think_s for item in self.items),
+            has_images=bool(pictured),
+        )
 
     @property
     def digest(self) -> str:
@@ -70,6 +105,8 @@ class Workload:
         for item in self.items:
             digest.update(repr((item.input_tokens, item.output_tokens, item.blocks, item.at_s)).encode())
             digest.update(b"" if item.text is None else item.text.tobytes())
+            more = item.session is not None, item.kept, item.think_s, item.adapter, item.settings, item.content
+            digest.update(ascii((item.session, more)).encode() if any(more) else b"")
         return digest.hexdigest()[:16]
 
     @property
@@ -77,78 +114,99 @@ class Workload:
         return (len(self.items) - 1) / self.items[-1].at_s if self.items[-1].at_s else None
 
     def __str__(self) -> str:
-        lengths = self.lengths
-        shared = f" ({lengths.shared:.0%} shared)" if lengths.shared >= 0.01 else ""
+        lengths, inputs = self.lengths, self.mean_input_tokens
         size = "" if self.name in PRESETS else f" ({len(self.items):,} requests)"
-        means = f"{lengths.input_tokens:,.0f} tokens in{shared} and {lengths.output_tokens:,.0f} out"
-        return f"{self.name}{size}: on average {means}{', as text' if self.composer else ''}"
+        if self.task != "generate":
+            each = inputs / lengths.output_tokens
+            means = [f"{lengths.output_tokens:.3g} texts of {each:,.0f} tokens to {self.task} in a request"]
+        else:
+            shared = f" ({lengths.shared:.0%} shared)" if lengths.shared >= 0.01 else ""
+            means = [f"{inputs:,.0f} tokens in{shared} and {lengths.output_tokens:,.0f} out"]
+        if self.images:
+            means.append(f"{self.images:.3g} image{'s' * (self.images != 1)} a request")
+        if self.has_conversations:
+            means.append(f"{len(self.items) / len(self.conversations):.3g} turns a conversation")
+        if lengths.think_s:
+            means.append(f"{lengths.think_s:.3g} s of think time")
+        return f"{self.name}{size}: on average {', '.join(means)}{', as text' if self.composer else ''}"
 
-    def as_begun(self, digest: str | None) -> "Workload":
-        """A study or a nightly job that began with a preset of random tokens goes on with them."""
-        random = replace(self, composer=None)
-        return random if self.composer and random.digest == digest else self
+    def drawn(self, draw: int) -> "Workload":
+        """A copy keeps what has been worked out of the items, which would take time from a probe's start."""
+        other = copy.copy(self)
+        object.__setattr__(other, "draw", draw)
+        return other
 
     def within(self, context: int) -> "Workload":
-        fitting = [item for item in self.items if item.input_tokens + item.output_tokens <= context]
-        return replace(self, items=fitting)
-
-    def requests(self, salt: int, start: int = 0, step: int = 1) -> Iterator[tuple[list[int], int]]:
-        """Endless (prompt, output tokens). The lengths are the same whatever the salt.
-
-        Prompts under different salts share no prefix, and neither do two laps through a file of prompts. Within a
-        lap, they share what the workload shares.
-        """
-        for index in itertools.count(self._first + start, step):
-            lap, place = divmod(index, len(self.items))
-            item = self.items[place]
-            yield self.prompt(item, salt, 0 if self.name in PRESETS else lap, index), item.output_tokens
+        """A conversation ends before its first turn that is too long."""
+        fitting = (
+            place
+            for places in self.conversations
+            for place in itertools.takewhile(lambda place: self.items[place].context_tokens <= context, places)
+        )
+        return replace(self, items=[self.items[place] for place in sorted(fitting)])
 
     def prompt(self, item: Item, salt: int, lap: int = 0, index: int = 0) -> list[int]:
+        """What follows the tokens that it keeps of its conversation."""
+        if item.kept:
+            return self._any_text(item.text, item.input_tokens - item.kept, salt, 3, index)
         if item.text is not None:
             # The first token stays, since many models need their BOS.
             salted = np.concatenate(
-                [item.text[:1], self._random(_SALT_TOKENS, salt, 0, lap), item.text[1 + _SALT_TOKENS :]]
+                [item.text[:1], self._random(SALT_TOKENS, salt, 0, lap), item.text[1 + SALT_TOKENS :]]
             )
             return list(salted[: item.input_tokens].tolist())
+        lap = 0 if self.name in PRESETS else lap
         if self.composer:
-            marks = self._random(_SALT_TOKENS, salt, 1), self._random(_SALT_TOKENS, salt, 2, index)
+            marks = self._random(SALT_TOKENS, salt, 1), self._random(SALT_TOKENS, salt, 2, index)
             common = len(item.blocks) * self.block_tokens
             return list(self.composer.prompt(item.input_tokens, common, marks, [self.seed, salt], index).tolist())
         shared = [self._random(self.block_tokens, salt, 1, lap, block) for block in item.blocks]
         own = self._random(max(item.input_tokens - len(shared) * self.block_tokens, 0), salt, 2, index)
         return list(np.concatenate([*shared, own])[: item.input_tokens].tolist())
 
+    def answer(self, item: Item, salt: int, index: int) -> list[int]:
+        """One to stand in for the engine's."""
+        return self._any_text(item.answer, item.output_tokens, salt, 4, index)
+
     def gaps(self, arrivals: str, rate: float) -> Iterator[float]:
         """Endless seconds between arrivals, with `rate` as their mean."""
         if arrivals == "trace":
             times = np.array([item.at_s for item in self.items], dtype=float)
             recorded = [*(np.diff(times) * (self.recorded_rate or rate) / rate), 1 / rate]
-            yield from itertools.islice(itertools.cycle(recorded), self._first, None)
+            yield from itertools.islice(itertools.cycle(recorded), self.first_of(len(recorded)), None)
         rng = np.random.default_rng([self.seed, self.draw])
         while True:
             # Each block is scaled to the exact rate, or chance alone would move a short probe's load by a tenth.
             block = rng.gamma(_BURSTY_SHAPE if arrivals == "bursty" else 1, size=_GAPS_PER_BLOCK)
             yield from block / block.mean() / rate
 
-    @property
-    def _first(self) -> int:
+    def first_of(self, count: int) -> int:
         """Steps of the golden ratio keep any number of draws far apart."""
-        return int(self.draw * _GOLDEN % 1 * len(self.items))
+        return int(self.draw * GOLDEN % 1 * count)
+
+    def _any_text(self, known: Ids | None, count: int, salt: int, purpose: int, index: int) -> list[int]:
+        if known is None and self.composer:
+            nothing, seed = self.ordinary[:0], [self.seed, salt, purpose]
+            known = replace(self.composer, bos=nothing).prompt(count, 0, (nothing, nothing), seed, index)
+        return list((self._random(count, salt, purpose, index) if known is None else np.resize(known, count)).tolist())
 
     def _random(self, count: int, *seed: int) -> Ids:
         return self.ordinary[np.random.default_rng([self.seed, *seed]).integers(len(self.ordinary), size=count)]
 
     def _shared_tokens(self) -> int:
-        """Tokens whose whole prefix an earlier request also had, counted in blocks."""
+        """Tokens whose whole prefix an earlier request to the same adapter also had, counted in blocks."""
         seen, shared = set(), 0
         for item in self.items:
-            size = self.block_tokens if item.text is None else 64
+            if item.kept:
+                shared += (item.kept - 1) // _TEXT_BLOCK_TOKENS * _TEXT_BLOCK_TOKENS
+                continue
+            size = self.block_tokens if item.text is None else _TEXT_BLOCK_TOKENS
             text = (
                 []
                 if item.text is None
                 else [item.text[at : at + size].tobytes() for at in range(0, len(item.text), size)]
             )
-            prefix, hits = 0, 0
+            prefix, hits = hash((item.adapter, *item.pictures)), 0
             for block in text or item.blocks:
                 prefix = hash((prefix, block))
                 hits += prefix in seen
@@ -157,34 +215,34 @@ class Workload:
         return shared
 
 
-def read_rows(spec: TrafficSpec) -> list[Row]:
+def read_rows(spec: TrafficSpec) -> Traffic:
     """The part of a workload that needs no model, so that its mistakes are reported first."""
-    preset = PRESETS.get(spec.workload)
-    rows = preset.rows(spec.seed) if preset else read_traffic(Path(spec.workload), spec.seed)
-    if not spec.output_tokens and any(not row.characters and not row.output_tokens for row in rows):
-        raise InputError(f"{spec.workload} has requests without output_tokens. Add them, or give --output-tokens.")
-    if spec.pattern == "trace" and not rows[-1].at_s:
+    if preset := PRESETS.get(spec.workload):
+        block = round((spec.input_tokens or preset.input_tokens) * preset.shared)
+        traffic = Traffic(preset.rows(spec.seed), block, preset.genre)
+    else:
+        traffic = read_traffic(Path(spec.workload), spec.seed)
+    rows = traffic.rows
+    if spec.pattern == "trace" and (not rows[-1].at_s or any(row.is_conversation for row in rows)):
         raise InputError(f"Trace arrivals need a timestamp on each request, and {spec.workload} has none. Use poisson.")
-    return rows
+    if spec.images_per_request and not (preset and preset.turns == 1 and not preset.texts):
+        raise InputError(f"--images-per-request adds none to {spec.workload}. Use it with --workload vision.")
+    has_images = spec.images_per_request or (preset.images if preset else any(Chat(r.messages).pictures for r in rows))
+    if spec.image_size and not has_images:
+        raise InputError(f"{spec.workload} has no images for --image-size. Use it with --workload vision.")
+    return traffic
 
 
-def prepare(spec: TrafficSpec, rows: list[Row], tokens: Tokens | None, vocabulary: int = 32000) -> Workload:
-    def item(row: Row) -> Item:
-        text, reply = None, 0
-        if row.prompt or row.messages:
-            if tokens is None:
-                raise InputError("A workload of text needs a tokenizer.json, and the model has none. Give --tokenizer.")
-            ids = tokens.encode(row.prompt) if row.prompt else tokens.encode_chat(row.messages)
-            text = np.resize(np.array(ids or [0], dtype=np.int32), spec.input_tokens or max(len(ids), 1))
-            reply = len(tokens.encode(row.reply, special=False)) if row.reply else 0
-        inputs = spec.input_tokens or (row.input_tokens or 1 if text is None else len(text))
-        outputs = spec.output_tokens or row.output_tokens or reply or DEFAULT_OUTPUT_TOKENS
-        return Item(inputs, outputs, text, row.blocks, row.at_s)
-
-    preset = PRESETS.get(spec.workload)
-    block = round((spec.input_tokens or preset.input_tokens) * preset.shared) if preset else TRACE_BLOCK_TOKENS
+def prepare(
+    spec: TrafficSpec, traffic: Traffic, tokens: Tokens | None, vocabulary: int = 32000, task: Task = "generate"
+) -> Workload:
+    is_unbounded = any(not row.characters and not row.output_tokens for row in traffic.rows)
+    if task == "generate" and is_unbounded and not spec.output_tokens:
+        raise InputError(f"{spec.workload} has requests without output_tokens. Add them, or give --output-tokens.")
+    maker = Items(spec, tokens, task)
+    items = maker.of(traffic.rows)
     ordinary = tokens.ordinary() if tokens else plain_ids(vocabulary)
-    items = list(map(item, rows))
-    shortest = min(each.input_tokens for each in items)
-    composer = Composer.of(tokens, preset.genre, shortest) if preset and tokens else None
-    return Workload(Path(spec.workload).name, items, ordinary, block, spec.seed, composer=composer)
+    unwritten = [item.input_tokens - item.kept for item in items if item.text is None and not item.content]
+    composer = Composer.of(tokens, traffic.genre, min(unwritten)) if traffic.genre and tokens and unwritten else None
+    name, notes = Path(spec.workload).name, (*traffic.notes, *maker.notes)
+    return Workload(name, items, ordinary, traffic.block_tokens, spec.seed, composer=composer, task=task, notes=notes)

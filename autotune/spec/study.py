@@ -17,9 +17,10 @@ from autotune.spec.deployed.record import Deployed
 from autotune.spec.files import field_names, read_settings, validate
 from autotune.spec.limits import Statistic, format_limits, parse_limits, parse_seconds
 from autotune.spec.space import Knob, parse_pins, parse_space
-from autotune.spec.workload import PRESETS
+from autotune.spec.presets import PRESETS
 
 MAX_LOAD = 20_000
+MAX_IMAGES, MAX_IMAGE_SIDE = 64, 8192
 NAME = re.compile(r"\w[\w.-]{0,99}")
 
 # Settings that may change when a study resumes: they do not alter what a trial measures.
@@ -52,6 +53,9 @@ class TrafficSpec(BaseModel):
     workload: str = "chat"
     input_tokens: Tokens | None = None
     output_tokens: Tokens | None = None
+    think_time: str | None = None
+    image_size: str | None = None
+    images_per_request: Annotated[int, Field(ge=1, le=MAX_IMAGES)] | None = None
     arrivals: Annotated[Literal["closed", "poisson", "bursty", "trace"] | None, Word] = None
     concurrency: Annotated[int, Field(ge=1, le=MAX_LOAD)] | None = None
     rate: Annotated[float, Field(gt=0, le=MAX_LOAD)] | None = None
@@ -65,6 +69,24 @@ class TrafficSpec(BaseModel):
     @classmethod
     def _workload(cls, value: object) -> str:
         return str(_lower(value) if _lower(value) in list(PRESETS) else value)
+
+    @field_validator("think_time")
+    @classmethod
+    def _think_time(cls, value: str | None) -> str | None:
+        if value is None or re.fullmatch(r"0+(\.0*)?\s*[a-z]*", value.strip().lower()):
+            return value and "0"
+        parse_seconds(value, "think_time")
+        return value
+
+    @field_validator("image_size")
+    @classmethod
+    def _image_size(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        sides = re.fullmatch(r"\s*(\d{1,5})(?:\s*[xX*,\N{MULTIPLICATION SIGN}]\s*(\d{1,5}))?\s*", value)
+        if not sides or not all(1 <= int(side) <= MAX_IMAGE_SIDE for side in sides.groups(sides[1])):
+            raise InputError(f"image_size: {value!r} is not a size. Write 1024x768, with sides up to {MAX_IMAGE_SIDE}.")
+        return "x".join(sides.groups(sides[1]))
 
     @field_validator("slo", mode="before")
     @classmethod
@@ -85,6 +107,17 @@ class TrafficSpec(BaseModel):
     @property
     def pattern(self) -> str:
         return self.arrivals or ("poisson" if self.rate else "closed")
+
+    @property
+    def think_s(self) -> float | None:
+        if self.think_time is None:
+            return None
+        return 0.0 if self.think_time == "0" else parse_seconds(self.think_time, "think_time")
+
+    @property
+    def image_pixels(self) -> tuple[int, int] | None:
+        width, _, height = (self.image_size or "").partition("x")
+        return (int(width), int(height)) if width else None
 
     @property
     def stall_s(self) -> float:

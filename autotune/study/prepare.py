@@ -27,7 +27,7 @@ from autotune.sizing.cards import card_of_type
 from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hub import Source, describe, locate
 from autotune.spec.study import StudySpec, identity
-from autotune.spec.workload import PRESETS
+from autotune.spec.presets import PRESETS
 from autotune.store.folder import FORMAT
 from autotune.study import preflight
 from autotune.study.checkpoints import left_out, read_checkpoints

@@ -2,7 +2,7 @@
 
 from autotune.measure.prober import LaunchError
 from autotune.records import Config, Finding, Probe, Trial
-from autotune.spec.workload import PRESETS
+from autotune.spec.presets import PRESETS
 from autotune.store.journal import Journal
 from autotune.study.setup import Setup
 

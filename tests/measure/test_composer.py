@@ -10,7 +10,7 @@ from autotune.measure.stream import Sample
 from autotune.measure.summary import repeated_share
 from autotune.measure.tokens import Tokens
 from autotune.sizing.hub import locate
-from autotune.spec.workload import PRESETS
+from autotune.spec.presets import PRESETS
 from tests.measure.test_workload import first, workload_of
 
 PASSAGES = _passages("prose") + _passages("code")

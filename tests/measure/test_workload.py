@@ -11,7 +11,7 @@ from autotune.measure.tokens import Tokens
 from autotune.measure.workload import prepare, read_rows
 from autotune.sizing.hub import locate
 from autotune.spec.study import TrafficSpec
-from autotune.spec.workload import PRESETS
+from autotune.spec.presets import PRESETS
 from tests.standin.lab import write_model
 
 

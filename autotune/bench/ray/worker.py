@@ -15,18 +15,20 @@ import psutil
 from autotune.engines import ENGINES
 from autotune.engines.locate import Found, find, with_toolchain
 from autotune.errors import AutotuneError
-from autotune.measure import hub_cache, quality
+from autotune.measure import hub_cache, quality, vectors
 from autotune.measure.endpoint import call
 from autotune.measure.image import ReadyImage, WantedImage, make_ready
 from autotune.measure.pooling import Measurement
 from autotune.measure.prober import LaunchError, Prober, request_failure
 from autotune.measure.server import Order, Server, wait_for_memory
+from autotune.measure.session import sessions
 from autotune.measure.tokens import Tokens
 from autotune.measure.window import Plan
 from autotune.measure.workload import Workload
 from autotune.records import Finding, Knobs, Quality, Reference, Startup
 from autotune.sizing.hardware import Machine, survey
 from autotune.sizing.hub import Source, download
+from autotune.spec.client_request import ClientRequest
 
 
 @dataclass(frozen=True)
@@ -153,19 +155,26 @@ class Worker:
             self._prober.settle()
             server.dials.turn(knobs, send)
             self._is_adjusted = True
-            endpoint.complete([(self._workload.ordinary[:2].tolist(), 1)], self._order.stall_s)
+            endpoint.complete([self._prober.tiny(next(sessions(self._workload, 0)), 1)], self._order.stall_s)
         self._check_dials()
 
     def reference(self, prompts: list[list[int]], calibrate: bool) -> Reference | None:
+        if self._workload.task != "generate":
+            with self._running().blamed():
+                return vectors.make_reference(self._prober.endpoint, self._workload)
         return quality.make_reference(self, self._tokens, prompts, calibrate) if self._tokens else None
 
     def quality(self, reference: Reference, tolerance: float) -> Quality:
+        if reference.vectors:
+            with self._running().blamed():
+                return vectors.check(self._prober.endpoint, self._workload, reference, tolerance)
         assert self._tokens, "a reference needs a tokenizer"
         return quality.check(self, self._tokens, reference, tolerance)
 
     def texts(self, prompts: list[list[int]], tokens: int) -> list[str]:
         with self._running().blamed():
-            samples = self._prober.endpoint.complete([(prompt, tokens) for prompt in prompts], self._order.stall_s)
+            requests = [ClientRequest(prompt, tokens) for prompt in prompts]
+            samples = self._prober.endpoint.complete(requests, self._order.stall_s)
             if all(sample.error for sample in samples):
                 raise LaunchError(request_failure(str(samples[0].error)))
         return ["".join(sample.text or []) for sample in samples]

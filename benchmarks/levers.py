@@ -118,7 +118,7 @@ def study(name: str, seed: int) -> tuple[float, bool, int]:
     silence()
     scenario, engine = SCENARIOS[name], ENGINES["vllm"]
     setting = Setting(read_model(MODEL), card_of_type("H100"), engine.version)
-    space = build_space(engine, setting, GPUS, Overrides(context=4096, real_text=True))
+    space = build_space(engine, setting, GPUS, Overrides(context=4096, traffic=frozenset({"real_text"})))
     if not scenario.wide:
         levers = {engine.roles.get(role) for role in priors.LEVER_SCALES}
         space = replace(space, knobs={knob: values for knob, values in space.knobs.items() if knob not in levers})

@@ -10,3 +10,4 @@ knobs:
   dtype: [auto, float16, bfloat16]
   quant-policy: {values: [0, 8, 4], needs: [lossy_allowed]}
   enable-prefix-caching: [false, true]
+  vision-max-batch-size: {values: [1, 8], needs: [images]}

@@ -17,3 +17,6 @@ knobs:
   disable-radix-cache: [false, true]
   stream-interval: [4, 10]
   tokenizer-worker-num: [4]
+  # The image encoder: whole on each GPU with a share of the images, and the threads that prepare them.
+  mm-enable-dp-encoder: {values: [false, true], needs: [images, several_gpus]}
+  mm-processor-worker-num: {values: [4], needs: [images]}

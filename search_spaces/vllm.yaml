@@ -17,3 +17,7 @@ knobs:
   enable-prefix-caching: [false, true]
   stream-interval: {values: [4, 10], needs: [gpu]}
   api-server-count: {values: [4], needs: [gpu]}
+  # The image encoder: whole on each GPU with a share of the images, in CUDA graphs, and fed through shared memory.
+  mm-encoder-tp-mode: {values: [weights, data], needs: [images, several_gpus]}
+  compilation-config.cudagraph_mm_encoder: {values: [true], needs: [images, gpu]}
+  mm-processor-cache-type: {values: [lru, shm], needs: [images]}

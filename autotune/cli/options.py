@@ -43,9 +43,14 @@ Objective = Annotated[str | None, _option("goodput (default), throughput, latenc
 Slo = Annotated[str | None, _option("As in ttft_p95=500ms,tpot_p95=50ms.", "LIMITS", "Goal")]
 Context = Annotated[int | None, _option("The context to serve. Default: the model's, up to 32k.", "N", "Goal")]
 
-Workload = Annotated[str | None, _option("chat (default), rag, code, batch, or a file.", "NAME", "Workload")]
+Workload = Annotated[
+    str | None, _option("chat (default), rag, code, batch, agent, vision, embed, or a file.", "NAME", "Workload")
+]
 InputTokens = Annotated[int | None, _option("The exact length of each prompt.", "N", "Workload")]
 OutputTokens = Annotated[int | None, _option("The exact length of each answer.", "N", "Workload")]
+ThinkTime = Annotated[str | None, _option("A user's pause before each request, as in 5s.", "TIME", "Workload")]
+ImageSize = Annotated[str | None, _option("Of each image. Default: 1024x768, or its own.", "WxH", "Workload")]
+ImagesPerRequest = Annotated[int | None, _option("Generated images in a preset's request.", "N", "Workload")]
 Arrivals = Annotated[str | None, _option("closed (default), poisson, bursty or trace.", "KIND", "Workload")]
 Concurrency = Annotated[int | None, _option("Users in a closed loop.", "N", "Workload")]
 Rate = Annotated[float | None, _option("Requests per second.", "R", "Workload")]

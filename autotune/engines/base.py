@@ -1,5 +1,6 @@
 """What autotune needs to know about an engine."""
 
+import json
 import re
 import shlex
 from abc import ABC, abstractmethod
@@ -11,12 +12,13 @@ from typing import Any, ClassVar, TypeVar
 from packaging.version import InvalidVersion, Version
 
 from autotune.errors import InputError
-from autotune.records import CHECKPOINT, IMAGE, Knobs, Memory, Startup, Value
+from autotune.records import CHECKPOINT, IMAGE, Knobs, Memory, Startup, Task, Value
 from autotune.sizing.cards import Card
 from autotune.sizing.checkpoint import Checkpoint
 from autotune.sizing.draft import Draft, Method, Speculation
 from autotune.sizing.memory import Shape
 from autotune.sizing.model import Model
+from autotune.spec.client_request import Chat, ClientRequest, Texts
 from autotune.spec.command import Command, config_argv, flags_to_knobs, knobs_to_argv, parse_command
 from autotune.spec.files import read_settings
 from autotune.spec.space import Knob
@@ -42,6 +44,8 @@ class Setting:
     checkpoints: tuple[Checkpoint, ...] = ()
     # The version in each image that competes with the first.
     images: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # The machine's RAM for each of its GPUs, if that is known.
+    host_gib: float | None = None
 
     def given(self, knobs: Knobs) -> "Setting":
         """With the model and the version as the checkpoint and the image that these knobs name have them."""
@@ -100,6 +104,10 @@ class Engine(ABC):
     ready_path: ClassVar[str] = "/health"
     image: ClassVar[str]
     runs_on_cpu: ClassVar[bool] = False
+    # Whether it serves models that embed or rerank.
+    pools: ClassVar[bool] = True
+    # The flag that lists its LoRA adapters.
+    adapters_flag: ClassVar[str]
     # With one of these parallel sizes over 1, it may start a Ray of its own unasked.
     ray_sizes: ClassVar[tuple[str, ...]] = ()
     # Whether every start on a GPU compiles with Triton, which needs a C compiler and Python.h.
@@ -150,17 +158,41 @@ class Engine(ABC):
     def log_likelihood(self, post: Post, model: str, tokens: list[int], start: int) -> float | None:
         """The summed log-probability of `tokens[start:]`, or None if this launch cannot tell."""
 
-    def request(self, model: str, prompt: list[int], max_tokens: int) -> tuple[str, Json]:
-        """The path and body of a streamed, greedy request for exactly this many tokens."""
-        return "/v1/completions", {
-            "model": model,
-            "prompt": prompt,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
+    def request(self, model: str, request: ClientRequest) -> tuple[str, Json]:
+        """Its path and body. Whatever writes text is streamed."""
+        prompt, body = request.prompt, {"model": self.adapted(model, request.adapter) if request.adapter else model}
+        if isinstance(prompt, Texts):
+            if prompt.query is None:  # The encoding that OpenAI's own clients ask for.
+                return "/v1/embeddings", body | {"input": prompt.documents, "encoding_format": "base64"}
+            return "/v1/rerank", body | {"query": prompt.query, "documents": prompt.documents}
+        streamed = body | {
+            "max_tokens": request.output_tokens,
+            "ignore_eos": not request.may_end_early,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            **(request.settings or {"temperature": 0}),
         }
+        if isinstance(prompt, Chat):
+            return "/v1/chat/completions", streamed | prompt.as_json()
+        ids = {"return_token_ids": True} if request.is_continued else {}
+        return "/v1/completions", streamed | {"prompt": prompt} | ids
+
+    def adapted(self, model: str, adapter: str) -> str:
+        """The name under which it serves a LoRA adapter."""
+        return adapter
+
+    def adapters(self, knobs: Knobs) -> list[str]:
+        """The names of those that a launch serves. Each is NAME=PATH, a path, or JSON with its name."""
+        given = knobs.get(self.adapters_flag) or []
+        return [_adapter_name(each) for each in (given if isinstance(given, list) else [str(given)])]
+
+    def task(self, knobs: Knobs) -> Task | None:
+        """What these flags make of a model, if they say."""
+        return None
+
+    def flags_for(self, task: Task) -> Knobs:
+        """What a launch needs for this task, whatever the model."""
+        return {}
 
     def defaults_beside(self, knobs: Knobs, setting: Setting) -> Knobs:
         """Its defaults in a command that has these knobs, some of which move others."""
@@ -224,6 +256,14 @@ class Engine(ABC):
         if command.words[1] == "-m":
             executable = str(Path(executable).with_name(self.name))
         return Invocation(executable, str(model) if model else None, str(revision) if revision else None, knobs)
+
+
+def _adapter_name(entry: str) -> str:
+    try:
+        fields = json.loads(entry)
+        return str(fields.get("name") or fields["lora_name"])
+    except (ValueError, AttributeError, KeyError):
+        return entry.partition("=")[0]
 
 
 def number(knobs: Mapping[str, Value], name: str, default: Number) -> Number:

@@ -40,6 +40,8 @@ def assess(engine: Engine, knobs: Knobs, setting: Setting, gpus: int, kv_correct
     reason = engine.objection(knobs, setting)
     if knobs.get(CHECKPOINT) and shape.speculation and shape.speculation.method == "mtp" and not model.mtp:
         reason = "this checkpoint has no heads for multi-token prediction"
+    if model.task != "generate" and not engine.pools:
+        reason = f"{engine.name} has no route to {model.task} text"
     if shape.gpus > max(gpus, 1):
         reason = f"it needs {shape.gpus} GPUs, and there are {gpus}"
     elif reason is None and model.known:

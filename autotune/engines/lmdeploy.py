@@ -22,6 +22,7 @@ from autotune.engines.offers import DRAFT_DEPTHS, bundle, mtp_depths
 from autotune.records import Knobs, Memory, Startup
 from autotune.sizing.draft import Method, Speculation
 from autotune.sizing.memory import GIB, Shape, forward_gib, graphs_gib, weights_gib
+from autotune.spec.client_request import ClientRequest
 from autotune.spec.space import Knob
 
 _RUNTIME_GIB = 0.6  # The CUDA context, which is gone from the free memory that it measures.
@@ -52,6 +53,8 @@ class LMDeploy(Engine):
     ray_sizes = ("tp", "dp", "ep")
     always_compiles = False  # TurboMind's kernels are in the wheel.
     always_scores = False
+    pools = False
+    adapters_flag = "adapters"
     environment_prefixes = ("LMDEPLOY_", "TM_")
     # It logs its capacity only at INFO, where it would also log every prompt.
     tuning_flags: ClassVar = {"log-level": "INFO", "max-log-len": 0}
@@ -101,6 +104,7 @@ class LMDeploy(Engine):
             "dtype": "auto",
             "quant-policy": 0,
             "enable-prefix-caching": False,
+            "vision-max-batch-size": 1,
         }
 
     def image_tag(self, release: str) -> str:
@@ -186,20 +190,12 @@ class LMDeploy(Engine):
             missing_kernels=self.missing_kernels(log),
         )
 
-    def request(self, model: str, prompt: list[int], max_tokens: int) -> tuple[str, Json]:
-        # Its completions route reads a list as many prompts, so token ids go through the chat route.
-        return "/v1/chat/completions", {
-            "model": model,
-            "messages": [],
-            "input_ids": prompt,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "top_k": 1,
-            "ignore_eos": True,
-            "return_token_ids": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+    def request(self, model: str, request: ClientRequest) -> tuple[str, Json]:
+        _, body = super().request(model, request)
+        body |= {"return_token_ids": True, "stream_options": {"include_usage": True}}
+        if "prompt" in body:  # Its completions route reads a list as many prompts, so token ids take the chat route.
+            body |= {"messages": [], "input_ids": body.pop("prompt")}
+        return "/v1/chat/completions", body | ({} if request.settings else {"top_k": 1})
 
     def log_likelihood(self, post: Post, model: str, tokens: list[int], start: int) -> float | None:
         """/get_ppl gives a sequence's mean cross-entropy, and refuses with prefix caching or speculation."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from autotune.engines.base import Setting
 from autotune.records import Knobs
 from autotune.sizing.model import Model
 from autotune.spec.space import Knob, knob_value
@@ -19,6 +20,13 @@ def mtp_depths(model: Model) -> list[int]:
 
 def bundle(ways: Sequence[Knobs], needs: list[str], overlaps: list[str]) -> Knob:
     return Knob(values=list(map(knob_value, ways)), bundle=True, needs=needs, overlaps=overlaps)
+
+
+def offload_sizes(setting: Setting) -> list[int]:
+    """GiB of RAM for a GPU's KV cache: twice its memory, within half the machine's. Less than its own is of no use."""
+    own = setting.card.memory_gib
+    size = min(2 * own, (setting.host_gib or 4 * own) / 2)
+    return [int(size)] if size >= own else []
 
 
 def expert_format(model: Model) -> str:

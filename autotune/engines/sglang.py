@@ -16,7 +16,7 @@ from autotune.engines.base import (
     number,
 )
 from autotune.engines.sglang_offers import offers
-from autotune.records import Knobs, Memory, Startup
+from autotune.records import Knobs, Memory, Startup, Task
 from autotune.sizing.draft import Method, Speculation
 from autotune.sizing.memory import Shape, forward_gib, graphs_gib, weights_gib
 from autotune.spec.space import Knob
@@ -38,6 +38,7 @@ class SGLang(Engine):
     default_port = 30000
     ready_path = "/ready"  # Its /health generates a token.
     image = "lmsysorg/sglang"
+    adapters_flag = "lora-paths"
     loads_folder = True  # Offline, the hub's client refuses a download that left out other formats' files.
     aliases: ClassVar = {
         "model": "model-path",
@@ -117,6 +118,7 @@ class SGLang(Engine):
             "speculative-algorithm": None,
             "stream-interval": 1,
             "tokenizer-worker-num": 1,
+            "mm-enable-dp-encoder": False,
         }
 
     def loads_consolidated(self, model: str, knobs: Knobs) -> bool:
@@ -127,7 +129,17 @@ class SGLang(Engine):
         return offers(setting)
 
     def idle(self, knobs: Knobs) -> list[str]:
-        return ["moe-a2a-backend"] if number(knobs, "tp-size", 1) == 1 else []
+        return ["moe-a2a-backend", "mm-enable-dp-encoder"] if number(knobs, "tp-size", 1) == 1 else []
+
+    def adapted(self, model: str, adapter: str) -> str:
+        return f"{model}:{adapter}"
+
+    def task(self, knobs: Knobs) -> Task | None:
+        return "embed" if knobs.get("is-embedding") else None
+
+    def flags_for(self, task: Task) -> Knobs:
+        """Unless told, it takes an embedding model with a decoder's architecture for one that writes."""
+        return {} if task == "generate" else {"is-embedding": True}
 
     def side_ports(self, flags: Knobs) -> range:
         return _DP_ATTENTION_PORTS if _attention_ranks(flags) > 1 else range(0)

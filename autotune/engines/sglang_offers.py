@@ -9,6 +9,7 @@ from autotune.engines.offers import (
     bundle,
     expert_format,
     mtp_depths,
+    offload_sizes,
 )
 from autotune.records import Knobs, Value
 from autotune.spec.space import Knob
@@ -37,11 +38,16 @@ _ALGORITHMS = {"eagle": "EAGLE", "eagle3": "EAGLE3", "model": "STANDALONE"}
 def offers(setting: Setting) -> dict[str, Knob]:
     model, card, major = setting.model, setting.card, int(setting.card.capability)
     layouts = [_dp_attention(size, setting) for size in DP_SIZES]
+    offloads: list[Knobs] = [
+        {"enable-hierarchical-cache": True, "hicache-size": size, "disable-radix-cache": False}
+        for size in offload_sizes(setting)
+    ]
     return {
         "data-parallel-attention": bundle(
             layouts, ["several_gpus", "experts"], ["attn-dp-size", "dp-size", "enable-dp-*"]
         ),
         "speculation": bundle(_speculations(setting), ["real_text"], ["speculative-*"]),
+        "offload": bundle(offloads, ["conversations"], ["enable-hierarchical-cache", "hicache-*", "enable-lmcache"]),
         "attention-backend": Knob(
             values=_ATTENTION.get((attention_kind(model), major), []),
             overlaps=["prefill-attention-backend", "decode-attention-backend"],

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from autotune.engines.base import (
     Engine,
+    Json,
     Post,
     Setting,
     context_of,
@@ -16,9 +17,10 @@ from autotune.engines.base import (
     number,
 )
 from autotune.engines.vllm_offers import GRAPH_TOKENS, grows_cache, offers
-from autotune.records import Knobs, Memory, Startup
+from autotune.records import Knobs, Memory, Startup, Task
 from autotune.sizing.draft import Method, Speculation
 from autotune.sizing.memory import GIB, Shape, forward_gib, graphs_gib, weights_gib
+from autotune.spec.client_request import ClientRequest
 from autotune.spec.command import json_flag
 from autotune.spec.space import Knob
 
@@ -41,6 +43,7 @@ class Vllm(Engine):
     help_flags = ("--help=all", "--help")
     image = "vllm/vllm-openai"
     runs_on_cpu = True
+    adapters_flag = "lora-modules"
     needs_nvcc_for = "DeepGEMM, and FlashInfer unless it was installed with --kernels"
     fetches_kernels = ("download-kernels",)
     aliases: ClassVar = {
@@ -136,6 +139,8 @@ class Vllm(Engine):
             "speculative-config": None,
             "stream-interval": 1,
             "api-server-count": None,
+            "mm-encoder-tp-mode": "weights",
+            "mm-processor-cache-type": "lru",
         }
 
     def defaults_beside(self, knobs: Knobs, setting: Setting) -> Knobs:
@@ -148,7 +153,7 @@ class Vllm(Engine):
         experts_apart = knobs.get("enable-expert-parallel") and number(knobs, "data-parallel-size", 1) > 1
         batched = experts_apart and knobs.get("all2all-backend") in _BATCHED_ALL_TO_ALL
         tokens = factor * (256 if batched else number(defaults, "max-num-batched-tokens", 1))
-        if knobs.get("enable-chunked-prefill") is False:
+        if knobs.get("enable-chunked-prefill") is False or setting.model.task != "generate":
             tokens = max(tokens, context_of(knobs, self.context_flag, setting.model))
         sequences = factor * number(defaults, "max-num-seqs", 1)
         if setting.since("0.12"):
@@ -162,10 +167,23 @@ class Vllm(Engine):
         return offers(setting)
 
     def idle(self, knobs: Knobs) -> list[str]:
-        if number(knobs, "data-parallel-size", 1) > 1:
-            return ["api-server-count"]  # Each rank has one already.
         alone = number(knobs, "tensor-parallel-size", 1) == 1
-        return ["all2all-backend", *(["enable-expert-parallel"] if alone else [])]
+        encoder = ["mm-encoder-tp-mode"] if alone else []
+        if number(knobs, "data-parallel-size", 1) > 1:
+            return [*encoder, "api-server-count"]  # Each rank has one already.
+        return [*encoder, "all2all-backend", *(["enable-expert-parallel"] if alone else [])]
+
+    def task(self, knobs: Knobs) -> Task | None:
+        said = {knobs.get(name) for name in ("runner", "convert", "task")}
+        overrides = "".join(str(value) for name, value in knobs.items() if name.startswith("hf-overrides"))
+        if said & {"classify", "score"} or "ForSequenceClassification" in overrides:
+            return "rerank"
+        return "generate" if "generate" in said else "embed" if said & {"pooling", "embed", "embedding"} else None
+
+    def request(self, model: str, request: ClientRequest) -> tuple[str, Json]:
+        # It renders the tools all the same, and any other choice needs a parser that the launch may lack.
+        path, body = super().request(model, request)
+        return path, body | ({"tool_choice": "none"} if "tools" in body else {})
 
     def shape(self, knobs: Knobs, setting: Setting) -> Shape:
         knobs = self.defaults_beside(knobs, setting) | knobs
@@ -233,6 +251,8 @@ class Vllm(Engine):
             return "fp8 weights need compute capability 7.5"
         if shape.batch > shape.token_budget:
             return "max-num-seqs may not exceed max-num-batched-tokens"
+        if setting.model.task != "generate" and shape.token_budget < shape.context:
+            return "a model that embeds or reranks needs a max-num-batched-tokens that holds its context"
         if knobs.get("attention-backend") == "FLASH_ATTN" and shape.kv_bytes < 2 and card.capability < 9:
             return "FlashAttention reads an fp8 KV cache only from compute capability 9.0"
         drafter = shape.speculation.drafter if shape.speculation and shape.speculation.method == "model" else None

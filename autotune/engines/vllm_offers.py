@@ -9,6 +9,7 @@ from autotune.engines.offers import (
     bundle,
     expert_format,
     mtp_depths,
+    offload_sizes,
 )
 from autotune.records import Knobs, Value
 from autotune.spec.space import Knob, knob_value
@@ -61,6 +62,12 @@ def offers(setting: Setting) -> dict[str, Knob]:
         ),
         "moe-backend": Knob(
             values=_MOE.get((expert_format(model), major), []), needs=["experts"], overlaps=["kernel-config*"]
+        ),
+        "kv-offloading-size": Knob(
+            values=[*offload_sizes(setting)],
+            needs=["gpu", "conversations"],
+            only_with={"enable-prefix-caching": True},
+            overlaps=["kv-transfer-config*"],
         ),
         "all2all-backend": Knob(
             values=_ALL_TO_ALL.get(major, []) if card.has_nvlink else [],

@@ -1,6 +1,7 @@
 """The nginx that spreads requests over several replicas."""
 
 IMAGE = "nginx:1.28-alpine"
+SESSION_HEADER = "X-Session-ID"
 # Each stream takes two file descriptors. The settings travel in a variable, so that an export is one file.
 START = 'ulimit -n "$(ulimit -Hn)" && printf %s "$NGINX_CONF" > nginx.conf && exec nginx -p "$PWD" -c nginx.conf'
 
@@ -9,8 +10,10 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def nginx_conf(listen: str, replicas: list[str]) -> str:
+def nginx_conf(listen: str, replicas: list[str], by_session: bool) -> str:
     """It writes only to its working folder, so any user can run it. Buffering would hold back streamed tokens."""
+    # A request whose key is empty goes to each replica in turn.
+    method = f"hash $http_{SESSION_HEADER.lower().replace('-', '_')} consistent" if by_session else "least_conn"
     servers = "".join(f"    server {replica};\n" for replica in replicas)
     return f"""\
 daemon off;
@@ -21,7 +24,7 @@ http {{
   access_log off;
   client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp; uwsgi_temp_path tmp; scgi_temp_path tmp;
   upstream replicas {{
-    least_conn;
+    {method};
 {servers}  }}
   server {{
     listen {listen};

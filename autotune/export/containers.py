@@ -70,7 +70,7 @@ def _published(recipe: Recipe) -> str:
 
 def _nginx_conf(recipe: Recipe) -> str:
     port = recipe.engine.default_port
-    return balancer.nginx_conf(str(port), [balancer.address(name, port) for name in _named(recipe)])
+    return balancer.nginx_conf(str(port), [balancer.address(name, port) for name in _named(recipe)], recipe.is_sticky)
 
 
 def _run_replica(recipe: Recipe, name: str, replica: Replica, network: str) -> str:

@@ -25,7 +25,11 @@ def kubernetes(recipe: Recipe) -> str:
         "progressDeadlineSeconds": recipe.start_limit_s + _IMAGE_PULL_S,
         "template": {"metadata": {"labels": {"app": name}}, "spec": _pod(recipe)},
     }
-    service = {"selector": {"app": name}, "ports": [{"name": "http", "port": recipe.port, "targetPort": "http"}]}
+    service: dict[str, Any] = {
+        "selector": {"app": name},
+        "ports": [{"name": "http", "port": recipe.port, "targetPort": "http"}],
+    }
+    service |= {"sessionAffinity": "ClientIP"} if recipe.is_sticky else {}
     model = (
         f"The PersistentVolumeClaim {name}-model must hold the model's files."
         if recipe.is_local
@@ -92,6 +96,8 @@ def _requests(recipe: Recipe) -> dict[str, Any]:
     gpus, memory = recipe.deployment.gpus_per_replica, recipe.result.trial(recipe.deployment.trial).memory
     processes = _OTHER_PROCESSES + max(gpus, 1)
     model_gib = memory.total_gib - memory.unused_gib if memory and not gpus else 0
+    for flag, copies in ("kv-offloading-size", 1), ("hicache-size", gpus):
+        model_gib += size * copies if isinstance(size := recipe.flags.get(flag), int | float) else 0
     return {"cpu": processes, "memory": f"{math.ceil(_GIB_PER_PROCESS * processes + model_gib)}Gi"}
 
 

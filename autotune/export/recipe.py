@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK, Engine
 from autotune.errors import InputError
+from autotune.export.balancer import SESSION_HEADER
 from autotune.records import Config, Installed, Knobs
 from autotune.search.goal import Goal
 from autotune.spec.command import parse_command
@@ -68,6 +69,11 @@ class Recipe:
     @property
     def is_local(self) -> bool:
         return self.deployment.checkpoint.startswith("/")
+
+    @property
+    def is_sticky(self) -> bool:
+        """Whether a conversation must stay on its replica, which has its history in the prefix cache."""
+        return self.result.manifest.has_conversations
 
     @property
     def model_name(self) -> str:
@@ -178,6 +184,11 @@ class Recipe:
             notes.append("These figures are unconfirmed: they come from one launch in the search, and may be too high.")
         if deployment.lossy:
             notes.append("This configuration is lossy: it lowers precision, so its answers can differ.")
+        if self.is_sticky and deployment.replicas > 1:
+            notes.append(
+                f"The figures need each conversation to stay on one replica. Our nginx goes by the header "
+                f"{SESSION_HEADER}, which clients must send, and a Kubernetes Service by sessionAffinity: ClientIP."
+            )
         if side := self.engine.side_ports(self.flags):
             notes.append(f"A replica also takes the loopback ports {side[0]} to {side[-1]} above its own.")
         if one_machine and len(machines := self.machines) > 1:

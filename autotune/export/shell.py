@@ -22,7 +22,7 @@ def one_replica(recipe: Recipe) -> str:
 
 def host_balancer(recipe: Recipe) -> str:
     replicas = [address(recipe.reachable_host, replica.port) for replica in recipe.replicas]
-    return nginx_conf(address(recipe.host, recipe.port), replicas)
+    return nginx_conf(address(recipe.host, recipe.port), replicas, recipe.is_sticky)
 
 
 def gpu_groups(recipe: Recipe) -> str:

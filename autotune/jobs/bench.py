@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,26 +17,31 @@ from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.errors import AutotuneError, InputError
 from autotune.jobs.understood import announce
+from autotune.measure.client import allow_many_files
+from autotune.measure.connection import most_connections
 from autotune.measure.endpoint import Endpoint, discover
 from autotune.measure.image import WantedImage, make_ready
 from autotune.measure.prober import LaunchError, Prober
 from autotune.measure.runtime import HostRuntime, Runtime
+from autotune.measure.served import asked_task, for_adapters, for_task
 from autotune.measure.server import Order, Server
 from autotune.measure.tokens import Tokens
 from autotune.measure.window import Plan
 from autotune.measure.workload import prepare, read_rows
-from autotune.records import Probe
+from autotune.records import Probe, Task
 from autotune.search.goal import Goal
 from autotune.sizing.hardware import survey
-from autotune.sizing.hub import locate
+from autotune.sizing.hub import describe, locate
 from autotune.sizing.model import read_model
 from autotune.spec.deployed.read import DEVICE_VARIABLES, read_deployed
 from autotune.spec.deployed.record import Container
 from autotune.spec.limits import Statistic, parse_limits, parse_seconds
 from autotune.spec.study import TrafficSpec
+from autotune.spec.workload import Traffic
 
 _WINDOW_S = 30
-_SHOWN = (Statistic("ttft", 95), Statistic("tpot", 95))
+# By whether tokens are streamed.
+_SHOWN = {True: (Statistic("ttft", 95), Statistic("tpot", 95)), False: (Statistic("e2e", 95),)}
 log = structlog.get_logger()
 
 
@@ -54,7 +59,12 @@ def bench(
         raise InputError("--requests must be 1 or more.")
     if spec.pattern in ("poisson", "bursty") and not spec.rate:
         raise InputError(f"{spec.pattern.capitalize()} arrivals need a rate. Add --rate R, in requests per second.")
-    rows, limits = read_rows(spec), tuple(parse_limits(spec.slo or ""))
+    allow_many_files()
+    if (spec.concurrency or 0) > (most := most_connections()):
+        raise InputError(
+            f"Each user takes an open file, and there is room for {most:,}. Raise `ulimit -n`, or use fewer."
+        )
+    traffic, limits = read_rows(spec), tuple(parse_limits(spec.slo or ""))
     tokens = Tokens.of(locate(spec.tokenizer)) if spec.tokenizer else None
     if spec.tokenizer and tokens is None:
         raise InputError(f"{spec.tokenizer} has no tokenizer.json. Give --tokenizer a model that has one.")
@@ -65,8 +75,13 @@ def bench(
                 server, endpoint, gpus, source = stack.enter_context(_launched(command, spec.stall_s))
             else:
                 endpoint, gpus = discover(url or "", model), []
-                source = endpoint.model
-            workload = prepare(spec, rows, tokens or _own_tokens(model or source))
+                source = endpoint.root or endpoint.model
+            task = _task(spec, traffic, source)
+            spec, traffic = for_task(spec, traffic, task)
+            tokens = tokens or _own_tokens(model or endpoint.model) or _own_tokens(source)
+            workload = for_adapters(prepare(spec, traffic, tokens, task=task), endpoint.adapters, endpoint.model)
+            for note in workload.notes:
+                log.warning(note)
             if endpoint.context and workload.longest_tokens > endpoint.context:
                 raise InputError(
                     f"The workload's longest request has {workload.longest_tokens:,} tokens, and the server's context "
@@ -79,7 +94,7 @@ def bench(
                 salt=int.from_bytes(os.urandom(4)),  # The server's prefix cache remembers earlier runs.
                 window_s=parse_seconds(spec.probe_time, "probe_time") if spec.probe_time else _WINDOW_S,
                 stall_s=spec.stall_s,
-                statistics=tuple(limit.statistic for limit in limits) or _SHOWN,
+                statistics=tuple(limit.statistic for limit in limits) or _SHOWN[task == "generate"],
                 requests=requests,
             )
             prober = Prober(endpoint, workload, gpus)
@@ -95,6 +110,15 @@ def bench(
             finding = server.why_it_died() if server and not server.process.alive else error.finding
             raise AutotuneError(f"The engine failed ({finding.cause}): {finding.evidence} {finding.remedy}") from None
     return probe, Goal(limits=limits).meets(probe) if limits else None
+
+
+def _task(spec: TrafficSpec, traffic: Traffic, model: str) -> Task:
+    """A server does not say what it does. Its model may, and flags can turn one that writes into one that embeds."""
+    task = asked_task(spec, traffic)
+    with suppress(AutotuneError):
+        own = describe(locate(model)).task if "/" in model or Path(model).is_dir() else "generate"
+        return task if own == "generate" else own
+    return task
 
 
 def _own_tokens(model: str) -> Tokens | None:

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator
 
-import numpy as np
 from msgspec import Struct
 
 from autotune.engines.base import Engine, Setting
@@ -13,8 +12,8 @@ from autotune.engines.space import Space
 from autotune.errors import InputError
 from autotune.jobs.understood import Understood, tagged_version
 from autotune.measure.tokens import Tokens
-from autotune.measure.workload import prepare, read_rows
-from autotune.records import Config, Knobs, Percentiles, Probe, Value
+from autotune.measure.workload import Workload, read_rows
+from autotune.records import Config, Knobs, Task, Value
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
 from autotune.search.optimizer import Optimizer
@@ -27,11 +26,11 @@ from autotune.sizing.model import read_model
 from autotune.spec.limits import format_limits
 from autotune.spec.space import members
 from autotune.spec.study import StudySpec
-from autotune.spec.presets import PRESETS
 from autotune.study.checkpoint_trials import first_launches, owed_layouts
 from autotune.study.checkpoints import read_checkpoints
 from autotune.study.images import wanted_images, with_images
 from autotune.study.request import Request
+from autotune.study.traffic import workload_of
 
 _FIRST_TRIALS = 5
 _MANY_GPUS = 64
@@ -63,6 +62,33 @@ class Entry(Struct):
     expected_tok_per_s: float | None
 
 
+class TrafficFacts(Struct):
+    requests: int
+    # Of text: only the engine knows the tokens of an image.
+    mean_input_tokens: float
+    mean_output_tokens: float
+    shared_share: float
+    span_s: float | None
+    # In the mean request.
+    images: float
+    conversations: int
+    think_s: float
+
+    @classmethod
+    def of(cls, workload: Workload) -> "TrafficFacts":
+        lengths = workload.lengths
+        return cls(
+            requests=len(workload.items),
+            mean_input_tokens=workload.mean_input_tokens,
+            mean_output_tokens=lengths.output_tokens if workload.task == "generate" else 0,
+            shared_share=lengths.shared,
+            span_s=workload.items[-1].at_s,
+            images=workload.images,
+            conversations=len(workload.conversations),
+            think_s=lengths.think_s,
+        )
+
+
 class Plan(Struct):
     model: str
     parameters: float
@@ -81,10 +107,12 @@ class Plan(Struct):
     bundles: dict[str, dict[str, list[Knobs]]]
     notes: list[str]
     baseline: Understood | None = None
+    traffic: TrafficFacts | None = None
+    task: Task = "generate"
 
 
 def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
-    request, rows = Request.of(spec), read_rows(spec)
+    request, traffic = Request.of(spec), read_rows(spec)
     if engine_version and not re.fullmatch(r"v?\d+(\.\d+)*[\w.+-]*", engine_version):
         raise InputError(f"{engine_version!r} is not a version. Write it as {request.engines[0].version}.")
     wanted, about_images = wanted_images(request, {})
@@ -95,10 +123,10 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     }
     card, gpus = _hardware(request)
     source = locate(spec.model, request.revision)
-    derivatives, model = Derivatives(source), describe(source)
-    has_text = any(row.characters for row in rows)
+    derivatives, model = Derivatives(source), request.as_served(describe(source))
+    has_text = any(row.characters for row in traffic.rows)
     tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source) if has_text else None
-    workload = prepare(spec, rows, tokens, model.vocabulary)
+    workload = workload_of(request, traffic, tokens, model)
     # Whether the workload fits the context is the study's concern: a plan is still of use without it.
     context = request.context(
         model, min(workload.longest_tokens, request.stated_context() or model.max_context or 10**9)
@@ -108,9 +136,9 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         engine.name: _version(engine, request, engine_version, images[engine.name]) for engine in request.engines
     }
     # A study gives a preset text of the same lengths, so a plan need not fetch the tokenizer.
-    real_text = workload.real_text or spec.workload in PRESETS
+    facts = workload.facts | ({"real_text"} if traffic.genre else set())
     nodes = [min(card.per_node, gpus - taken) for taken in range(0, gpus, card.per_node)] or [0]
-    spaces = request.spaces(model, card, nodes[0], context, versions, {}, real_text, checkpoints)
+    spaces = request.spaces(model, card, nodes[0], context, versions, {}, facts, checkpoints)
     spaces = [with_images(space, dict(list(images[space.engine.name].items())[1:])) for space in spaces]
     domain = Domain(spaces, workload.lengths, nodes)
 
@@ -118,14 +146,11 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     layouts = sorted(map(domain.candidate, domain.layouts()), key=lambda each: (bool(each.ruled_out), each.gpus))
     goal = Goal.of(spec, spec.slo)
     if goal.limits is None:
-        unloaded = layouts[0].roofline(np.ones(1))
-        goal = goal.derived_from(
-            Probe(1, ttft_ms=Percentiles(unloaded.ttft_ms[0]), tpot_ms=Percentiles(unloaded.tpot_ms[0]))
-        )
+        goal = goal.derived_from(domain.unloaded(layouts[0]))
     optimizer = Optimizer(domain, goal, spec.seed)
     named = first_launches(optimizer, owed_layouts(domain, [], lambda _: True))
     first = list(dict.fromkeys([*named, *optimizer.proposals(insist=True)]))[:_FIRST_TRIALS]
-    wider = request.spaces(model, card, gpus, context, versions, {}, real_text, checkpoints) if len(nodes) > 1 else []
+    wider = request.spaces(model, card, gpus, context, versions, {}, facts, checkpoints) if len(nodes) > 1 else []
     spanning = [domain.candidate(config) for config in _spanning(wider)]
     ranked = {each.key: each for each in [*first, *layouts, *spanning]}
 
@@ -167,7 +192,9 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
             space.engine.name: {name: list(map(members, space.knobs[name].values)) for name in space.bundles}
             for space in spaces
         },
-        notes=request.notes + notes,
+        notes=[*request.notes, *workload.notes, *domain.notes, *notes],
+        traffic=TrafficFacts.of(workload),
+        task=model.task,
         baseline=Understood.of(spec.deployed) if spec.deployed else None,
     )
 
@@ -225,7 +252,11 @@ def _tagged(engine: Engine, image: str) -> str:
 
 
 def _entry(optimizer: Optimizer, candidate: Candidate) -> Entry:
-    counts_tokens = optimizer.goal.objective in ("goodput", "throughput") and not candidate.ruled_out
+    counts_tokens = (
+        optimizer.goal.objective in ("goodput", "throughput")
+        and not candidate.ruled_out
+        and not optimizer.domain.is_flat
+    )
     space, fit = optimizer.domain.spaces[candidate.config.engine], candidate.fit
     model, card, memory = optimizer.domain.setting_of(candidate.config).model, space.setting.card, fit.memory
     tight = "memory is tight, so it may not start" if fit.spare_gib < 0 else "fits"

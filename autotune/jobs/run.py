@@ -19,7 +19,7 @@ from autotune.jobs.understood import announce
 from autotune.measure import hub_cache
 from autotune.records import Manifest
 from autotune.report import render
-from autotune.search.goal import DERIVED_LIMITS, Goal
+from autotune.search.goal import DERIVED_E2E_LIMIT, DERIVED_LIMITS, Goal
 from autotune.spec.limits import format_seconds
 from autotune.spec.study import StudySpec
 from autotune.store.folder import Folder, locked, write_atomically
@@ -162,7 +162,8 @@ def _announce(spec: StudySpec, manifest: Manifest, folder: Path, resumed: int) -
         engines=", ".join(f"{name} {installed.version}" for name, installed in manifest.engines.items()),
     )
     log.info("workload", requests=manifest.workload, arrivals=spec.pattern, context=manifest.context)
-    log.info("goal", objective=spec.objective, limits=DERIVED_LIMITS if derived else manifest.limits or "none")
+    rule = DERIVED_LIMITS if manifest.task == "generate" else DERIVED_E2E_LIMIT
+    log.info("goal", objective=spec.objective, limits=rule if derived else manifest.limits or "none")
     log.info("budget", total=format_seconds(spec.budget_s))
     if manifest.gpus and spec.budget_s < _LEAST_GPU_STUDY_S:
         log.warning(

@@ -43,7 +43,7 @@ def drive(
     time.sleep(max(start_at - monotonic(), 0))
     run = Run(plan, start_at or monotonic(), think_s=workload.lengths.think_s)
     cpu_s, began = time.thread_time(), monotonic()
-    uvloop.run(_Client(endpoint, workload.drawn(plan.draw), run, *share).go(alive))
+    uvloop.run(_Client(endpoint, replace(workload, draw=plan.draw), run, *share).go(alive))
     now = monotonic()
     run.opened, run.closed = min(run.opened, now), min(run.closed, now)
     run.client_busy = (time.thread_time() - cpu_s) / (now - began)

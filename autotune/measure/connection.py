@@ -57,7 +57,9 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, _: Exception | None) -> None:
         # A server may end a stream by closing it. Whether all the tokens came is seen from its usage.
-        whole = self._status and (self._status != 200 or self._parts or self._sample.tokens >= self._sample.asked_tokens)
+        whole = self._status and (
+            self._status != 200 or self._parts or self._sample.tokens >= self._sample.asked_tokens
+        )
         self._end(None if whole else "connection failed: it closed before the answer was whole")
 
     def on_headers_complete(self) -> None:

@@ -119,7 +119,7 @@ class Items:
             last = row, recorded, item
 
     def _inherited(self, before: Row, recorded: Item, sent: Item, row: Row, now: Item) -> tuple[int, int]:
-        """How many tokens a turn keeps of the last one as that was sent, and of how many recorded ones in their place."""
+        """How many tokens a turn keeps of the last one as that was sent, and how many recorded ones they replace."""
         whole = sent.input_tokens + sent.output_tokens
         if recorded.text is None or now.text is None:
             history = recorded.input_tokens + recorded.output_tokens
@@ -214,7 +214,9 @@ class Items:
 
 def _words(answer: Message) -> str:
     """All that the model wrote for it."""
-    calls = [json.dumps(call.get("function", call)).replace('\\"', '"') for call in answer.details.get("tool_calls", [])]
+    calls = [
+        json.dumps(call.get("function", call)).replace('\\"', '"') for call in answer.details.get("tool_calls", [])
+    ]
     return "".join([str(answer.details.get("reasoning_content") or ""), answer.text, *calls])
 
 

@@ -54,7 +54,7 @@ def _data_url(picture: Picture, seed: tuple[int, ...]) -> str:
         image, kind = _scene(picture.size).copy(), "JPEG"
     else:
         with _open(picture.source) as original:
-            image, kind = original.convert("RGB").resize(picture.size), original.format
+            image, kind = original.convert("RGB").resize(picture.size), original.format or ""
     kind = "JPEG" if kind in ("JPEG", "MPO") else "WEBP" if kind == "WEBP" else "PNG"
     rng = np.random.default_rng([*seed, zlib.crc32(picture.source.encode(errors="replace"))])
     side = max(round(min(picture.size) * _STAMP_SHARE), _STAMP_CELLS)

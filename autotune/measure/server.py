@@ -166,13 +166,14 @@ class Server:
             time.sleep(min(0.02 + (now - self._began) / 20, 0.5))
         startup = self._engine.read_log(self._text())
         try:
-            served = served_models(self._url, api_key)[0]
+            served, *others = served_models(self._url, api_key)
         except AutotuneError as error:
             raise LaunchError(Finding("request_error", str(error), "See the engine's log.")) from None
         contexts = [each for each in (startup.context, served.get("max_model_len")) if isinstance(each, int)]
         startup = replace(startup, seconds=monotonic() - self._began, context=min(contexts, default=None))
         self.process.members()
-        return Endpoint(self._url, str(served["id"]), self._engine.name, startup.context, api_key), startup
+        adapters = tuple(str(each["id"]) for each in others)
+        return Endpoint(self._url, str(served["id"]), self._engine.name, startup.context, api_key, adapters), startup
 
     def stop(self) -> None:
         self.process.stop()

@@ -1,6 +1,5 @@
 """The requests of a study."""
 
-import copy
 import hashlib
 import itertools
 import statistics
@@ -16,8 +15,8 @@ from autotune.measure.composer import Composer
 from autotune.measure.items import SALT_TOKENS, Item, Items
 from autotune.measure.pictures import guessed_tokens
 from autotune.measure.tokens import Ids, Tokens, plain_ids
-from autotune.sizing.roofline import Lengths
 from autotune.records import Task
+from autotune.sizing.roofline import Lengths
 from autotune.spec.client_request import Chat
 from autotune.spec.presets import PRESETS
 from autotune.spec.study import TrafficSpec
@@ -129,12 +128,6 @@ class Workload:
         if lengths.think_s:
             means.append(f"{lengths.think_s:.3g} s of think time")
         return f"{self.name}{size}: on average {', '.join(means)}{', as text' if self.composer else ''}"
-
-    def drawn(self, draw: int) -> "Workload":
-        """A copy keeps what has been worked out of the items, which would take time from a probe's start."""
-        other = copy.copy(self)
-        object.__setattr__(other, "draw", draw)
-        return other
 
     def within(self, context: int) -> "Workload":
         """A conversation ends before its first turn that is too long."""

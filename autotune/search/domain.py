@@ -15,8 +15,9 @@ from autotune.engines.base import Setting, number
 from autotune.engines.fit import Fit, assess
 from autotune.engines.help import Flags, complaint
 from autotune.engines.space import Space
-from autotune.records import CHECKPOINT, IMAGE, Config, Knobs, Probe, Startup, Value
+from autotune.records import CHECKPOINT, IMAGE, Config, Knobs, Percentiles, Probe, Startup, Value
 from autotune.search.model import priors
+from autotune.sizing import flat
 from autotune.sizing.memory import Shape, sequence_gib
 from autotune.sizing.roofline import Curve, Floats, Lengths, load_curve
 
@@ -24,6 +25,10 @@ from autotune.sizing.roofline import Curve, Floats, Lengths, load_curve
 LADDER: Floats = np.unique(np.round(np.geomspace(1, 4096, 73)))
 # The longest that a stream interval of the search's choosing may keep a reader waiting between two chunks.
 MAX_GAP_MS = 250
+_IMAGES_NOTE = (
+    "The roofline has no image encoder, and guesses the tokens of an image. So its figures are rough, "
+    "and the encoder's knobs start from a flat prior."
+)
 
 
 @dataclass(frozen=True)
@@ -127,6 +132,28 @@ class Domain:
             for name, knob in space.knobs.items()
         ]
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether nothing is known beforehand of what its knobs do."""
+        return any(map(_is_flat, self.spaces.values()))
+
+    @property
+    def is_rough(self) -> bool:
+        return self.is_flat or self.lengths.has_images
+
+    @property
+    def notes(self) -> list[str]:
+        return [flat.NOTE] if self.is_flat else [_IMAGES_NOTE] if self.lengths.has_images else []
+
+    def unloaded(self, candidate: Candidate) -> Probe:
+        """The prior's idea of it at one user, from which limits can be derived until it has been measured."""
+        curve, outputs = candidate.roofline(np.ones(1)), self.lengths.output_tokens
+        if self.is_flat:
+            per_s = float(curve.output_tok_per_s[0])
+            return Probe(1, e2e_ms=Percentiles(1e3 * outputs / per_s), inputs_per_s=per_s)
+        tpot_ms = float(curve.tpot_ms[0]) if outputs > 1 else None
+        return Probe(1, ttft_ms=Percentiles(float(curve.ttft_ms[0])), tpot_ms=Percentiles(tpot_ms))
+
     def candidate(self, config: Config) -> Candidate:
         key = config.key
         if key not in self._candidates:
@@ -174,6 +201,8 @@ class Domain:
 
     def _curve(self, config: Config, fit: Fit, users: Floats) -> Curve:
         setting = self.setting_of(config)
+        if self.is_flat:
+            return flat.flat_curve(setting.model, setting.card, self.lengths, users)
         # Where the estimate leaves no cache and yet may be wrong, suppose that a full context fits.
         kv_cache_gib = max(fit.memory.kv_cache_gib, sequence_gib(setting.model, fit.shape, fit.shape.context))
         if not (setting.card.known and setting.model.known) and (config.engine, 0) not in self._corrections:
@@ -287,6 +316,10 @@ def _drafter(config: Config, shape: Shape) -> object:
     return shape.speculation and (config.engine, shape.speculation.method, id(shape.speculation.drafter))
 
 
+def _is_flat(space: Space) -> bool:
+    return space.setting.model.task != "generate"
+
+
 def _role(space: Space, knob: str) -> str:
     """A lever whose values the user chose counts as a knob of the user's own."""
     role = next((role for role, name in space.engine.roles.items() if name == knob), "")
@@ -296,6 +329,9 @@ def _role(space: Space, knob: str) -> str:
 def _required(space: Space, knob: str) -> list[Value]:
     """One value of a user's own knob may double the speed, and narrower numbers may fall back to a slow kernel."""
     role, values = _role(space, knob), space.knobs[knob].values
+    is_unmodelled = {"conversations", "images"} & {*space.knobs[knob].needs} or _is_flat(space)
+    if is_unmodelled and knob not in space.added and knob != "dtype" and role != "tp":
+        return [value for value in values if value != space.start[knob]][-1:]
     if (knob in space.added and not role) or (knob == "dtype" and space.setting.card.is_cpu):
         between = sorted(value for value in values if isinstance(value, int | float))[1:-1]
         return [value for value in values if value not in between]
@@ -305,12 +341,14 @@ def _required(space: Space, knob: str) -> list[Value]:
 def _prior_scale(space: Space, knob: str, lengths: Lengths) -> float:
     role, card = _role(space, knob), space.setting.card
     prior_scale = (priors.KNOB_SCALES | priors.LEVER_SCALES).get(role, priors.OPAQUE_KNOB_SCALE)
+    if _is_flat(space):
+        prior_scale = priors.OPAQUE_KNOB_SCALE
     prior_scale *= 1 if card.known else priors.UNKNOWN_CARD_FACTOR
     if knob == "dtype":
         prior_scale = priors.CPU_DTYPE_SCALE if card.is_cpu else 0
     if role == "tp" and (space.setting.model.expert_count or not card.has_nvlink):
         prior_scale *= priors.UNEVEN_SCALING_FACTOR
-    if role == "token_budget":  # It acts only through prefill.
+    if role == "token_budget" and not _is_flat(space):  # It acts only through prefill.
         prefill = lengths.input_tokens / (lengths.input_tokens + priors.DECODE_COST * lengths.output_tokens)
         prior_scale = max(prior_scale * prefill, priors.LEAST_KNOB_SCALE)
     return max(prior_scale, priors.LEAST_KNOB_SCALE) if knob in space.added else prior_scale

@@ -8,8 +8,10 @@ from autotune.spec.limits import Limit, Statistic, parse_limits
 from autotune.spec.study import StudySpec
 
 MAX_FAILED_SHARE = 0.01
-_TPOT, _TTFT = Statistic("tpot", 95), Statistic("ttft", 95)
+_TPOT, _TTFT, _E2E = Statistic("tpot", 95), Statistic("ttft", 95), Statistic("e2e", 95)
 _TPOT_TIMES, _TTFT_TIMES, _LEAST_TTFT_MS = 3, 10, 1000
+_E2E_TIMES, _LEAST_E2E_MS = 5, 100
+DERIVED_E2E_LIMIT = f"p95 latency at most {_E2E_TIMES} times (but 100 ms or more) the baseline's unloaded median"
 DERIVED_LIMITS = (
     f"p95 TPOT at most {_TPOT_TIMES} times, and p95 TTFT at most {_TTFT_TIMES} times (but 1 s or more), "
     "the baseline's unloaded median"
@@ -51,6 +53,9 @@ class Goal:
         def rounded(ms: float) -> float:
             return float(f"{ms:.3g}")
 
+        if unloaded.inputs_per_s is not None:
+            most_ms = max(_E2E_TIMES * (unloaded.e2e_ms.p50 or 0), _LEAST_E2E_MS)
+            return replace(self, limits=(Limit(_E2E, rounded(most_ms)),))
         limits = [Limit(_TTFT, rounded(max(_TTFT_TIMES * (unloaded.ttft_ms.p50 or 0), _LEAST_TTFT_MS)))]
         if unloaded.tpot_ms.p50:
             limits.append(Limit(_TPOT, rounded(_TPOT_TIMES * unloaded.tpot_ms.p50)))

@@ -55,7 +55,7 @@ class LoadSearch:
         if load is None and (thorough or not launch.probes or acquisition.pick is None):
             load = self._bracketing_load(launch)
         if load and self.domain.spaces[config.engine].setting.card.is_cpu and not self.goal.open_loop:
-            probed = (each.users for each in self.history.observations)
+            probed = (each.probe.load for each in self.history.observations)
             load = min(load, max(priors.CPU_STEP * max(probed, default=1), float(candidate.users[0])))
         return load
 
@@ -141,7 +141,7 @@ class LoadSearch:
     def _plain_step(self, launch: Evaluation) -> float | None:
         """One more user for the best measured launch, if its limits would hold with latencies in proportion."""
         history = self.history
-        if self.goal.open_loop or launch is not next(iter(history.leaders), None):
+        if not history.loads_are_users or launch is not next(iter(history.leaders), None):
             return None
         top = max(launch.probes, key=lambda probe: probe.load)
         load, offered = top.load + 1, self.domain.candidate(launch.config).users

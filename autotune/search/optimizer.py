@@ -144,7 +144,7 @@ class Optimizer:
     def elasticity(self, config: Config, probe: Probe) -> float | None:
         """How the latency that is nearest its limit grows with the users, as an exponent, around this probe's."""
         history, candidate = self._history(), self.domain.candidate(config)
-        if self.goal.open_loop or not self.goal.limits:
+        if not history.loads_are_users or not self.goal.limits:
             return None
         users = probe.load * np.array([1, priors.NEAR_LOAD])
         excesses = history.surrogate.estimate(Points.of([(candidate, users, candidate.roofline(users))])).mean[1:]
@@ -208,7 +208,8 @@ class Optimizer:
             needs = space.knobs[dimension.knob].only_with
             for value in (each for each in dimension.required if mine and each not in had):
                 candidate = self.domain.candidate(self.domain.changed(mine[0], needs | {dimension.knob: value}))
-                if self._failures.chance(candidate) > priors.LIKELY_TO_START:
+                cannot_bind = self.domain.is_flat and is_slack(candidate, self._history())
+                if self._failures.chance(candidate) > priors.LIKELY_TO_START and not cannot_bind:
                     yield candidate
 
     def scan(self) -> Iterator[Candidate]:

@@ -107,9 +107,10 @@ class Pool:
 def is_slack(candidate: Candidate, history: History) -> bool:
     """Whether it moves the batch cap or the token budget to a value that cannot bind, where a plainer one would do."""
     domain, knobs = history.domain, candidate.config.knobs
+    sequences = domain.lengths.output_tokens if domain.is_flat else 1  # Each text is one.
     space, users = domain.spaces[candidate.config.engine], priors.HEADROOM * history.best_users(candidate)
     tokens = min(users, candidate.fit.shape.batch) * priors.HEADROOM * (domain.lengths.input_tokens + 1)
-    for role, demand in ("batch", users), ("token_budget", tokens):
+    for role, demand in ("batch", users * sequences), ("token_budget", tokens):
         if (name := space.engine.roles[role]) in space.knobs:
             values = [space.start[name], *space.knobs[name].values]
             ample = [value for value in values if isinstance(value, int) and value >= demand]

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -16,6 +16,7 @@ import psutil
 from autotune.errors import AutotuneError, InputError
 from autotune.sizing.draft import Draft, read_draft
 from autotune.sizing.model import Model, read_model
+from autotune.sizing.task import task_of
 from autotune.sizing.tensors import Tensor
 from autotune.spec.files import open_text
 
@@ -105,7 +106,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def describe(source: Source) -> Model:
     settings, scheme = _config(source), fetch(source, "hf_quant_config.json")
-    return read_model(settings, source.checkpoint_bytes, read_tensors(source), read_json(scheme) if scheme else None)
+    model = read_model(settings, source.checkpoint_bytes, read_tensors(source), read_json(scheme) if scheme else None)
+    model = replace(model, task=task_of(settings, has_pooling=fetch(source, "modules.json") is not None))
+    if model.task != "generate" and (path := fetch(source, "sentence_bert_config.json")):
+        longest = read_json(path).get("max_seq_length")  # vLLM serves no more than this.
+        return replace(model, max_context=longest) if isinstance(longest, int) else model
+    return model
 
 
 def describe_draft(name: str, target: Model) -> Draft:

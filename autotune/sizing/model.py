@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from autotune.records import Task
 from autotune.sizing.config import ModelConfig, Settings
 from autotune.sizing.layers import Attention, Block, Widths, block, cached, read_layers
 from autotune.sizing.quantization import Quantization, ignored_by, read_quantization
+from autotune.sizing.task import takes_images
 from autotune.sizing.tensors import Tensor, Total, totals
 
 # Families whose layout layers.py describes. For any other it is only a guess.
@@ -57,6 +59,8 @@ class Model:
     mtp: "Model | None" = None
     # Whether its config announces such heads, and its checkpoint lacks them.
     lacks_mtp: bool = False
+    task: Task = "generate"
+    takes_images: bool = False
 
     @property
     def parameters(self) -> float:
@@ -106,6 +110,7 @@ def read_model(
         quantization=quantization,
         latent_attention=bool(config.number("kv_lora_rank")),
         sparse_attention=bool(config.number("index_topk")),
+        takes_images=takes_images(settings),
     )
     is_ignored = ignored_by(scheme)
     heads = min(config.number("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"), config.layers)

@@ -50,6 +50,10 @@ class Lengths:
     input_tokens: float
     output_tokens: float
     shared: float = 0.0
+    # A user's pause before each request. The curve is of the requests in flight, so it leaves that out.
+    think_s: float = 0.0
+    # Their tokens in the input are a guess, and the curve has no encoder.
+    has_images: bool = False
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from autotune.spec.deployed.read import file_of, read_deployed
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.files import field_names, read_settings, validate
 from autotune.spec.limits import Statistic, format_limits, parse_limits, parse_seconds
-from autotune.spec.space import Knob, parse_pins, parse_space
 from autotune.spec.presets import PRESETS
+from autotune.spec.space import Knob, parse_pins, parse_space
 
 MAX_LOAD = 20_000
 MAX_IMAGES, MAX_IMAGE_SIDE = 64, 8192

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError, suggest
+from autotune.spec.presets import PRESETS
 from autotune.spec.records_file import read_records
-from autotune.spec.workload import PRESETS, Message, Row, Traffic
+from autotune.spec.workload import Message, Row, Traffic
 
 MAX_ROWS = 20_000
 MAX_CHARACTERS = 16_000_000

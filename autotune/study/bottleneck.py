@@ -21,6 +21,8 @@ _IDLE = 0.6
 def bottleneck(probe: Probe, candidate: Candidate, held_by_limits: bool = True) -> str:
     """`held_by_limits` says that a higher load broke the limits, so that too little load is not the answer."""
     seen, shape = probe.telemetry, candidate.fit.shape
+    if probe.inputs_per_s is not None:
+        return "host CPU" if seen.gpu_busy is not None and seen.gpu_busy < _IDLE else "compute"
     users = seen.running or max(probe.output_tok_per_s * (probe.tpot_ms.mean or 0) / 1000, 1)
     if seen.preemptions or (seen.kv_use or 0) > _FULL:
         return "KV cache"

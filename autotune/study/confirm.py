@@ -48,7 +48,8 @@ class Confirmation:
         launches = [each for each in self._journal.confirmations if (each.config, each.after_trials) == key]
         elasticity = self._optimizer.elasticity(trial.config, trial.best) if trial.best else None
         goal, shape = self._optimizer.goal, self._optimizer.domain.candidate(trial.config).fit.shape
-        most_users = math.inf if goal.open_loop else 2 * shape.batch * shape.dp
+        is_unbounded = goal.open_loop or self._optimizer.domain.lengths.think_s
+        most_users = math.inf if is_unbounded else 2 * shape.batch * shape.dp
         return self._arms.setdefault(trial.number, Arm(trial, goal, launches, elasticity, most_users))
 
     async def race(self, finalists: list[Trial]) -> Finish | None:

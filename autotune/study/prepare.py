@@ -19,7 +19,6 @@ from autotune.measure.quality import quality_prompts
 from autotune.measure.server import FIXED_PORTS
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import Workload, read_rows
-from autotune.measure.workload import prepare as prepare_workload
 from autotune.records import Image, Installed, Manifest
 from autotune.search.domain import Domain
 from autotune.search.params import Axes, axes_of
@@ -27,13 +26,13 @@ from autotune.sizing.cards import card_of_type
 from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hub import Source, describe, locate
 from autotune.spec.study import StudySpec, identity
-from autotune.spec.presets import PRESETS
 from autotune.store.folder import FORMAT
 from autotune.study import preflight
 from autotune.study.checkpoints import left_out, read_checkpoints
 from autotune.study.images import image_left_out, wanted_images, with_rivals
 from autotune.study.request import Request
 from autotune.study.setup import Setup
+from autotune.study.traffic import workload_of
 from autotune.study.weights import as_loaded
 
 
@@ -80,18 +79,14 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     """Mistakes in the user's input are reported first, then the machine's faults, then a missing engine or weights."""
     spec, notes = request.spec, list(request.notes)
     images, about_images = wanted_images(request, begun.images)
-    rows = read_rows(spec)
-    stated_context = request.stated_context()
+    traffic = read_rows(spec)
+    request.stated_context()
     stated_card = card_of_type(spec.gpu_type) if spec.gpu_type else None
     source = locate(spec.model, begun.revisions.get(spec.model) or request.revision)
-    derivatives, model = Derivatives(source), describe(source)
+    derivatives, model = Derivatives(source), request.as_served(describe(source))
     tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source)
-    workload = prepare_workload(spec, rows, tokens, model.vocabulary).as_begun(begun.workload_digest)
-    if spec.workload not in PRESETS and not stated_context and model.max_context:
-        fitting = workload.within(model.max_context)
-        if 0 < (too_long := len(workload.items) - len(fitting.items)) < len(fitting.items):
-            workload = fitting
-            notes.append(f"{too_long} requests are longer than the model's context, and were left out.")
+    workload = workload_of(request, traffic, tokens, model, begun.workload_digest)
+    notes += workload.notes
     context = request.context(model, workload.longest_tokens)
     checkpoints, unused = read_checkpoints(spec, source, model, context, begun.revisions)
     if tokens is None:
@@ -108,10 +103,12 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     if spec.objective == "energy":
         preflight.check_power(all(node.gpus and node.gpus[0].reports_power for node in nodes))
     dropped = {engine.name: reason for engine in request.engines if (reason := unusable(request, nodes, engine.name))}
+    dropped |= _without_adapters(request, workload)
     found = {name: each for name, each in nodes[0].found.engines.items() if name not in dropped}
     versions = {name: each.installed.version for name, each in found.items()}
     flags = {name: each.flags for name, each in found.items()}
-    spaces = request.spaces(model, card, largest, context, versions, flags, workload.real_text, checkpoints)
+    host_gib = min(node.found.machine.ram_gib / max(len(node.found.machine.gpus), 1) for node in nodes)
+    spaces = request.spaces(model, card, largest, context, versions, flags, workload.facts, checkpoints, host_gib)
     rivals = _rivals(nodes, images, about_images)
     spaces = [with_rivals(space, rivals.get(space.engine.name, {}), about_images) for space in spaces]
     spaces = [space.as_stored(begun.space) for space in spaces] if begun.space else spaces
@@ -134,7 +131,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     if ports := list(filter(FIXED_PORTS.fullmatch, request.own_environment)):
         notes.append(f"The baseline's {', '.join(ports)} is left out of trials, since those run side by side.")
     notes += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
-    if not model.known:
+    if not model.known and model.task == "generate":
         little = "only weights that do not fit are" if model.counted else "nothing is"
         notes.append(f"The architecture {model.family} is not known, so {little} ruled out before a launch.")
     if not card.known and not card.is_cpu:
@@ -170,8 +167,10 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         space=axes_of(domain),
         limits=spec.slo,
         checkpoints={each.name: each.revision for each in checkpoints},
+        task=model.task,
+        has_conversations=workload.has_conversations,
         dropped_engines=dropped,
-        notes=list(dict.fromkeys(notes + cluster.notes)),
+        notes=list(dict.fromkeys(notes + domain.notes + cluster.notes)),
     )
     prompts = quality_prompts(workload, tokens, context) if tokens else None
     return Prepared(Setup(spec, domain, prompts, workload.real_text), source, tokens, workload, manifest)
@@ -209,6 +208,15 @@ def baseline_cache(request: Request) -> str | None:
     container = request.spec.deployed.container if request.spec.deployed else None
     variables = request.own_environment | _private(request).get(request.engines[0].name, {})
     return cache_of(request.own.knobs, variables, container) if request.own else None
+
+
+def _without_adapters(request: Request, workload: Workload) -> dict[str, str]:
+    asked = {item.adapter for item in workload.items if item.adapter}
+    return {
+        engine.name: f"{engine.name} lacks the workload's adapters. --set {engine.name}:{engine.adapters_flag}."
+        for engine in request.engines
+        if asked - set(request.adapters(engine))
+    }
 
 
 def _private(request: Request) -> dict[str, dict[str, str]]:

@@ -1,7 +1,7 @@
 """What a spec asks for, checked and read as far as that goes without hardware or an engine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -76,6 +76,20 @@ class Request:
     def revision(self) -> str | None:
         return self.spec.revision or (self.own.revision if self.own else None)
 
+    def as_served(self, model: Model) -> Model:
+        """A flag may make an embedding model of one that writes."""
+        said = next(filter(None, (engine.task(self._flags(engine)) for engine in self.engines)), model.task)
+        return model if (said, model.task) == ("embed", "rerank") else replace(model, task=said)
+
+    def adapters(self, engine: Engine | None = None) -> list[str]:
+        """By default, the baseline's."""
+        engine = engine or self.engines[0]
+        return engine.adapters(self._flags(engine))
+
+    def _flags(self, engine: Engine) -> Knobs:
+        own = self.own.knobs if self.own and engine is self.engines[0] else {}
+        return own | self._for(engine, self.spec.set, {})
+
     def stated_context(self) -> int | None:
         stated = {self.spec.context}
         for engine in self.engines:
@@ -108,8 +122,9 @@ class Request:
         context: int,
         versions: Mapping[str, str],
         flags: Mapping[str, Flags],
-        real_text: bool = False,
+        traffic: frozenset[str] = frozenset(),
         checkpoints: tuple[Checkpoint, ...] = (),
+        host_gib: float | None = None,
     ) -> list[Space]:
         """One for each engine in `versions`."""
         spaces, drafts = [], tuple(describe_draft(name, model) for name in self.spec.draft)
@@ -118,14 +133,14 @@ class Request:
             if own is not None and self.stated_context():
                 own = own | {engine.context_flag: context}
             pinned, added = self._for(engine, self.spec.set, flags), self._for(engine, self.spec.space, flags)
-            host: Knobs = {}
+            host = engine.flags_for(model.task) if own is None else {}
             if card.is_cpu and own is None and engine.roles["memory"] not in added and engine.runs_on_cpu:
                 # The default would claim nearly all the RAM, and fail because some of it is always in use.
-                host = {engine.roles["memory"]: _CPU_MEMORY_FRACTION}
+                host |= {engine.roles["memory"]: _CPU_MEMORY_FRACTION}
             known = flags.get(engine.name)
             host = {name: value for name, value in host.items() if known is None or name in known}
-            overrides = Overrides(host | pinned, added, own, context, self.spec.lossless, real_text)
-            setting = Setting(model, card, versions[engine.name], drafts, checkpoints)
+            overrides = Overrides(host | pinned, added, own, context, self.spec.lossless, traffic)
+            setting = Setting(model, card, versions[engine.name], drafts, checkpoints, host_gib=host_gib)
             spaces.append(build_space(engine, setting, gpus, overrides, known))
         return spaces
 

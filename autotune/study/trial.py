@@ -126,7 +126,7 @@ class Examiner:
             Standard(goal, self._setup.domain.candidate(trial.config), reference, self._setup.spec.quality_tolerance)
         )
         self._journal.save(manifest)
-        if unloaded and not goal.open_loop:
+        if unloaded and not goal.open_loop and not self._setup.domain.lengths.think_s:
             self._record(trial, unloaded)
         self._save(trial)
 

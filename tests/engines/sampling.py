@@ -30,7 +30,7 @@ def sampled(engine, rng, count, version=None, drafts=DRAFTS):
     while count:
         changes = rng.choice([{}, EXPERTS, LATENT])
         where = setting(engine, rng.choice(["H100", "L40S", "B200"]), None if changes else drafts, version, **changes)
-        space = build_space(engine, where, 8, Overrides(context=4096, real_text=True))
+        space = build_space(engine, where, 8, Overrides(context=4096, traffic=frozenset({"real_text"})))
         # With half of the knobs left alone, far fewer draws are ruled out.
         knobs = {name: rng.choice(knob.values) for name, knob in space.knobs.items() if rng.random() < 0.5}
         config = space.config(knobs)

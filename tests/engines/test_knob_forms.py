@@ -21,7 +21,7 @@ PAIR = {"pair": {"bundle": True, "values": [{"tp": 2, "Block_Size": 32, "env:Fas
 
 
 def space_of(engine=VLLM, added=None, config=None, flags=None, **wishes):
-    wishes = Overrides(added=parse_space(added or {}), real_text=True, **wishes)
+    wishes = Overrides(added=parse_space(added or {}), traffic=frozenset({"real_text"}), **wishes)
     return build_space(engine, setting(engine, **config or {}), 8, wishes, flags)
 
 

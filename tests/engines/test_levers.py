@@ -21,7 +21,7 @@ WIDE = {
     "vllm": {"data-parallel-size": 8, "enable-expert-parallel": True},
     "sglang": {"tp-size": 8, "attn-dp-size": 8, "ep-size": 8, "mem-fraction-static": 0.85},
 }
-TEXT = Overrides(context=4096, real_text=True)
+TEXT = Overrides(context=4096, traffic=frozenset({"real_text"}))
 each_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 with_layouts = pytest.mark.parametrize("engine", [VLLM, SGLANG], ids=["vllm", "sglang"])
 

@@ -10,8 +10,8 @@ from autotune.measure.quality import disagreement
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import prepare, read_rows
 from autotune.sizing.hub import locate
-from autotune.spec.study import TrafficSpec
 from autotune.spec.presets import PRESETS
+from autotune.spec.study import TrafficSpec
 from tests.standin.lab import write_model
 
 

@@ -5,15 +5,18 @@ that have those flags. It appends what happens to `events.jsonl` beside the scri
 """
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
 import random
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 DEFAULTS = {
@@ -31,6 +34,7 @@ DEFAULTS = {
     "fault": None,
     "log": "",
     "record_prompts": False,
+    "adapters": [],
     # A command to run as its worker. The start waits for that to print a line.
     "worker": None,
     "rules": [],
@@ -44,7 +48,7 @@ DIALECTS = {
         "context": "max-model-len",
         "values": "host port revision served-model-name tensor-parallel-size pipeline-parallel-size max-num-seqs "
         "max-num-batched-tokens gpu-memory-utilization max-cudagraph-capture-size dtype kv-cache-dtype quantization "
-        "speculative-config max-model-len api-key flavour",
+        "speculative-config max-model-len api-key flavour lora-modules runner",
         "switches": "enforce-eager no-enforce-eager enable-prefix-caching no-enable-prefix-caching "
         "enable-expert-parallel trust-remote-code",
         "capacity": "INFO [kv_cache_utils.py:1] GPU KV cache size: 400,000 tokens, Maximum concurrency: 12.21x",
@@ -107,15 +111,36 @@ class Engine:
                 elif body.get("stream") and (prompt := self.prompt(path, body)):
                     await self.stream(writer, body, prompt)
                     continue
+                elif path in ("/v1/embeddings", "/v1/rerank"):
+                    status, answer = 200, await self.pool(body)
                 else:
                     status, answer = self.answer(path, body)
                 data = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
                 writer.write(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%s" % (status, len(data), data))
 
     def prompt(self, path, body):
+        if body.get("messages"):
+            return path == "/v1/chat/completions" and [1] * len(body["messages"])
         if self.name == "lmdeploy":
             return path == "/v1/chat/completions" and body["messages"] == [] and body["input_ids"]
-        return path == "/v1/completions" and body["model"] == self.model and body["prompt"]
+        return path == "/v1/completions" and body["model"] in (self.model, *self.script["adapters"]) and body["prompt"]
+
+    async def pool(self, body):
+        """A text's vector follows from its words, and its score from its vector."""
+        if self.script["record_prompts"]:
+            self.note("request", body=body)
+        texts, salt = body.get("input") or body["documents"], b"!" * (self.fault == "damaged")
+        async with self.slots:
+            await asyncio.sleep(self.script["ttft_ms"] / 1000 / self.speed)
+        draws = [random.Random(zlib.crc32(text.encode() + salt)) for text in texts]
+        vectors = [[draw.gauss() for _ in range(8)] for draw in draws]
+        if "input" in body:
+            packed = [base64.b64encode(struct.pack("<8f", *vector)).decode() for vector in vectors]
+            return {"data": [{"index": index, "embedding": each} for index, each in enumerate(packed)]}
+        scores = sorted(((vector[0], index) for index, vector in enumerate(vectors)), reverse=True)
+        if self.name == "sglang":
+            return [{"index": index, "score": score} for score, index in scores]
+        return {"results": [{"index": index, "relevance_score": 1 / (1 + 2.718**-score)} for score, index in scores]}
 
     def answer(self, path, body):
         logprob = -3.0 if self.fault == "damaged" else -1.0
@@ -124,7 +149,8 @@ class Engine:
             return 200, ""
         if path == "/v1/models":
             context = 64 if self.fault == "short_context" else int(self.flags.get(self.dialect["context"], 8192))
-            return 200, {"data": [{"id": self.model, "owned_by": self.name, "max_model_len": context}]}
+            adapters = [{"id": name, "parent": self.model} for name in self.script["adapters"]]
+            return 200, {"data": [{"id": self.model, "owned_by": self.name, "max_model_len": context}, *adapters]}
         if path == "/metrics":
             running, waiting = self.dialect["metrics"]
             return 200, f'{running}{{engine="0"}} {self.running}\n{waiting}{{engine="0"}} {self.waiting}\n'
@@ -140,7 +166,7 @@ class Engine:
     async def stream(self, writer, body, prompt):
         self.served += 1
         if self.script["record_prompts"]:
-            self.note("request", prompt=prompt, max_tokens=body["max_tokens"])
+            self.note("request", prompt=prompt, max_tokens=body["max_tokens"], body=body)
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
         fault = self.fault if self.served > 4 or self.fault in ("short_output", "stream_error", "damaged") else None
         if fault == "die":
@@ -155,13 +181,14 @@ class Engine:
             async with self.slots:
                 self.waiting, self.running = self.waiting - 1, self.running + 1
                 try:
-                    await self.generate(writer, prompt, body["max_tokens"] - (fault == "short_output"))
+                    count = body["max_tokens"] - (fault == "short_output" or "response_format" in body)
+                    await self.generate(writer, prompt, count, body.get("return_token_ids"))
                 finally:
                     self.running -= 1
         await self.send(writer, "[DONE]")
         writer.write(b"0\r\n\r\n")
 
-    async def generate(self, writer, prompt, count):
+    async def generate(self, writer, prompt, count, with_ids):
         script, step = self.script, self.script["tokens_per_chunk"]
         due = time.monotonic() + script["ttft_ms"] / 1000
         ids = [(sum(prompt) + place * (7 if self.fault == "damaged" else 3)) % WORDS for place in range(count)]
@@ -177,7 +204,8 @@ class Engine:
             if self.name == "lmdeploy":
                 event = {"choices": [{"delta": {"content": text}, "output_ids": chunk}]}
             else:
-                event = {"choices": [{"text": text}], "usage": usage if script["running_usage"] else None}
+                choice = {"text": text, "token_ids": chunk if with_ids else None}
+                event = {"choices": [choice], "usage": usage if script["running_usage"] else None}
             await self.send(writer, event)
         await self.send(writer, {"choices": [], "usage": {"prompt_tokens": len(prompt), "completion_tokens": count}})
 

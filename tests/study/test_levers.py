@@ -26,7 +26,9 @@ from tests.standin.world import Scripted, study
 
 def domain_of(name, gpus=8, **config):
     engine = ENGINES[name]
-    space = build_space(engine, setting(engine, **config), gpus, Overrides(context=4096, real_text=True))
+    space = build_space(
+        engine, setting(engine, **config), gpus, Overrides(context=4096, traffic=frozenset({"real_text"}))
+    )
     return Domain([space], Lengths(1024, 256), [gpus])
 
 

@@ -12,6 +12,7 @@ from autotune.records import CHECKPOINT, Knobs, Value
 from autotune.spec.command import fields_merged, unaliased
 from autotune.spec.space import ENV, Knob, knob_value, members, parse_space
 
+TRAFFIC_FACTS = ("real_text", "conversations", "images")
 _PACKAGE = Path(__file__).parents[2]
 
 
@@ -25,13 +26,20 @@ class Overrides:
     own: Knobs | None = None
     context: int | None = None
     lossless: bool = False
-    real_text: bool = False
+    # Those of TRAFFIC_FACTS that hold.
+    traffic: frozenset[str] = frozenset()
 
 
-def built_in(engine: Engine) -> dict[str, Knob]:
+def built_in(engine: Engine, variant: str = "") -> dict[str, Knob]:
     # A wheel holds the folder inside the package, and a checkout beside it.
     folder = next(path for base in (_PACKAGE, _PACKAGE.parent) if (path := base / "search_spaces").is_dir())
-    return parse_space(folder / f"{engine.name}.yaml")
+    return parse_space(folder / f"{engine.name}{variant}.yaml")
+
+
+def _ours(engine: Engine, setting: Setting) -> dict[str, Knob]:
+    if setting.model.task == "generate":
+        return built_in(engine) | engine.offers(setting)
+    return built_in(engine, "-pooling") if engine.pools else {}
 
 
 def build_space(engine: Engine, setting: Setting, gpus: int, overrides: Overrides, flags: Flags | None = None) -> Space:
@@ -40,7 +48,7 @@ def build_space(engine: Engine, setting: Setting, gpus: int, overrides: Override
     builder.check()
     knobs: dict[str, Knob] = {}
     left_out: dict[str, str] = {}
-    for name, knob in (built_in(engine) | engine.offers(setting) | added).items():
+    for name, knob in (_ours(engine, setting) | added).items():
         reason = builder.why_not(name, knob)
         if not reason and (values := builder.values(name, knob)):
             knobs[name] = knob.model_copy(update={"values": values})
@@ -102,7 +110,7 @@ class _Builder:
             "experts": model.expert_count > 0,
             "latent_attention": model.latent_attention,
             "unquantized": model.quantization is None,
-            "real_text": wishes.real_text,
+            **{fact: fact in wishes.traffic for fact in TRAFFIC_FACTS},
             "lossy_allowed": not wishes.lossless,
         }
         if unknown := [need for need in knob.needs if need not in facts]:
@@ -149,7 +157,7 @@ class _Builder:
         ways = [way for way in ways if all(value in allowed.get(member, [value]) for member, value in way.items())]
         if not ways:
             return []
-        own, alone = wishes.own or {}, built_in(self.engine) | self.engine.offers(self.setting) | wishes.added
+        own, alone = wishes.own or {}, _ours(self.engine, self.setting) | wishes.added
         today = {
             member: value
             for member, value in own.items()
@@ -212,7 +220,7 @@ def _unused_drafters(space: Space, wishes: Overrides) -> dict[str, str]:
     shapes = [engine.shape(space.fixed | knobs, setting) for knobs in [{}, *choices]]
     used = [shape.speculation.drafter for shape in shapes if shape.speculation]
     reason = f"{engine.name} {setting.version} cannot run it with this model"
-    if not wishes.real_text:
+    if "real_text" not in wishes.traffic:
         reason = "speculation cannot be judged on random tokens"
     elif name in wishes.added or any(each.startswith("spec") for each in [*space.fixed, *wishes.added]):
         reason = "your own flags settle speculation"

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.records import Config, Percentiles, Probe
+from autotune.records import Config, Probe
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
 from autotune.search.model import priors
@@ -48,6 +48,11 @@ class History:
         self._best_users: dict[str, float] = {}
         self._likely_users: dict[str, float] = {}
         self.goal = goal if goal.limits is not None else goal.derived_from(self._unloaded())
+
+    @property
+    def loads_are_users(self) -> bool:
+        """Whether a load is the number of requests in flight. A rate is not, nor are users who pause to think."""
+        return not (self.goal.open_loop or self.domain.lengths.think_s)
 
     @cached_property
     def leaders(self) -> list[Evaluation]:
@@ -124,7 +129,7 @@ class History:
             return candidate, candidate.users, candidate.curve
         share = self.goal.load / candidate.replicas
         users = np.array([float(math.ceil(share))])
-        if self.goal.open_loop:
+        if not self.loads_are_users:
             points = Points.of([(candidate, candidate.users, candidate.curve)])
             rates = self.loads(points, self.surrogate.estimate(points))
             users = np.interp([share], np.maximum.accumulate(rates), candidate.users)
@@ -132,25 +137,26 @@ class History:
 
     def users(self, probe: Probe) -> float:
         """An open loop acts like the closed one with as many requests in flight (Little's law)."""
-        if not self.goal.open_loop:
+        if self.loads_are_users:
             return probe.load
+        if not self.goal.open_loop:
+            busy_s = (probe.e2e_ms.mean or 0) / 1000
+            return max(probe.load * busy_s / (busy_s + self.domain.lengths.think_s), 1) if busy_s else probe.load
         served = probe.output_tok_per_s / self.domain.lengths.output_tokens if probe.overloaded else probe.load
         return max(served * (probe.e2e_ms.mean or probe.e2e_ms.p50 or 0) / 1000, 1)
 
     def loads(self, points: Points, estimate: Estimate) -> Floats:
         """What to ask of the bench for each point. Rates lie on a grid, so that one can be probed again."""
-        if not self.goal.open_loop:
+        if self.loads_are_users:
             return points.users
         rates = points.prior.output_tok_per_s * np.exp(-estimate.slowdown) / self.domain.lengths.output_tokens
         if self.goal.objective in ("goodput", "throughput"):
             replicas = np.array([each.replicas for each in points.candidates])[points.owner]
             rates = np.exp(estimate.mean[0]) / replicas / self.domain.lengths.output_tokens
-        steps = np.round(np.log2(rates) * _RATES_AN_OCTAVE)
-        return np.array([float(f"{rate:.3g}") for rate in 2 ** (steps / _RATES_AN_OCTAVE)])
+        loads = rates if self.goal.open_loop else points.users + rates * self.domain.lengths.think_s
+        on_grid = 2 ** (np.round(np.log2(loads) * _RATES_AN_OCTAVE) / _RATES_AN_OCTAVE)
+        return np.array([float(f"{rate:.3g}") for rate in on_grid]) if self.goal.open_loop else np.round(on_grid)
 
     def _unloaded(self) -> Probe:
-        """The roofline's idea of the baseline at one user, to stand in until the limits are derived."""
         layouts = list(map(self.domain.candidate, self.domain.layouts()))
-        curve = next((each for each in layouts if not each.ruled_out), layouts[0]).roofline(np.ones(1))
-        tpot_ms = float(curve.tpot_ms[0]) if self.domain.lengths.output_tokens > 1 else None
-        return Probe(1, ttft_ms=Percentiles(float(curve.ttft_ms[0])), tpot_ms=Percentiles(tpot_ms))
+        return self.domain.unloaded(next((each for each in layouts if not each.ruled_out), layouts[0]))

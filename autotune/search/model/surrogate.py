@@ -58,11 +58,8 @@ class Surrogate:
     def __init__(self, domain: Domain, kernel: Kernel, goal: Goal, observations: Sequence[Observation]) -> None:
         self._kernel, self._goal, self._output = kernel, goal, domain.lengths.output_tokens
         settings = [space.setting for space in domain.spaces.values()]
-        self._causes = (
-            priors.PART_SCALES
-            if all(each.card.known and each.model.known for each in settings)
-            else priors.GUESSED_PART_SCALES
-        )
+        is_known = all(each.card.known and each.model.known for each in settings) and not domain.is_rough
+        self._causes = priors.PART_SCALES if is_known else priors.GUESSED_PART_SCALES
         self._signs = np.array([-1.0] + [1.0] * len(goal.limits or ()))
         # With no probes, a stand-in that has endless noise leaves the prior as it is.
         stand_in = Observation(domain.candidate(next(domain.layouts())), 1, Probe(1))

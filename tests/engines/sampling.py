@@ -3,6 +3,7 @@
 from autotune.engines.base import Setting
 from autotune.engines.fit import assess
 from autotune.engines.space import Overrides, build_space
+from autotune.engines.space.build import TRAFFIC_FACTS
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.draft import read_draft
 from autotune.sizing.model import read_model
@@ -30,7 +31,7 @@ def sampled(engine, rng, count, version=None, drafts=DRAFTS):
     while count:
         changes = rng.choice([{}, EXPERTS, LATENT])
         where = setting(engine, rng.choice(["H100", "L40S", "B200"]), None if changes else drafts, version, **changes)
-        space = build_space(engine, where, 8, Overrides(context=4096, traffic=frozenset({"real_text"})))
+        space = build_space(engine, where, 8, Overrides(context=4096, traffic=frozenset(TRAFFIC_FACTS)))
         # With half of the knobs left alone, far fewer draws are ruled out.
         knobs = {name: rng.choice(knob.values) for name, knob in space.knobs.items() if rng.random() < 0.5}
         config = space.config(knobs)

@@ -13,6 +13,7 @@ from autotune.engines.space import Overrides, build_space, built_in
 from autotune.errors import InputError
 from autotune.measure.telemetry import scrape
 from autotune.records import Telemetry
+from autotune.spec.client_request import ClientRequest
 from autotune.spec.command import parse_command
 from tests.engines.sampling import sampled_flags, setting
 from tests.measure.test_client import serving
@@ -91,7 +92,7 @@ def test_it_starts_serves_scores_and_reports_in_its_own_dialect(engine, lab):
     assert startup.kv_cache_tokens or startup.kv_cache_gib
     with serving(lab, engine.name) as server:
         endpoint = server.endpoint
-        (sample,) = endpoint.complete([([1, 2, 3], 5)])
+        (sample,) = endpoint.complete([ClientRequest([1, 2, 3], 5)])
         assert (sample.tokens, sample.error) == (5, None)
         assert engine.log_likelihood(endpoint.post, endpoint.model, [1, 2, 3, 4, 5], 2) == -3
         assert scrape(endpoint.url, engine) == {"running": 0, "waiting": 0}

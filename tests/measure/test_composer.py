@@ -11,7 +11,7 @@ from autotune.measure.summary import repeated_share
 from autotune.measure.tokens import Tokens
 from autotune.sizing.hub import locate
 from autotune.spec.presets import PRESETS
-from tests.measure.test_workload import first, workload_of
+from tests.measure.test_workload import TEXT_PRESETS, first, workload_of
 
 PASSAGES = _passages("prose") + _passages("code")
 WORDS = ["?", *sorted({*" ".join(PASSAGES).split(), "passage.", "comments.", "user:", "assistant:"} - {"?"}), "<s>"]
@@ -41,7 +41,7 @@ def common(one, other):
     return next(at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", TEXT_PRESETS)
 def test_a_preset_is_a_turn_of_varied_text_with_the_lengths_of_the_random_one(name, tokens):
     text, random = workload_of(tokens, workload=name), workload_of(workload=name)
     requests = first(text, 1, 40)
@@ -74,11 +74,7 @@ def test_any_length_is_exact_under_any_template(name, length, template, tmp_path
     assert {len(prompt) for prompt, _ in first(workload, 3)} == {length}
 
 
-def test_a_workload_stays_as_it_began(tokens):
-    text = workload_of(tokens, input_tokens=32, output_tokens=12)
-    began_random = text.as_begun("712bf13b471dddf3")  # As the studies of the first release have it.
-    assert (began_random.real_text, began_random.digest) == (False, "712bf13b471dddf3")
-    assert text.as_begun(text.digest) is text.as_begun(None) is text.as_begun("of another workload") is text
+def test_the_passages_stay_as_they_are(tokens):
     # Stored studies hold these. Other text needs a way for them to keep this one.
     assert [Composer.of(tokens, genre, 100).digest.hex()[:8] for genre in ("prose", "code")] == ["f1d08402", "a44d7023"]
 

@@ -7,12 +7,15 @@ import pytest
 
 from autotune.errors import InputError
 from autotune.measure.quality import disagreement
+from autotune.measure.session import sessions
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import prepare, read_rows
 from autotune.sizing.hub import locate
 from autotune.spec.presets import PRESETS
 from autotune.spec.study import TrafficSpec
 from tests.standin.lab import write_model
+
+TEXT_PRESETS = ["chat", "rag", "code", "batch"]
 
 
 def workload_of(tokens=None, **settings):
@@ -21,10 +24,11 @@ def workload_of(tokens=None, **settings):
 
 
 def first(workload, salt, count=4):
-    return list(itertools.islice(workload.requests(salt), count))
+    requests = (session.request()[0] for session in itertools.islice(sessions(workload, salt), count))
+    return [(request.prompt, request.output_tokens) for request in requests]
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", TEXT_PRESETS)
 def test_presets_have_their_mean_lengths_and_a_spread(name):
     workload = workload_of(workload=name)
     assert workload.lengths.input_tokens == pytest.approx(PRESETS[name].input_tokens, rel=0.01)
@@ -92,7 +96,7 @@ def test_each_draw_has_its_own_lengths_and_gaps():
 
     def drawn(draw):
         each = dataclasses.replace(workload, draw=draw)
-        pairs = itertools.islice(zip(each.requests(0), each.gaps("poisson", 5), strict=False), 20)
+        pairs = itertools.islice(zip(first(each, 0, 20), each.gaps("poisson", 5), strict=False), 20)
         return zip(*(((len(prompt), tokens), gap) for (prompt, tokens), gap in pairs), strict=True)
 
     assert list(drawn(1)) == list(drawn(1))

@@ -14,13 +14,28 @@ import json
 import sys
 from unittest import mock
 
+ROUTES = "/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/rerank"
+
+
+def accept(requests, models):
+    """Each body passes its route's model, which knows all its fields. A server has one model, and may ignore that."""
+    for path, body in requests:
+        assert body.keys() - {"model"} <= models[path].model_fields.keys(), (path, body)
+        models[path](**body)
+
 
 def vllm(asked):
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
+    from vllm.entrypoints.pooling.scoring.protocol import RerankRequest
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    models = CompletionRequest, ChatCompletionRequest, EmbeddingCompletionRequest, RerankRequest
+    accept(asked["requests"], dict(zip(ROUTES, models, strict=True)))
     parser = make_arg_parser(FlexibleArgumentParser())
     parser._search_keyword = "all"
     parsed = [parser.parse_args(argv[2:]) for argv in asked["commands"]]
@@ -38,8 +53,7 @@ def lmdeploy(asked):
     from lmdeploy.cli.cli import CLI
     from lmdeploy.serve.openai.protocol import ChatCompletionRequest
 
-    assert asked["request"].keys() <= ChatCompletionRequest.model_fields.keys()
-    ChatCompletionRequest(**asked["request"])
+    accept(asked["requests"], {"/v1/chat/completions": ChatCompletionRequest})
     parsed = []
     with without_a_gpu(), mock.patch("lmdeploy.serve.openai.api_server.serve") as serve:
         sys.argv = asked["commands"][0]
@@ -56,11 +70,11 @@ def sglang(asked):
     import transformers  # noqa: F401  It must find torchvision missing before that is stubbed.
 
     sys.meta_path.append(StubKernels())
-    from sglang.srt.entrypoints.openai.protocol import CompletionRequest
+    from sglang.srt.entrypoints.openai import protocol
     from sglang.srt.server_args import ServerArgs
 
-    assert asked["request"].keys() <= CompletionRequest.model_fields.keys()
-    CompletionRequest(**asked["request"])
+    models = "CompletionRequest", "ChatCompletionRequest", "EmbeddingRequest", "V1RerankReqInput"
+    accept(asked["requests"], {route: getattr(protocol, name) for route, name in zip(ROUTES, models, strict=True)})
     parser = argparse.ArgumentParser(allow_abbrev=False)
     ServerArgs.add_cli_args(parser)
     for argv, card in zip(asked["commands"], asked["cards"], strict=True):

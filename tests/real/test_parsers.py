@@ -19,6 +19,8 @@ from autotune.measure.server import Order, Server
 from autotune.measure.window import Plan
 from autotune.records import Installed
 from autotune.sizing.hub import download, locate
+from autotune.spec.client_request import SETTINGS, Chat, ClientRequest, Texts
+from autotune.spec.workload import Message, Picture
 from tests.engines.sampling import DRAFTS, sampled, setting
 from tests.measure.test_client import WORKLOAD
 from tests.real.engines import HOME, MODEL, QUIET
@@ -36,6 +38,20 @@ RELEASES = [
     ("vllm", COMMUNITY_VERSION, "vllm", None),
     ("lmdeploy", ENGINES["lmdeploy"].version, "parsers", None),
     ("sglang", ENGINES["sglang"].version, "parsers", None),
+]
+SAMPLING = dict.fromkeys(SETTINGS, 1) | {"logit_bias": {"5": 1}, "response_format": {"type": "json_object"}}
+CALL = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+MESSAGES = (
+    Message("user", (Picture("data:image/png;base64,AAAA"), "What is it?")),
+    Message("assistant", (), {"tool_calls": [CALL]}),
+    Message("tool", ("A dot.",), {"tool_call_id": "a"}),
+)
+REQUESTS = [
+    ClientRequest([1, 2], 3),
+    ClientRequest([1, 2], 3, "adapter", SAMPLING, is_continued=True),
+    ClientRequest(Chat(MESSAGES, ({"type": "function", "function": {"name": "look"}},)), 3, None, SAMPLING),
+    ClientRequest(Texts(("a", "b")), 2),
+    ClientRequest(Texts(("a", "b"), "query"), 2),
 ]
 
 
@@ -56,7 +72,8 @@ def test_sampled_commands_pass_the_real_parser(name, version, environment, overl
         drawn.append(flags)
         cards.append(card.model_dump())
         commands.append(launch.argv(name))
-    asked = {"commands": commands, "cards": cards, "request": engine.request("m", [1, 2], 3)[1]}
+    requests = [engine.request("m", each) for each in REQUESTS if engine.pools or not isinstance(each.prompt, Texts)]
+    asked = {"commands": commands, "cards": cards, "requests": requests}
     variables = ENVIRONMENT | ({"PYTHONPATH": str(HOME / overlay), "VLLM_TARGET_DEVICE": "cpu"} if overlay else {})
     command = [HOME / environment / "bin/python", INSIDE, name]
     done = subprocess.run(command, input=json.dumps(asked), env=variables, text=True, capture_output=True)

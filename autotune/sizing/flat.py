@@ -22,4 +22,4 @@ def flat_curve(model: Model, card: Card, lengths: Lengths, users: Floats) -> Cur
     parts[PARTS.index("launching")] = _REQUEST_S
     seconds = parts.sum(axis=0)
     each_ms = 1e3 * seconds / texts
-    return Curve(users * texts / seconds, each_ms, each_ms, (parts / seconds).T, 0 * users, 0 * users)
+    return Curve(users * texts / seconds, each_ms, each_ms, (parts / seconds).T, 0 * users, np.full_like(users, 1e-9))

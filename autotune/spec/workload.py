@@ -43,7 +43,7 @@ class Message:
 
     @property
     def characters(self) -> int:
-        return len(self.text) + (len(str(self.details)) if self.details else 0)
+        return len(self.text) + len(self.pictures) + (len(str(self.details)) if self.details else 0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,7 +41,7 @@ class Goal:
 
     @property
     def statistics(self) -> tuple[Statistic, ...]:
-        limited = (_TPOT, _TTFT) if self.limits is None else tuple(limit.statistic for limit in self.limits)
+        limited = (_TPOT, _TTFT, _E2E) if self.limits is None else tuple(limit.statistic for limit in self.limits)
         return (*limited, self.latency) if self.latency else limited
 
     def share(self, replicas: int) -> float:

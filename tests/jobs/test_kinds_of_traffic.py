@@ -114,12 +114,13 @@ def test_an_embedding_study_finds_the_faster_launch_and_rejects_other_vectors(la
     rules = [{"when": {"flavour": "fast"}, "speed": 3}, {"when": {"dtype": "float32"}, "speed": 9, "fault": "damaged"}]
     lab.engine("vllm", ttft_ms=60, rules=rules)
     space = {"flavour": ["fast"], "dtype": ["auto", "float32"]}
-    pins = {"max-num-seqs": 2, "max-num-batched-tokens": 2048, "quantization": None}
+    pins = {"max-num-seqs": 16, "max-num-batched-tokens": 2048, "quantization": None}
     study = lab.study(slo=None, output_tokens=None, space=space, set=pins, sampler="grid")
     result = lab.json("run", study)
     assert (result["verdict"], result["winner"]["knobs"]["flavour"]) == ("better", "fast")
     assert {trial["failure"]["cause"] for trial in result["trials"] if trial["failure"]} == {"quality"}
     assert result["limits"].startswith("e2e_p95=")
+    assert result["trials"][0]["best"]["load"] >= 8, "it has room for 16"
     for text in lab.autotune("show", "study").stdout, lab.autotune("export", "study").stdout:
         assert "inputs/s" in text
         assert "tokens/s" not in text

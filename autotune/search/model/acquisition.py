@@ -267,7 +267,7 @@ def _held(history: History, launches: Sequence[Evaluation]) -> list[tuple[Candid
         if best is None or not history.is_fine(np.array(users := history.users(best))):
             met = {probe.load: probe for probe in launch.probes if goal.meets(probe)}
             held += [(candidate, load, history.users(probe)) for load, probe in met.items()]
-        elif goal.open_loop or any(probe.overloaded for probe in launch.probes):
+        elif not history.loads_are_users or any(probe.overloaded for probe in launch.probes):
             held.append((candidate, best.load, users))
         else:
             near = candidate.users[candidate.users <= users * math.exp(priors.LOAD_REACH)]

@@ -278,6 +278,26 @@ class Installed(Struct, frozen=True):
     host_paths: dict[str, str] = {}
 
 
+class Histogram(Struct, frozen=True):
+    """Of lengths in tokens: for each edge, the share that is no longer."""
+
+    mean: float
+    edges: list[float]
+    shares: list[float]
+
+
+class Served(Struct, frozen=True):
+    """What a server's metrics said of its requests."""
+
+    engine: str
+    requests: int
+    inputs: Histogram
+    outputs: Histogram
+    hit_rate: float
+    rate: float | None = None
+    notes: list[str] = []
+
+
 class Manifest(Struct):
     """Everything about a study but its trials."""
 
@@ -317,11 +337,16 @@ class Manifest(Struct):
     task: Task = "generate"
     # Whether the figures take it that a conversation stays on one replica.
     has_conversations: bool = False
+    # The metrics that the workload was made from, so that a resumed study needs no server.
+    served: Served | None = None
 
     @property
     def pins(self) -> dict[str, Image]:
         """Every image of the study, by its name."""
         return {each.image.name: each.image for each in (self.engines | self.images).values() if each.image}
+
+    def served_at(self, workload: str) -> Served | None:
+        return self.served if self.spec.get("workload") == workload else None
 
     def installed(self, config: Config) -> Installed:
         return self.images[config.image] if config.image else self.engines[config.engine]

@@ -46,6 +46,10 @@ Context = Annotated[int | None, _option("The context to serve. Default: the mode
 Workload = Annotated[str | None, _option("chat (default), rag, code, batch, or a file.", "NAME", "Workload")]
 InputTokens = Annotated[int | None, _option("The exact length of each prompt.", "N", "Workload")]
 OutputTokens = Annotated[int | None, _option("The exact length of each answer.", "N", "Workload")]
+Columns = Annotated[
+    list[str] | None,
+    _option("How to read the workload file, as in prompt=question,timestamp=ms.", "FIELD=COLUMN", "Workload"),
+]
 Arrivals = Annotated[str | None, _option("closed (default), poisson, bursty or trace.", "KIND", "Workload")]
 Concurrency = Annotated[int | None, _option("Users in a closed loop.", "N", "Workload")]
 Rate = Annotated[float | None, _option("Requests per second.", "R", "Workload")]

@@ -22,6 +22,7 @@ def bench(
     rate: o.Rate = None,
     arrivals: o.Arrivals = None,
     workload: o.Workload = None,
+    columns: o.Columns = None,
     input_tokens: o.InputTokens = None,
     output_tokens: o.OutputTokens = None,
     tokenizer: o.Tokenizer = None,

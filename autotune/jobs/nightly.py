@@ -11,6 +11,7 @@ from autotune.errors import AutotuneError, InputError
 from autotune.export import FILE_NAMES, export
 from autotune.jobs.compare import compare, other_question, scores, winning_trial
 from autotune.jobs.run import Tonight, run_study
+from autotune.records import Manifest
 from autotune.report.nights import night_files
 from autotune.secrets import redact
 from autotune.spec.nightly import read_nightly
@@ -64,7 +65,7 @@ def _run_job(job: StudySpec, history: History, budget_s: float, accept: bool) ->
                 crowned = load(history.studies / night.champion) if night.champion else None
                 spec = job.model_copy(update={"name": stamp, "dir": history.studies, "budget": f"{budget_s:.0f}s"})
                 recall = partial(_recall, history, crowned)
-                tonight = Tonight(f"{night.job}-{stamp}", monotonic(), recall, _workload_digest(history, crowned))
+                tonight = Tonight(f"{night.job}-{stamp}", monotonic(), recall, _earlier(history, crowned))
                 _judge(night, history, crowned, run_study(spec, tonight=tonight), accept)
         except Exception as error:  # noqa: BLE001  Whatever one job does, the others must run.
             night.status = "failed"
@@ -75,11 +76,10 @@ def _run_job(job: StudySpec, history: History, budget_s: float, accept: bool) ->
     return night
 
 
-def _workload_digest(history: History, crowned: Result | None) -> str | None:
+def _earlier(history: History, crowned: Result | None) -> Manifest | None:
     """Of the champion's study, or else of the last that there is."""
     folders = (Folder(history.studies / night.study) for night in reversed(history.nights()) if night.study)
-    manifest = crowned.manifest if crowned else next((each.manifest() for each in folders if each.exists), None)
-    return manifest.workload_digest if manifest else None
+    return crowned.manifest if crowned else next((each.manifest() for each in folders if each.exists), None)
 
 
 def _recall(history: History, crowned: Result | None, prepared: Prepared) -> Prior | None:

@@ -48,8 +48,8 @@ class Tonight:
     # Its budget counts from here, downloads included, since the night must end on time.
     began: float
     recall: Callable[[Prepared], Prior | None]
-    # Of the job's earlier nights.
-    workload_digest: str | None = None
+    # Of an earlier night, whose workload the job keeps.
+    earlier: Manifest | None = None
 
 
 def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
@@ -68,7 +68,7 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
                 pass
         name = tonight.database_name if tonight else folder.path.name
         earlier = stored_manifest(folder.path, spec.storage, name)
-        begun = Begun(workload_digest=tonight.workload_digest) if tonight else Begun.of(earlier, spec)
+        begun = Begun.of_night(tonight.earlier, spec) if tonight else Begun.of(earlier, spec)
         prepared = prepare(request, cluster, begun)
         setup = replace(prepared.setup, prior=tonight.recall(prepared) if tonight else None)
         with locked(folder.path, "The study"):

@@ -17,7 +17,7 @@ from autotune.measure.items import SALT_TOKENS, Item, Items
 from autotune.measure.pictures import guessed_tokens
 from autotune.measure.tokens import Ids, Tokens, plain_ids
 from autotune.sizing.roofline import Lengths
-from autotune.records import Task
+from autotune.records import Served, Task
 from autotune.spec.client_request import Chat
 from autotune.spec.presets import PRESETS
 from autotune.spec.study import TrafficSpec
@@ -215,13 +215,13 @@ class Workload:
         return shared
 
 
-def read_rows(spec: TrafficSpec) -> Traffic:
+def read_rows(spec: TrafficSpec, served: Served | None = None) -> Traffic:
     """The part of a workload that needs no model, so that its mistakes are reported first."""
     if preset := PRESETS.get(spec.workload):
         block = round((spec.input_tokens or preset.input_tokens) * preset.shared)
         traffic = Traffic(preset.rows(spec.seed), block, preset.genre)
     else:
-        traffic = read_traffic(Path(spec.workload), spec.seed)
+        traffic = read_traffic(spec.workload_url or spec.workload, spec.seed, spec.columns, served)
     rows = traffic.rows
     if spec.pattern == "trace" and (not rows[-1].at_s or any(row.is_conversation for row in rows)):
         raise InputError(f"Trace arrivals need a timestamp on each request, and {spec.workload} has none. Use poisson.")

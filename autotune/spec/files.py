@@ -28,9 +28,10 @@ def open_text(path: Path, what: str, errors: str = "strict") -> Iterator[IO[str]
         with path.expanduser().open("rb") as file:
             stream = cast(io.BufferedReader, gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file)  # noqa: SIM115
             yield io.TextIOWrapper(stream, encoding_of(stream.peek(2**16), errors), errors)
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read the {what} {path}: {reason}. Check the path.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"The {what} {path} is a damaged gzip file: {error}. Copy or compress it again.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror or error}. Check the path.") from None
     except UnicodeError:
         raise InputError(f"The {what} {path} is not text in one encoding. Save it as UTF-8.") from None
 

@@ -11,13 +11,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 
 from autotune.errors import InputError
 from autotune.records import Knobs
+from autotune.spec.address import url_of, without_secrets
+from autotune.spec.columns import parse_columns
 from autotune.spec.command import parse_command
 from autotune.spec.deployed.read import file_of, read_deployed
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.files import field_names, read_settings, validate
 from autotune.spec.limits import Statistic, format_limits, parse_limits, parse_seconds
-from autotune.spec.space import Knob, parse_pins, parse_space
 from autotune.spec.presets import PRESETS
+from autotune.spec.space import Knob, parse_pins, parse_space
 
 MAX_LOAD = 20_000
 MAX_IMAGES, MAX_IMAGE_SIDE = 64, 8192
@@ -51,6 +53,9 @@ class TrafficSpec(BaseModel):
     )
 
     workload: str = "chat"
+    # A server's address as it was given, of which `workload` keeps what is no secret.
+    workload_url: Annotated[str | None, Field(repr=False, exclude=True)] = None
+    columns: Annotated[dict[str, str], BeforeValidator(parse_columns)] = {}
     input_tokens: Tokens | None = None
     output_tokens: Tokens | None = None
     think_time: str | None = None
@@ -64,6 +69,13 @@ class TrafficSpec(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     probe_time: Duration | None = None
     stall_timeout: Duration = "5m"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_login_apart(cls, settings: Any) -> Any:
+        given = settings.get("workload") if isinstance(settings, dict) else None
+        url = url_of(given) if isinstance(given, str) else None
+        return settings | {"workload": without_secrets(url), "workload_url": url} if url else settings
 
     @field_validator("workload", mode="before")
     @classmethod

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from autotune.records import Served
+
 TRACE_BLOCK_TOKENS = 512  # What one of Mooncake's hash_ids stands for.
 
 Json = dict[str, Any]
@@ -89,3 +91,5 @@ class Traffic:
     genre: str | None = None
     # What was left out, or how it was read.
     notes: tuple[str, ...] = ()
+    # The metrics that it was made from, for a study to store.
+    served: Served | None = None

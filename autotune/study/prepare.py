@@ -20,7 +20,7 @@ from autotune.measure.server import FIXED_PORTS
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import Workload, read_rows
 from autotune.measure.workload import prepare as prepare_workload
-from autotune.records import Image, Installed, Manifest
+from autotune.records import Image, Installed, Manifest, Served
 from autotune.search.domain import Domain
 from autotune.search.params import Axes, axes_of
 from autotune.sizing.cards import card_of_type
@@ -64,6 +64,7 @@ class Begun:
     space: Axes | None = None
     workload_digest: str | None = None
     images: dict[str, Image] = field(default_factory=dict)
+    served: Served | None = None
 
     @classmethod
     def of(cls, earlier: Manifest | None, spec: StudySpec) -> "Begun":
@@ -73,14 +74,21 @@ class Begun:
         revisions = {earlier.spec["model"]: earlier.model_revision} if same_revision else {}
         same_study = identity(earlier.spec) == identity(spec.stored())
         space = earlier.space if same_study else None
-        return cls(earlier.checkpoints | revisions, space, earlier.workload_digest, earlier.pins)
+        return cls(earlier.checkpoints | revisions, space, earlier.workload_digest, earlier.pins, earlier.served_at(spec.workload))
+
+    @classmethod
+    def of_night(cls, earlier: Manifest | None, spec: StudySpec) -> "Begun":
+        """A nightly job keeps only its workload."""
+        if earlier is None:
+            return cls()
+        return cls(workload_digest=earlier.workload_digest, served=earlier.served_at(spec.workload))
 
 
 def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     """Mistakes in the user's input are reported first, then the machine's faults, then a missing engine or weights."""
     spec, notes = request.spec, list(request.notes)
     images, about_images = wanted_images(request, begun.images)
-    rows = read_rows(spec)
+    rows = read_rows(spec, begun.served)
     stated_context = request.stated_context()
     stated_card = card_of_type(spec.gpu_type) if spec.gpu_type else None
     source = locate(spec.model, begun.revisions.get(spec.model) or request.revision)
@@ -159,6 +167,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         model_revision=source.revision,
         workload=str(workload),
         workload_digest=workload.digest,
+        served=rows.served,
         device=nodes[0].gpus[0].name if gpus else f"CPU with {len(nodes[0].found.machine.cores)} cores",
         gpus=gpus,
         nodes=sizes,

@@ -7,11 +7,12 @@ from autotune.errors import InputError, suggest
 from autotune.records import Served
 from autotune.spec.address import url_of
 from autotune.spec.columns import Columns
+from autotune.spec.presets import PRESETS
 from autotune.spec.traffic.file import read_file
 from autotune.spec.traffic.metrics import is_scrape, served_at, served_in_file
 from autotune.spec.traffic.records import TOO_DEEP
 from autotune.spec.traffic.served import traffic_like
-from autotune.spec.workload import PRESETS, Traffic
+from autotune.spec.workload import Traffic
 
 
 def read_traffic(

@@ -111,6 +111,6 @@ def _omissions(reader: Reader) -> Iterator[str]:
         return ", ".join(f"{name} ({tally[name]:,})" for name in names[:_NAMES_SHOWN]) + more
 
     if reader.left_out:
-        yield f"Left out, though it changes the load, in so many of {reader.records:,} records: {listed(reader.left_out)}."
+        yield f"Left out, each from so many of {reader.records:,} records: {listed(reader.left_out)}."
     if reader.unread:
         yield f"Not read: {listed(reader.unread)}. If one is part of the request, name it with --columns."

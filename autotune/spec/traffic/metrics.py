@@ -84,8 +84,10 @@ def served_in_file(path: Path) -> Served:
         raise InputError("It is over the limit of 32 MiB for a scrape. Save one engine's /metrics.")
     scrape = _Scrape(text)
     served, rate = scrape.served(), scrape.rate_until(path.stat().st_mtime)
-    about = f"If the file's date is that of the scrape, {rate:.3g} requests/s came since the server started."
-    return replace(served, notes=[*served.notes, about if rate else "The scrape does not show the rate of requests."])
+    about = "The scrape does not show the rate of requests."
+    if rate:
+        about = f"If the file's date is that of the scrape, {rate:.3g} requests/s came since the server started."
+    return replace(served, notes=[*served.notes, about])
 
 
 def served_at(url: str) -> Served:

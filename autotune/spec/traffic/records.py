@@ -20,10 +20,13 @@ MAX_DEPTH = 100
 TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep. Flatten it."
 _LINES_BEFORE_HEADER = 30
 _PARQUET_ROWS, _PARQUET_BUFFER_BYTES = 32, 2**20
+_STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _LISTS = "data|requests|prompts|rows|items|records"
 _WRAPPER = re.compile(rf'\{{\s*"({_LISTS})"\s*:\s*\[', re.IGNORECASE)
 # The list may follow plain values, such as a version.
-_LATE_WRAPPER = re.compile(rf'\{{(?P<before>(?:\s*"\w+"\s*:\s*(?:"[^"\\]*"|[\w.-]+)\s*,)++)\s*"({_LISTS})"\s*:\s*\[\s*\{{')
+_LATE_WRAPPER = re.compile(
+    rf'\{{(?P<before>(?:\s*"\w+"\s*:\s*(?:"[^"\\]*"|[\w.-]+)\s*,)++)\s*"({_LISTS})"\s*:\s*\[\s*\{{'
+)
 _EMBEDDINGS = re.compile(r'[^\[]*\[\s*\{[^\[\]]*"embedding"')
 
 Records = Iterator[tuple[str, Any]]
@@ -114,9 +117,6 @@ class _Feed:
             yield event
 
 
-_STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-
-
 def _json(file: IO[str], prefix: str) -> Records:
     number, feed = 0, _Feed(file)
     try:
@@ -138,7 +138,9 @@ def _parquet(path: Path) -> Records:
         with ParquetFile(path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False) as file:
             # Python's own times have no nanoseconds.
             is_time, micros = pyarrow.types.is_timestamp, pyarrow.timestamp("us")
-            schema = pyarrow.schema(each.with_type(micros) if is_time(each.type) else each for each in file.schema_arrow)
+            schema = pyarrow.schema(
+                each.with_type(micros) if is_time(each.type) else each for each in file.schema_arrow
+            )
             batches = file.iter_batches(_PARQUET_ROWS, use_threads=False)
             rows = (row for batch in batches for row in batch.cast(schema, safe=False).to_pylist())
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))

@@ -4,6 +4,7 @@ import re
 import statistics
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -247,7 +248,7 @@ class Reader:
             answers.append(messages.pop())
         roles = [message.role for message in messages if message.role != "system"]
         # A greeting answers nothing.
-        has_earlier = any(role != "assistant" and after == "assistant" for role, after in zip(roles, roles[1:]))  # noqa: B905, RUF007
+        has_earlier = any(role != "assistant" and after == "assistant" for role, after in pairwise(roles))
         # A count of the prompt's tokens is that of one request.
         is_conversation = has_earlier and (is_transcript or bool(answers)) and row.input_tokens is None
         reply = written(answers[::-1]) or row.reply

@@ -80,14 +80,14 @@ class Units:
         if self.block_tokens or not sized:
             return self.block_tokens or TRACE_BLOCK_TOKENS
         is_bailians = "parentchatid" in self._spellings
+        if not is_bailians and all((ids - 1) * TRACE_BLOCK_TOKENS <= tokens for tokens, ids in sized):
+            return TRACE_BLOCK_TOKENS
         for rounded in math.ceil, math.floor:
             fitting = [size for size in _BLOCK_SIZES if all(rounded(tokens / size) == ids for tokens, ids in sized)]
             if len(fitting) == 1:
                 return fitting[0]
         if is_bailians:
             return _BAILIAN_BLOCK_TOKENS
-        if all((ids - 1) * TRACE_BLOCK_TOKENS <= tokens for tokens, ids in sized):
-            return TRACE_BLOCK_TOKENS
         raise InputError(
             "The lengths do not show how many tokens one of its hash_ids stands for. "
             "Say it, as in --columns block_tokens=16."

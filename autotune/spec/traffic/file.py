@@ -16,14 +16,12 @@ from autotune.spec.traffic.rows import Entry, Reader
 from autotune.spec.traffic.selection import in_order, select
 from autotune.spec.workload import Row, Traffic
 
-_NAMES_SHOWN = 20
-
 
 def read_file(path: Path, seed: int, columns: Columns) -> Traffic:
     reader = Reader(path.absolute().parent, columns)
     entries, about_size = select(_entries(path, reader, columns), seed)
     if not entries:
-        raise InputError(" ".join(["It holds no requests.", *_remarks(reader), "Add at least one."]))
+        raise InputError(" ".join(["It holds no requests.", *reader.tally.notes(), "Add at least one."]))
     _check(reader, [entry.row for entry in entries])
     units, notes = reader.units, [about_size] if about_size else []
     block_tokens = units.block_tokens = units.of_blocks([entry.row for entry in entries])
@@ -41,7 +39,7 @@ def read_file(path: Path, seed: int, columns: Columns) -> Traffic:
         rows = [replace(row, blocks=()) if _has_text(row) else row for row in rows]
     if alone := sum(bool(row.session and row.prompt) for row in rows):
         notes.append(f"{alone:,} turns of sessions are plain prompts. Each is sent as it is, with no history added.")
-    notes += [*units.notes, *_remarks(reader), *_omissions(reader)]
+    notes += [*units.notes, *reader.tally.notes()]
     return Traffic(rows, block_tokens, notes=tuple(f"{path.name}: {note}" for note in notes))
 
 
@@ -64,9 +62,11 @@ def _check(reader: Reader, rows: list[Row]) -> None:
     for field, source in reader.missing.items():
         raise InputError(f"No record has a value in {source}. Give --columns {field}= a column that the file has.")
     # A column named `input` or `output` may hold lengths.
-    has_no_words = not any(map(_has_text, rows)) and not any(row.output_tokens for row in rows)
-    texts = {"input_tokens": [row.prompt for row in rows], "output_tokens": [has_no_words and r.reply for r in rows]}
-    for field, column in reader.text_columns.items():
+    texts = {
+        "input_tokens": [row.prompt for row in rows],
+        "output_tokens": [None if _has_text(row) or row.output_tokens else row.reply for row in rows],
+    }
+    for field, column in reader.content.text_columns.items():
         if all(text and text.strip().isdecimal() for text in texts[field]):
             as_text = "prompt" if field == "input_tokens" else "reply"
             raise InputError(
@@ -98,19 +98,3 @@ def _in_sessions(entries: list[Entry]) -> list[Row]:
 
 def _lacks_answers(row: Row) -> bool:
     return any(message.parts is None for message in row.messages)
-
-
-def _remarks(reader: Reader) -> list[str]:
-    return [f"{times:,} of {reader.records:,} records {remark}." for remark, times in reader.remarks.items()]
-
-
-def _omissions(reader: Reader) -> Iterator[str]:
-    def listed(tally: Counter[str]) -> str:
-        names = sorted(tally, key=lambda name: (-tally[name], name))
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        return ", ".join(f"{name} ({tally[name]:,})" for name in names[:_NAMES_SHOWN]) + more
-
-    if reader.left_out:
-        yield f"Left out, each from so many of {reader.records:,} records: {listed(reader.left_out)}."
-    if reader.unread:
-        yield f"Not read: {listed(reader.unread)}. If one is part of the request, name it with --columns."

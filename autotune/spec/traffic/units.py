@@ -14,7 +14,7 @@ _EPOCH_S = (1e9, 4.1e9)
 # A spreadsheet counts days from 1900.
 _SHEET_DAYS = (30_000, 70_000)
 _BAILIAN_BLOCK_TOKENS = 16
-_BLOCK_SIZES = [2**power for power in range(10)]
+_BLOCK_SIZES = [1 << power for power in range(10)]
 _MAX_SPELLINGS = 1000
 
 

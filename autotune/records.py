@@ -17,6 +17,8 @@ CHECKPOINT = "checkpoint"
 # Nor is the one that names another image of the engine.
 IMAGE = "image"
 MEMORY_CAUSES = ("out_of_memory", "kv_too_small", "context_truncated")
+# What an install lacks, it may lack for one backend only. If the baseline needs it, no other launch is worth trying.
+INSTALL_CAUSES = ("broken_install", "missing_compiler", "unsupported_gpu")
 
 
 class Blame(Enum):
@@ -24,7 +26,10 @@ class Blame(Enum):
 
     CONFIGURATION = ()
     # It says nothing of the configuration, so the launch is tried again.
-    ENVIRONMENT = ("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time", "not_live")
+    ENVIRONMENT = (
+        *("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time", "not_live"),
+        *("gpu_fault", "rendezvous", "stopped_early", "permission_denied", "host_limit", "stale_cache"),
+    )
     # No configuration of that engine can mend it.
     MODEL = (
         "model_access",
@@ -33,7 +38,8 @@ class Blame(Enum):
         "context_too_long",
         "driver_mismatch",
         "no_gpu",
-        "no_compiler",
+        "fabric_manager",
+        "corrupt_checkpoint",
     )
 
 
@@ -72,7 +78,8 @@ class Finding(Struct, frozen=True):
     @property
     def is_crash(self) -> bool:
         """Whether an engine died in a way that need not happen again."""
-        return self.cause in ("crash", "kernel_crash", "nccl", "out_of_memory", "host_out_of_memory", "unknown")
+        crashes = ("crash", "kernel_crash", "nccl", "out_of_memory", "host_out_of_memory", "broken_install", "unknown")
+        return self.cause in crashes
 
 
 OUT_OF_TIME = Finding("out_of_time", "The study ended before it was measured.", "Run it again, with time to spare.")

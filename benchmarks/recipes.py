@@ -63,12 +63,15 @@ def held(engine: Engine, setting: Setting, plan: Row) -> set[str]:
     return knob_levers(varied).union(*(levers(engine.shape(way, setting)) for way in ways))
 
 
+def config_of(model: str) -> Row | None:
+    config = next((each for name, each in _MODELS.items() if name in model), None)
+    form = next((form for name, form in _FORMATS.items() if name in model), None)
+    return config | {"quantization_config": form} if config and form else config
+
+
 def missing(recipe: Row) -> set[str]:
-    config = next((each for name, each in _MODELS.items() if name in recipe["model"]), None)
-    if config is None:
+    if (config := config_of(recipe["model"])) is None:
         return {"(no config for this model in recipe_models.yaml)"}
-    if form := next((form for name, form in _FORMATS.items() if name in recipe["model"]), None):
-        config = config | {"quantization_config": form}
     engine, flags = ENGINES[recipe["engine"]], parse_pins(recipe["flags"])
     gpu = recipe["gpu"].replace("Hopper", "H100")
     setting = Setting(read_model(config), card_of_type(gpu), engine.version)

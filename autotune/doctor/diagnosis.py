@@ -48,13 +48,11 @@ def worst_first(*sources: Iterable[Finding]) -> list[Finding]:
 
 def describe(diagnosis: Diagnosis) -> str:
     head = [diagnosis.subject] if diagnosis.subject else []
+    speeds = [f"{diagnosis.observed_tok_per_s:,.4g} observed"] if diagnosis.observed_tok_per_s else []
     if diagnosis.ceiling_tok_per_s and diagnosis.expected_tok_per_s:
-        head.append(
-            f"Each stream: at most {diagnosis.ceiling_tok_per_s:,.0f} tokens/s by memory bandwidth, "
-            f"about {diagnosis.expected_tok_per_s:,.0f} expected."
-        )
-    elif diagnosis.observed_tok_per_s:
-        head.append(f"Each stream: {diagnosis.observed_tok_per_s:,.4g} tokens/s.")
+        speeds.append(f"about {diagnosis.expected_tok_per_s:,.0f} expected")
+        speeds.append(f"a ceiling of {diagnosis.ceiling_tok_per_s:,.0f} from memory bandwidth")
+    head += [f"Tokens/s for one request: {', '.join(speeds)}."] if speeds else []
     if all(finding.severity == "note" for finding in diagnosis.findings):
         head.append("Nothing alarming was found.")
     sections = [head]
@@ -64,7 +62,7 @@ def describe(diagnosis: Diagnosis) -> str:
     if diagnosis.memory:
         sections.append(_memory_lines(diagnosis.memory))
     if diagnosis.study:
-        sections.append(["To settle it by measurement:", f"  {diagnosis.study}"])
+        sections.append(["To measure it and search for better flags:", f"  {diagnosis.study}"])
     lines = "\n\n".join("\n".join(section) for section in sections if section).split("\n")
     return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
 
@@ -72,14 +70,15 @@ def describe(diagnosis: Diagnosis) -> str:
 def _lines(finding: Finding) -> list[str]:
     wrapper = textwrap.TextWrapper(_WIDTH, "    ", "    ", break_long_words=False, break_on_hyphens=False)
     title = f"  {finding.severity}: {finding.cause}"
-    return [title, *wrapper.wrap(finding.evidence), *wrapper.wrap(f"Remedy: {finding.remedy}")]
+    label = "Advice" if finding.severity == "note" else "Remedy"
+    return [title, *wrapper.wrap(finding.evidence), *wrapper.wrap(f"{label}: {finding.remedy}")]
 
 
 def _memory_lines(table: dict[str, Memory]) -> list[str]:
-    titles = ("weights", "peak", "graphs", "runtime", "KV cache", "unused")
-    lines = [f"{'GiB on each GPU (estimate):':<28}" + "".join(f"{title:>10}" for title in titles)]
+    titles = ("weights", "activations", "graphs", "runtime", "KV cache", "unused")
+    lines = [f"{'GiB on each GPU (estimate):':<28}" + "".join(f"{title:>12}" for title in titles)]
     for label, memory in table.items():
         parts = (memory.weights_gib, memory.activations_gib, memory.graphs_gib, memory.runtime_gib)
         parts_and_rest = (*parts, max(memory.kv_cache_gib, 0), memory.unused_gib)
-        lines.append(f"  {label:<26}" + "".join(f"{gib:>10.1f}" for gib in parts_and_rest))
+        lines.append(f"  {label:<26}" + "".join(f"{gib:>12.1f}" for gib in parts_and_rest))
     return lines

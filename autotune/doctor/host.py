@@ -17,17 +17,6 @@ _LEAST_COMPUTE = 0.4
 _LEAST_SHM_GIB = 1
 # Hypervisors and clouds add a profile, such as -4Q or single letters, to the card's name.
 _VIRTUAL = re.compile(r"\b(GRID|vGPU)\b|-\d+[ABCQ]\b|(-[A-Z]\b){2,}")
-_DEBUGGING = {
-    "CUDA_LAUNCH_BLOCKING": "makes the host wait for every kernel",
-    "VLLM_TRACE_FUNCTION": "logs every Python call",
-    "TORCHDYNAMO_DISABLE": "turns compiling off",
-}
-
-
-def environment_findings(environment: Mapping[str, str]) -> Iterator[Finding]:
-    for name, effect in _DEBUGGING.items():
-        if environment.get(name) == "1":
-            yield Finding("debug_setting", f"{name}=1 {effect}.", "Unset it.", "warning")
 
 
 def suspects(environment: Mapping[str, str], gpu_name: str, driver: str | None, slow: bool) -> Iterator[Finding]:
@@ -35,12 +24,12 @@ def suspects(environment: Mapping[str, str], gpu_name: str, driver: str | None, 
     severity: Literal["warning", "note"] = "warning" if slow else "note"
     if names := sorted(name for name in environment if name.startswith("CUDA_MPS_")):
         remedy = "MPS shares a GPU between processes, and can limit each. Try once without it, alone on the GPU."
-        yield Finding("mps", f"{' and '.join(names)} is set.", remedy, severity, "suspected")
+        yield Finding("mps", f"NVIDIA MPS is set up, by {' and '.join(names)}.", remedy, severity, "suspected")
     if _VIRTUAL.search(gpu_name):
         remedy = "Ask the provider whether the GPU is shared or limited. An unlicensed vGPU is slowed on purpose."
         yield Finding("virtual_gpu", f"{gpu_name} looks like a virtual GPU's name.", remedy, severity, "suspected")
     if driver and slow:
-        remedy = "Check that it supports the CUDA release of the engine's torch without a compatibility layer."
+        remedy = "Check that the CUDA version in nvidia-smi is at least that of the engine's torch."
         yield Finding("driver", f"The driver is {driver}.", remedy, "note", "suspected")
 
 
@@ -60,7 +49,7 @@ def machine_findings(
         )
     if (busy := [gpu for gpu in machine.gpus if gpu.busy]) and not serving:
         used = ", ".join(f"GPU {gpu.index} has {gpu.used_gib:.1f} GiB in use" for gpu in busy)
-        remedy = "Unless that is the engine itself, stop it or choose other GPUs. Busy GPUs are not timed."
+        remedy = "Unless that is the engine itself, stop it or choose other GPUs. The doctor does not time a busy GPU."
         yield Finding("gpu_busy", f"{used}.", remedy, "warning" if len(busy) == len(machine.gpus) else "note")
     for gpu, reading in zip(machine.gpus, readings, strict=False):
         # A busy GPU at its power cap is working as designed.
@@ -81,10 +70,12 @@ def machine_findings(
 def device_finding(gpu: Gpu, card: Card, speed: DeviceSpeed) -> Finding:
     seen = f"GPU {gpu.index} ({gpu.name}) copies {speed.bandwidth_gb_s:,.0f} GB/s and does {speed.tflops:,.0f} TFLOPS"
     if not card.known:
-        return Finding("device_speed", f"{seen}.", "autotune has no data sheet to hold that against.", "note")
+        return Finding(
+            "device_speed", f"{seen}.", "Compare that with the card's data sheet, which autotune lacks.", "note"
+        )
     bandwidth, compute = speed.bandwidth_gb_s / card.bandwidth_gb_s, speed.tflops / card.tflops
     seen += f": {bandwidth:.0%} and {compute:.0%} of its data sheet."
     if bandwidth >= _LEAST_BANDWIDTH and compute >= _LEAST_COMPUTE:
-        return Finding("device_speed", seen, "None is needed: the GPU itself is sound.", "note")
+        return Finding("device_speed", seen, "The GPU itself is sound, so look elsewhere.", "note")
     remedy = "No engine flag will help. Check the power limit, clocks and cooling, and whether the GPU is shared."
     return Finding("slow_device", seen, remedy, "warning")

@@ -12,6 +12,8 @@ from autotune.sizing.roofline import PARTS
 from autotune.spec.command import knobs_to_argv
 
 _SMALL_GRAPHS = 64  # An ordinary load passes this many running requests.
+_USUAL_GRAPHS = 128
+_SMALL_BATCH = 8
 _MANY_CHUNKS = 8
 _FULL_FRACTION = 0.98
 _NOTABLE_GIB = 0.1
@@ -22,7 +24,7 @@ def start_findings(case: Case) -> Iterator[Finding]:
     """Why it would not start. What rests on an estimate of memory is only suspected."""
     model, shape, memory = case.setting.model, case.shape, case.fit.memory
     if reason := case.fit.ruled_out:
-        evidence, more = f"It will not work: {reason}.", f"use more GPUs with {case.flag('tp')}"
+        evidence, more = f"It will not start: {reason}.", f"use more GPUs with {case.flag('tp')}"
         if shape.gpus > (case.gpus or shape.gpus) or reason == indivisible(model, shape):
             yield Finding("bad_parallelism", evidence, f"Choose another {case.flag('tp')}; `autotune plan` lists them.")
         elif reason == case.engine.objection(case.assumed | case.knobs, case.setting):
@@ -94,8 +96,9 @@ def _graphs(case: Case) -> Iterator[Finding]:
         yield Finding(
             "batch_exceeds_graphs",
             f"Up to {running:,} requests may run at once, and CUDA graphs cover batches up to {shape.graph_batch}.",
-            f"Larger batches run without graphs. Raise {case.flag('graph_batch')}, or lower {case.flag('batch')}.",
-            "warning",
+            f"Larger batches run without graphs, and much slower. Raise {case.flag('graph_batch')}, or lower "
+            f"{case.flag('batch')}.",
+            "warning" if case.concurrency or shape.graph_batch < _USUAL_GRAPHS else "note",
             "suspected",
         )
 
@@ -112,12 +115,6 @@ def _kernels(case: Case) -> Iterator[Finding]:
             "warning",
             "suspected",
         )
-    if case.knobs.get("backend") == "pytorch":
-        remedy = "Try --backend turbomind, if it supports the model."
-        yield Finding("slow_backend", "The PyTorch backend is usually the slower one.", remedy, "note", "suspected")
-    if case.knobs.get("cpu-offload-gb"):
-        evidence = f"With {_typed(case.knobs, 'cpu-offload-gb')}, weights cross PCIe for every token."
-        yield Finding("cpu_offload", evidence, "Use a quantized checkpoint or more GPUs instead.", "warning")
 
 
 def _split(case: Case) -> Iterator[Finding]:
@@ -152,12 +149,15 @@ def _split(case: Case) -> Iterator[Finding]:
 def _batch(case: Case) -> Iterator[Finding]:
     users, cap, flag = case.concurrency, case.shape.batch * case.shape.dp, case.flag("batch")
     if cap == 1 or (users and users > cap):
-        evidence = f"{flag} lets {cap} run at once, so {users - cap if users and users > cap else 'the others'} wait."
+        evidence = f"With {flag} {cap}, {users - cap if users and users > cap else 'all other'} requests must wait."
         yield Finding("batch_cap", evidence, f"Raise {flag}.", "warning")
+    elif not users and cap <= _SMALL_BATCH and case.names("batch") and not case.setting.card.is_cpu:
+        evidence = f"With {flag} {cap}, any further requests must wait."
+        yield Finding("batch_cap", evidence, f"Raise {flag}, if more than {cap} come at once.", "note")
     elif users and users <= cap / 4 and not case.setting.card.is_cpu:
         yield Finding(
             "too_little_load",
-            f"{users} at a time cannot fill a batch of {cap}, so the GPU has little to do in each step.",
+            f"The server could run {cap} requests at once and gets {users}, so the GPU has little to do in each step.",
             "GPU use and total speed rise with the requests in flight. Test at the load that you expect.",
             "note",
         )
@@ -169,7 +169,8 @@ def _prefill(case: Case) -> Iterator[Finding]:
         yield Finding(
             "prefill_chunk_too_small",
             f"A prompt of {case.input_tokens:,} tokens takes {chunks:.0f} steps of {case.shape.token_budget:,}.",
-            f"Raise {case.flag('token_budget')} for a lower TTFT. It costs some KV cache and some TPOT.",
+            f"Raise {case.flag('token_budget')} for an earlier first token. It takes some KV cache, and slows the "
+            "answers that are being generated.",
             "warning",
             "suspected",
         )
@@ -194,7 +195,7 @@ def _cache(case: Case) -> Iterator[Finding]:
             remedy = f"Requests will queue. Raise {flag}, quantize the cache with {case.flag('kv_dtype')}, or add GPUs."
             yield Finding("kv_cache_full", evidence, remedy, "warning", "suspected")
         elif share and needed < memory.kv_cache_gib / 2:
-            remedy = f"{flag} only sizes that cache. It governs neither GPU use nor TTFT here, so leave it out."
+            remedy = f"{flag} only sizes that cache. Here it changes neither GPU use nor latency, so leave it out."
             yield Finding("memory_fraction_irrelevant", evidence, remedy, "note")
     default = case.without(case.engine.roles["token_budget"]).fit
     if default.kv_cache_tokens > (1 + _NOTABLE_SHARE) * case.fit.kv_cache_tokens:
@@ -212,10 +213,10 @@ def _cache(case: Case) -> Iterator[Finding]:
     if case.names("batch") and large is case and lost > _NOTABLE_GIB:
         yield Finding(
             "batch_cap_costs_cache",
-            f"From {case.flag('batch')} {small.shape.batch} to {large.shape.batch}, the peak profiled at start-up "
-            f"grows by about {lost:.1f} GiB, and the KV cache gets that much less. The peak is freed again, so less "
-            f"memory shows as in use. CUDA graphs change by {high.graphs_gib - low.graphs_gib:+.1f} GiB.",
-            "Set the cap no higher than your load needs. If eager mode shows the same fall, graphs are not the cause.",
+            f"From {case.flag('batch')} {small.shape.batch} to {large.shape.batch}, the engine sets aside about "
+            f"{lost:.1f} GiB more for activations, and the KV cache gets that much less. The reserve is mostly idle, "
+            f"so less memory shows as in use. CUDA graphs change by {high.graphs_gib - low.graphs_gib:+.1f} GiB.",
+            "Set it no higher than your load needs.",
             "note",
             "suspected",
         )

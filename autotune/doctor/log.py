@@ -4,38 +4,109 @@ import re
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
+from autotune.doctor.slow_paths import is_slow_path_flag
 from autotune.engines.base import Engine, Setting
-from autotune.engines.log_lines import evidence
+from autotune.engines.log_lines import Log, evidence
+from autotune.engines.remedies import in_flags
 from autotune.records import Finding, Knobs, Telemetry
 from autotune.sizing.cards import guessed_card
 from autotune.sizing.model import read_model
 from autotune.spec.space import knob_value
 
-_END = 2_000_000  # The start of a log tells the launch, and its end the present load.
 _SETTINGS = re.compile(r"(?:non-default args: |args: Namespace|server_args=|backend_config=|with config: ).*")
 _SETTING = re.compile(r"\b(\w+)(?:=|': )(?:'([^']*)'|(?:torch\.)?([\w.+-]+))")
 _STEP = re.compile(r"^.*?(?:Running: |Decode batch.*#running-req: )(\d+).*", re.MULTILINE)
 _ENOUGH_STEPS = 3
 _FULL = 0.95
 _MOSTLY = 0.8
-_MORE_CACHE = "Raise the memory fraction, quantize the KV cache, or lower the prefill budget or the batch cap."
-# pattern: (cause, remedy)
-_SIGNS = {
-    r"so forcing (awq|gptq)|awq quantization is not fully optimized": (
+_FEW_ACCEPTED = 1.3  # Tokens in a step. A step with drafts takes about that much longer.
+_MORE_CACHE = "Raise {memory}, quantize the cache with {kv_dtype}, or lower {token_budget} or {batch}."
+
+
+@dataclass(frozen=True)
+class Sign:
+    cause: str
+    pattern: str
+    # Names the engine's flags by their roles.
+    remedy: str
+    severity: Literal["warning", "note"] = "warning"
+    on_cpu: bool = False
+
+
+# A line belongs to the first sign that matches it.
+_SIGNS = (
+    Sign(
         "slow_quantization_kernel",
+        r"so forcing (awq|gptq)|(awq|gptq) quantization is not fully optimized",
         "Remove --quantization, so that the engine may choose Marlin kernels.",
     ),
-    r"Enforce eager set|[Cc]udagraph is disabled under eager": ("eager_mode", "Remove --enforce-eager."),
-    r"is preempted by|KV cache pool is full|Decode out of memory happened|Preemptions: [1-9]": (
-        "kv_cache_full",
-        f"Requests are being computed twice. {_MORE_CACHE}",
+    Sign(
+        "slow_quantization_kernel",
+        r"quantization is not fully optimized|slow and unoptimized|dequantize\w* .*on the fly"
+        r"|Falling back to (slow impl|Moe WNA16|unoptimized)",
+        "Use a checkpoint in a format that this GPU has fast kernels for: FP8, or 4-bit AWQ or GPTQ.",
     ),
-    r"via NET/Socket": (
+    Sign(
+        "weight_only_quantization",
+        r"(not have native support for|lacks native) FP[48]",
+        "The weights save memory, but prompts and large batches are no faster than in 16 bits on this GPU.",
+        "note",
+    ),
+    Sign("eager_mode", r"Enforce eager set|[Cc]udagraph is disabled under eager", "Remove --enforce-eager."),
+    Sign(
+        "eager_mode",
+        r"(Cuda|CUDA) graph.* disabled because|Disabling CUDA Graphs|cudagraph_mode\W(\S+ )?(to )?NONE",
+        "Without CUDA graphs the host launches every kernel of every token. Change what the line names.",
+    ),
+    Sign(
+        "kv_cache_full",
+        r"is preempted by|KV cache pool is full|Decode out of memory happened|Preemptions: [1-9]",
+        f"Requests are being computed twice. {_MORE_CACHE}",
+        on_cpu=True,
+    ),
+    Sign(
         "nccl_over_sockets",
+        r"via NET/Socket",
         "NCCL uses plain TCP. If the nodes have InfiniBand or RoCE, give the container its devices and drivers.",
     ),
-}
+    Sign(
+        "slow_collectives",
+        r"lacks GPU P2P capability|can be spread out to 2\+ nodes",
+        "The GPUs exchange results through the host or the network. Try a smaller {tp}, and more replicas.",
+    ),
+    Sign(
+        "slow_attention_backend",
+        r"Using (\w+\.)?(TRITON_ATTN|FLEX_ATTENTION|FlexAttention|XFormers|XFORMERS) (attention )?backend"
+        r"|Setting attention backend to triton|precluded higher-priority backend",
+        "This kernel is usually slower than FlashAttention or FlashInfer. Unless the GPU or the model needs it, look "
+        "for the flag that forced it: {kv_dtype}, the block size or the attention backend.",
+    ),
+    Sign(
+        "no_overlap",
+        r"Async scheduling (will be|is) disabled |Overlap schedul\w+ is disabled",
+        "The GPU is idle while the host works between steps. Measure once without what the line names.",
+        "note",
+    ),
+    Sign(
+        "untuned_kernels",
+        r"Using default .*config\. Performance might be sub-optimal",
+        "The engine has no kernel settings tuned for this model on this GPU. Its repository has a script to make them.",
+        "note",
+    ),
+    Sign("slow_tokenizer", r"Using a slow tokenizer", "Use a checkpoint that has a tokenizer.json.", on_cpu=True),
+    Sign("debug_setting", r"VLLM_TRACE_FUNCTION is enabled", "Unset it.", on_cpu=True),
+    Sign("wsl", r"as WSL is detected", "Copies to the GPU are slower there. Run `wsl --update`, or use Linux.", "note"),
+)
+# Any other warning in which the engine itself speaks of speed.
+_OTHER_SIGN = Sign(
+    "slow_path",
+    r"(?i)(degrade\w*|reduced?|bad|low|lower|sub-?optimal|harm) (the )?performance|slow ?down|(be|is|run) slower"
+    r"|performance (degradation|regression|loss|m\w+ be (degraded|lower|affected|sub))",
+    "The engine itself warns of a slower path. Change what the line names, if you can.",
+    "note",
+)
 
 
 @dataclass(frozen=True)
@@ -49,17 +120,18 @@ class Launch:
     on_cpu: bool
 
 
-def read_launch(log: str, engine: Engine) -> Launch:
-    head = re.sub(r"\x1b\[[0-9;]*m", "", log[:_END])
+def read_launch(head: str, engine: Engine) -> Launch:
     dump = _first(f"({_SETTINGS.pattern})", head) or ""
     # Nested settings come after the launch's own, and may repeat their names.
     said = {name.replace("_", "-"): quoted or bare for name, quoted, bare in reversed(_SETTING.findall(dump))}
+    said = {name: value for name, value in said.items() if not name.endswith("config")}  # Only a class's name.
     defaults = engine.defaults(Setting(read_model({}), guessed_card("any", 1, 9.0), engine.version))
     wanted = {*defaults, *engine.roles.values(), engine.context_flag, "disable-cuda-graph", "cuda-graph-max-bs"}
+    wanted |= {"enable-dp-attention", "dp-size"} if said.get("enable-dp-attention") == "True" else set()
     knobs: Knobs = {
         name: value == "True" if value in ("True", "False") else knob_value(value)
         for name, value in said.items()
-        if name in wanted and value.isprintable() and value not in ("None", "")
+        if (name in wanted or is_slow_path_flag(name, value)) and value.isprintable() and value not in ("None", "")
     }
     if "PytorchEngineConfig" in dump:
         knobs["backend"] = "pytorch"
@@ -72,12 +144,15 @@ def read_launch(log: str, engine: Engine) -> Launch:
     )
 
 
-def log_findings(log: str, on_cpu: bool) -> Iterator[Finding]:
-    text = log if len(log) < 2 * _END else f"{log[:_END]}\n{log[-_END:]}"
-    for pattern, (cause, remedy) in _SIGNS.items():
-        if (match := re.search(pattern, text)) and not (on_cpu and cause == "eager_mode"):
-            line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
-            yield Finding(cause, evidence(line), remedy, "warning")
+def log_findings(log: Log, engine: Engine | None, on_cpu: bool) -> Iterator[Finding]:
+    shown: dict[str, Finding] = {}
+    for line in log.lines:
+        signs = (*_SIGNS, _OTHER_SIGN) if line.level != "INFO" else _SIGNS
+        sign = next((sign for sign in signs if re.search(sign.pattern, line.text)), None)
+        if sign and sign.cause not in shown and (sign.on_cpu or not on_cpu):
+            shown[sign.cause] = Finding(sign.cause, evidence(line.text), in_flags(sign.remedy, engine), sign.severity)
+    yield from shown.values()
+    text = log.ends
     steps = [match for match in _STEP.finditer(text) if int(match[1])]
     ungraphed = [step[0] for step in steps if "cuda graph: false" in step[0].lower()]
     if len(ungraphed) > len(steps) / 10 and not on_cpu:
@@ -97,25 +172,31 @@ def log_findings(log: str, on_cpu: bool) -> Iterator[Finding]:
             kv_use=_median(r"token usage: ([\d.]+)", lines) if kv_percent is None else kv_percent / 100,
             prefix_hit_tokens=_median(r"Prefix cache hit rate: (?:GPU: )?([\d.]+)%", steps[-1][0]),
             prompt_tokens=100,
+            tokens_per_step=_median(r"(?:acceptance length|, accept len): ([\d.]+)", text),
         )
-        yield from load_findings(telemetry)
+        yield from load_findings(telemetry, engine)
 
 
-def load_findings(telemetry: Telemetry) -> Iterator[Finding]:
+def load_findings(telemetry: Telemetry, engine: Engine | None = None) -> Iterator[Finding]:
     """What an engine's own counts say, whether they come from its log or from its metrics."""
     running, waiting, kv_use = telemetry.running, telemetry.waiting or 0, telemetry.kv_use
     if waiting and kv_use is not None and kv_use >= _FULL:
         seen = f"The KV cache is {kv_use:.0%} full while {waiting:.0f} requests wait."
-        yield Finding("kv_cache_full", seen, _MORE_CACHE, "warning")
+        yield Finding("kv_cache_full", seen, in_flags(_MORE_CACHE, engine), "warning")
     elif telemetry.preemptions:
         seen = f"Requests were preempted {telemetry.preemptions:,.0f} times for want of KV cache."
-        yield Finding("kv_cache_full", seen, _MORE_CACHE, "warning")
+        yield Finding("kv_cache_full", seen, in_flags(_MORE_CACHE, engine), "warning")
     elif running and waiting >= running and kv_use is not None and kv_use < _MOSTLY:
         seen = f"{waiting:.0f} requests wait and {running:.0f} run, though the KV cache is only {kv_use:.0%} full."
-        yield Finding("batch_cap", seen, "Raise the batch cap, or else the prefill budget.", "warning", "suspected")
+        remedy = in_flags("Raise {batch}, or else {token_budget}.", engine)
+        yield Finding("batch_cap", seen, remedy, "warning", "suspected")
     elif running == 1 and not waiting:
-        remedy = "One stream leaves most of a GPU idle. Send more requests at once for a higher total speed."
+        remedy = "One request leaves most of a GPU idle. Send more requests at once for a higher total speed."
         yield Finding("too_little_load", "One request runs at a time, and none waits.", remedy, "note")
+    if telemetry.tokens_per_step and telemetry.tokens_per_step < _FEW_ACCEPTED:
+        seen = f"Speculative decoding gives only {telemetry.tokens_per_step:.2f} tokens a step: most drafts are wrong."
+        remedy = "Turn it off, or use a draft model that was trained for this model and this kind of text."
+        yield Finding("speculation_rejected", seen, remedy, "warning")
     if telemetry.prompt_tokens and (hits := (telemetry.prefix_hit_tokens or 0) / telemetry.prompt_tokens) > 0.5:
         yield Finding(
             "prefix_cache_inflates",

@@ -24,15 +24,15 @@ def observed_findings(case: Case, observed_tok_per_s: float, gpu_use: float | No
         f"{observed_tok_per_s:,.4g} tokens/s is {100 * observed_tok_per_s / ceiling:.2g}% of the ceiling of "
         if observed_tok_per_s < ceiling / 10
         else f"{observed_tok_per_s:,.0f} tokens/s is {observed_tok_per_s / ceiling:.0%} of the ceiling of "
-    ) + f"{ceiling:,.0f} for one stream on {case.shape.tp} x {case.setting.card.name}"
+    ) + f"{ceiling:,.0f} for one request on {case.shape.tp} x {case.setting.card.name}"
     usual = f"About {expected:,.0f} is to be expected with these flags."
     idle = gpu_use is not None and gpu_use < _BUSY_PERCENT
     usual += f" At {gpu_use:g}% use, the GPU is mostly waiting." if idle else ""
     if observed_tok_per_s > ceiling:
-        remedy = "Only several streams together, or speculation, can pass it. Check the figure, the model and the GPU."
+        remedy = "Only speculative decoding can pass it. If the figure is a total, divide it by the requests running."
         yield Finding("above_ceiling", f"{seen}.", remedy, "note")
     elif observed_tok_per_s >= _SUSPICIOUS * expected:
-        remedy = "One stream gets much faster only with fewer bytes a weight, more bandwidth or speculation."
+        remedy = "One request gets much faster only with quantized weights, speculative decoding or a faster GPU."
         yield Finding("normal_speed", f"{seen}. {usual}", remedy, "note")
     elif 0 < observed_tok_per_s < _BEYOND_FLAGS * expected and not case.knobs.get("cpu-offload-gb"):
         yield Finding(
@@ -63,9 +63,9 @@ def target_findings(case: Case, target_tok_per_s: float) -> Iterator[Finding]:
         f"{target_tok_per_s:g} tokens/s is {target_tok_per_s / ceiling:.0%} of the ceiling of {ceiling:,.0f}. The "
         f"estimate is {best.expected_tok_per_s:,.0f} with {case.flag('tp')} {best.shape.tp} and CUDA graphs."
     )
-    more = "Quantize the weights, speculate, or use GPUs with more bandwidth."
+    more = "Quantize the weights, use speculative decoding, or use GPUs with faster memory."
     if target_tok_per_s <= best.expected_tok_per_s:
-        yield Finding("target_within_reach", evidence, "A study will find the flags.", "note", "suspected")
+        yield Finding("target_within_reach", evidence, "`autotune run` searches for the flags.", "note", "suspected")
     elif target_tok_per_s <= ceiling:
         yield Finding("target_doubtful", evidence, f"Flags alone are unlikely to do it. {more}", "warning", "suspected")
     else:
@@ -75,11 +75,11 @@ def target_findings(case: Case, target_tok_per_s: float) -> Iterator[Finding]:
 def repeat_findings(speed_ups: Sequence[float]) -> Iterator[Finding]:
     """Ratios are compared by their logarithms, with Student's interval."""
     remedy = (
-        "A single cold run mostly times start-up and compiling. A study warms each launch up, never repeats a "
-        "prompt, and confirms a gain on fresh launches of both sides."
+        "A single cold run mostly times start-up and compiling. `autotune run` warms each launch up, never repeats "
+        "a prompt, and confirms a gain on fresh launches of both sides."
     )
     if len(speed_ups) == 1:
-        yield Finding("noise", f"One result, {speed_ups[0]:g}x, shows nothing of the noise.", remedy, "warning")
+        yield Finding("noise", f"One result, {speed_ups[0]:g}x, does not show how much runs vary.", remedy, "warning")
     elif speed_ups:
         from scipy.stats import t  # It takes most of a second to import.
 

@@ -9,6 +9,7 @@ from autotune.doctor.log import read_launch
 from autotune.engines import DEFAULT_ENGINE, ENGINES, engine_named, engine_of
 from autotune.engines.base import Engine, Setting
 from autotune.engines.faults import guess_engine
+from autotune.engines.log_lines import Log
 from autotune.errors import InputError
 from autotune.records import Knobs
 from autotune.secrets import redact
@@ -41,13 +42,13 @@ class Subject:
     deployed: Deployed | None = None
 
 
-def understand(command: str | None, log: str, asked: Engine | None, pinned: Knobs) -> Subject:
+def understand(command: str | None, log: Log, asked: Engine | None, pinned: Knobs) -> Subject:
     deployed = read_deployed(command) if command is not None else None
     typed = deployed and deployed.parsed
     engine = engine_of(typed) if typed else asked or guess_engine(log, ENGINES.values()) or ENGINES[DEFAULT_ENGINE]
     if asked and asked is not engine:
         raise InputError(f"The command starts {engine.name}, but --engine is {asked.name}. Leave --engine out.")
-    launch = read_launch(log, engine)
+    launch = read_launch(log.ends, engine)
     subject = Subject(engine, launch.model, None, launch.version, driver=launch.driver, on_cpu=launch.on_cpu)
     with suppress(InputError):  # The values in a log may be the very ones that the engine refused.
         setting = Setting(read_model({}), SOME_GPU, engine.version)
@@ -60,9 +61,12 @@ def understand(command: str | None, log: str, asked: Engine | None, pinned: Knob
         subject.environment, subject.deployed = typed.environment, deployed
     subject.served = subject.model
     for name, value in pinned.items():
-        owner, _, knob = name.rpartition(":")
-        if not owner or engine_named(owner) is engine:
-            subject.knobs[engine.aliases.get(knob, knob)] = value
+        *owners, knob = name.split(":")
+        if all(engine_named(owner) is engine for owner in owners if owner != "env"):
+            if "env" in owners:
+                subject.environment = subject.environment | {knob: str(value)}
+            else:
+                subject.knobs[engine.aliases.get(knob, knob)] = value
     return subject
 
 

@@ -127,6 +127,8 @@ class Engine(ABC):
     metrics: ClassVar[dict[str, tuple[str, ...]]]
     # Log lines of its own for the causes in fault_kinds.py, as patterns. That of slow_kernels captures their name.
     faults: ClassVar[dict[str, str]] = {}
+    # Besides its roles, the flags that its errors call by their names in Python.
+    flags_in_errors: ClassVar[list[str]] = []
 
     @abstractmethod
     def defaults(self, setting: Setting) -> Knobs:

@@ -1,95 +1,112 @@
 """Finds what went wrong in an engine's log."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import PurePosixPath
 
 from autotune.engines.base import Engine
-from autotune.engines.fault_kinds import KINDS, UNKNOWN, Kind
-from autotune.engines.log_lines import EXCEPTION, Line, distinct_lines, evidence
+from autotune.engines.fault_kinds import KINDS, UNKNOWN, Kind, Rank
+from autotune.engines.log_lines import Line, Log, digest, evidence
+from autotune.engines.remedies import flags_of, remedy
 from autotune.records import Finding
 
 _SAMPLE = 200_000  # An engine names itself as it starts and in its last traceback.
-
-
-_PLAIN_NAMES = {
-    "memory": "the memory fraction",
-    "context": "the context length",
-    "tp": "tensor parallel size",
-    "batch": "the batch cap",
-    "token_budget": "the prefill budget",
-    "kv_dtype": "the KV cache's type",
-    "eager": "eager mode",
-    "port": "its port flag",
-}
+_EXCERPT = 3
 
 _WRAPPER = re.compile(
     r"initialization failed|failed to start|See (stack trace|root cause)|EngineDead|died|sigquit|BrokenPipe|EOFError"
-    r"|Connection (reset|closed)|ChildFailed|Traceback|hit an exception|RayTaskError"
+    r"|Connection (reset|closed)|ChildFailed|Traceback|hit an exception|RayTaskError|validation errors? for \w+$"
+    r"|see the error messages above|Rank \d+ scheduler is dead"
 )
 _LEAVING = re.compile(r"CancelledError|KeyboardInterrupt|SystemExit|ClientDisconnect")
 _READY = re.compile(r"Application startup complete|Uvicorn running on|server is fired up")
 _STOPPING = re.compile(r"Shutting down|KeyboardInterrupt|SIGTERM received|\[shutdown\]")
 
 
-def read_faults(log: str, engines: Iterable[Engine]) -> list[Finding]:
+def read_faults(log: str | Log, engines: Iterable[Engine]) -> list[Finding]:
     """The faults that a log shows, the root cause first."""
-    engines = list(engines)
-    lines = list(distinct_lines(log))
-    ready = max((line.number for line in lines if _READY.search(line.text)), default=-1)
-    matched = _match(lines, engines)
-    ranked: list[tuple[int, int, Kind, Line]] = []
-    for line, kind in matched.items():
-        if kind.rank == "notice":
-            ranked.append((3, line.number, kind, line))
-        elif line.level != "WARNING":
-            ranked.append((0 if kind.rank == "root" else 1, line.number, kind, line))
-        elif line.number > ready:  # A server that came up has got over what it warned of.
-            ranked.append((2, line.number, kind, line))
-    if not any(rank == 0 for rank, *_ in ranked):
-        rest = [line for line in lines if line.number > ready and line not in matched]
-        if error := _unknown_error(rest, only_exceptions=any(rank == 1 for rank, *_ in ranked)):
-            ranked.append((1, error.number, UNKNOWN, error))
+    engines, log = list(engines), digest(log) if isinstance(log, str) else log
+    ready = max((line.number for line in log.lines if _READY.search(line.text)), default=-1)
+    matched = _match(log.lines, engines, ready)
+    ranked = [
+        (Rank.WARNED if line.level == "WARNING" and kind.rank < Rank.WARNED else kind.rank, line, kind)
+        for line, kind in matched.items()
+        # A server that came up has got over what it warned of.
+        if kind.rank is Rank.NOTICE or line.level != "WARNING" or line.number > ready
+    ]
+    best = min((rank for rank, *_ in ranked), default=Rank.NOTICE)
+    rest = [line for line in log.lines if line.number > ready and line not in matched]
+    if best is not Rank.ROOT and (error := _unknown_error(rest, only_exceptions=best < Rank.WARNED)):
+        ranked.append((Rank.SYMPTOM, error, UNKNOWN))
 
-    names = _flag_names(guess_engine(log, engines))
+    engine = guess_engine(log, engines)
     findings: dict[str, Finding] = {}
-    for rank, _, kind, line in sorted(ranked, key=lambda entry: entry[:2]):
-        finding = Finding(
-            kind.cause, evidence(line.text), kind.remedy.format(**names), "error" if rank < 2 else "warning"
-        )
-        findings.setdefault(kind.cause, finding)
+    for rank, line, kind in sorted(ranked, key=lambda entry: (entry[0], entry[1].number)):
+        if kind.cause not in findings:
+            seen, advice = _shown(line, kind), remedy(kind, line.text, engine)
+            findings[kind.cause] = Finding(kind.cause, seen, advice, "error" if rank < Rank.WARNED else "warning")
     return list(findings.values())
 
 
-def guess_engine(log: str, engines: Iterable[Engine]) -> Engine | None:
+def guess_engine(log: Log, engines: Iterable[Engine]) -> Engine | None:
     """The engine whose name, flags and own faults the log mentions most. If only one is given, that one."""
-    sample = (log if len(log) < 2 * _SAMPLE else log[:_SAMPLE] + log[-_SAMPLE:]).lower()
-    dashed = sample.replace("_", "-")
-    scores = {
-        engine: sum(map(dashed.count, (engine.name, engine.context_flag, engine.roles["memory"])))
-        + sum(len(re.findall(pattern, sample, re.IGNORECASE)) for pattern in engine.faults.values())
-        for engine in engines
-    }
-    best = max(scores, key=scores.__getitem__, default=None)
-    return best if best and (scores[best] or len(scores) == 1) else None
+    sample = (log.ends if len(log.ends) < 2 * _SAMPLE else log.ends[:_SAMPLE] + log.ends[-_SAMPLE:]).lower()
+    dashed, engines = sample.replace("_", "-"), list(engines)
+
+    def score(engine: Engine) -> int:
+        others = {name for other in engines if other is not engine for name in (*flags_of(other), *other.aliases)}
+        own = [flag for flag in flags_of(engine) - others if "-" in flag]
+        wordings = sum(len(re.findall(pattern, sample, re.IGNORECASE)) for pattern in engine.faults.values())
+        return sum(map(dashed.count, (engine.name, *own))) + wordings
+
+    if len(engines) == 1:
+        return engines[0]
+    best = max(engines, key=score, default=None)
+    return best if best and score(best) else None
 
 
-def _match(lines: list[Line], engines: list[Engine]) -> dict[Line, Kind]:
+def _match(lines: list[Line], engines: list[Engine], ready: int) -> dict[Line, Kind]:
+    """Each line's kind. What it says counts for more than where it was raised."""
+    loud = [line for line in lines if line.level not in ("DEBUG", "INFO")]
+    errors = [line for line in loud if line.number > ready and _is_error(line, in_excerpt=len(lines) <= _EXCERPT)]
+    read = {Rank.ROOT: loud, Rank.BROAD: errors, Rank.SYMPTOM: loud, Rank.STALL: lines[-1:], Rank.NOTICE: lines}
+    texts = {rank: "\n".join(["", *(line.text.lower() for line in part), ""]) for rank, part in read.items()}
+    kinds = [kind for kind in KINDS if ready < 0 or not kind.only_at_start]
+    kinds.sort(key=lambda kind: kind.rank is Rank.BROAD)
     first = {kind.cause: kind for kind in reversed(KINDS)}
     patterns = [(first[cause], f"(?i){own}") for engine in engines for cause, own in engine.faults.items()]
-    patterns += [(kind, wording) for kind in KINDS for wording in kind.wordings.split(" | ")]
-    loud = [line for line in lines if line.level not in ("DEBUG", "INFO")]
-    everything, complaints = (
-        (part, "\n".join(["", *(line.text.lower() for line in part), ""])) for part in (lines, loud)
-    )
+    patterns += [(kind, wording) for kind in kinds for wording in kind.wordings.split(" | ")]
     matched: dict[Line, Kind] = {}
     for kind, pattern in patterns:
-        part, text = everything if kind.rank == "notice" else complaints
-        index, position = -1, 0
-        for match in re.finditer(pattern, text):
-            index += text.count("\n", position, match.start() + 1)
-            position = match.start() + 1
-            matched.setdefault(part[index], kind)
+        for line in _lines_with(pattern, texts[kind.rank], read[kind.rank]):
+            matched.setdefault(line, kind)
+    for line in errors:
+        placed = [kind for kind in kinds if kind.places and re.search(kind.places, line.place)]
+        if placed and not _WRAPPER.search(line.text) and not _LEAVING.search(line.text):
+            matched.setdefault(line, placed[0])
     return matched
+
+
+def _is_error(line: Line, in_excerpt: bool) -> bool:
+    """A line with no level counts only in a few lines that someone picked. A traceback's source lines never do."""
+    if line.level == "WARNING":
+        return False
+    is_code = re.search(r"^(assert|return|if|self\.\w+)\b|^[\w., ]+ = |^[\w.]+\(", line.text)
+    return line.is_exception or bool((line.level or in_excerpt) and not is_code and not _WRAPPER.search(line.text))
+
+
+def _lines_with(pattern: str, text: str, lines: Sequence[Line]) -> Iterator[Line]:
+    index, position = -1, 0
+    for match in _compiled(pattern).finditer(text):
+        index += text.count("\n", position, match.start() + 1)
+        position = match.start() + 1
+        yield lines[index]
+
+
+@cache  # There are more patterns than re itself remembers.
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern)
 
 
 def _unknown_error(lines: list[Line], only_exceptions: bool) -> Line | None:
@@ -99,14 +116,17 @@ def _unknown_error(lines: list[Line], only_exceptions: bool) -> Line | None:
         if _STOPPING.search(line.text) and not errors:
             return None  # Processes that are told to stop complain of each other's absence.
         if line.level not in ("DEBUG", "INFO", "WARNING") and not _LEAVING.search(line.text):
-            thrown, wrapper = bool(EXCEPTION.match(line.text)), bool(_WRAPPER.search(line.text))
-            if thrown and not wrapper:
+            wrapper = bool(_WRAPPER.search(line.text))
+            if line.is_exception and not wrapper:
                 return line
-            if thrown or line.level or line.text.startswith(("Traceback", "Received sigquit")):
-                errors.append((not thrown, wrapper, line.number, line))
-    return min(errors)[-1] if errors and not only_exceptions else None
+            if line.is_exception or line.level or line.text.startswith(("Traceback", "Received sigquit", "Aborted")):
+                errors.append((not line.is_exception, wrapper, line.number, line))
+    return min(errors, key=lambda error: error[:3])[-1] if errors and not only_exceptions else None
 
 
-def _flag_names(engine: Engine | None) -> dict[str, str]:
-    flags = {**engine.roles, "context": engine.context_flag, "port": engine.port_flag} if engine else {}
-    return _PLAIN_NAMES | {role: f"--{flag}" for role, flag in flags.items()}
+def _shown(line: Line, kind: Kind) -> str:
+    """Where the words alone do not settle it, with the place that raised them."""
+    if line.place and (kind is UNKNOWN or kind.rank is Rank.BROAD):
+        path, _, function = line.place.rpartition(" in ")
+        return f"{evidence(line.text)} ({evidence(f'raised in {PurePosixPath(path).name}, {function}')})"
+    return evidence(line.text)

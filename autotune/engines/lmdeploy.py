@@ -75,6 +75,7 @@ class LMDeploy(Engine):
         "draft_tokens": ("lmdeploy:spec_decode_num_draft_tokens_total",),
         "accepted_tokens": ("lmdeploy:spec_decode_num_accepted_tokens_total",),
     }
+    flags_in_errors: ClassVar = ["dtype", "model-format", "distributed-executor-backend", "trust-remote-code"]
     faults: ClassVar = {
         "kv_too_small": r"No enough gpu memory for kv cache|cache out of memory, no request can be admitted",
         "out_of_memory": r"No enough gpu memory for runtime|Warm-up for \d+ tokens failed|CUDA runtime error: out of",

@@ -85,6 +85,12 @@ class SGLang(Engine):
         "acceptance": ("sglang:spec_accept_rate",),
         "tokens_per_step": ("sglang:spec_accept_length",),
     }
+    flags_in_errors: ClassVar = (  # noqa: SIM905
+        "dtype dp-size ep-size pp-size page-size max-total-tokens max-prefill-tokens max-mamba-cache-size "
+        "mamba-full-memory-ratio cuda-graph-max-bs enable-dp-attention speculative-algorithm "
+        "speculative-eagle-topk disable-cuda-graph lora-paths max-lora-rank deepep-mode load-format tokenizer-mode "
+        "trust-remote-code cpu-offload-gb dist-init-addr"
+    ).split()
     faults: ClassVar = {
         "kv_too_small": r"increase --mem-fraction-static|leave no GPU memory for the KV cache",
         "out_of_memory": r"graph failed: CUDA out of memory",

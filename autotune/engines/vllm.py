@@ -104,6 +104,13 @@ class Vllm(Engine):
         "draft_tokens": ("vllm:spec_decode_num_draft_tokens_total",),
         "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens_total",),
     }
+    flags_in_errors: ClassVar = (  # noqa: SIM905
+        "dtype block-size pipeline-parallel-size data-parallel-size data-parallel-size-local "
+        "enable-expert-parallel enable-chunked-prefill enable-lora max-lora-rank max-loras kv-cache-memory-bytes "
+        "cpu-offload-gb load-format tokenizer-mode trust-remote-code distributed-executor-backend "
+        "long-prefill-token-threshold limit-mm-per-prompt compilation-config hf-overrides async-scheduling "
+        "enable-eplb mamba-cache-mode"
+    ).split()
     faults: ClassVar = {
         "gpu_busy": r"Error in memory profiling",
         "kv_too_small": r"To serve at least one request|exceeds available Mamba cache|requested memory for kv \(-",

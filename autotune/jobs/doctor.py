@@ -15,13 +15,15 @@ from autotune.doctor.case import Case
 from autotune.doctor.diagnosis import Diagnosis, worst_first
 from autotune.doctor.launch import flag_findings, memory_table, start_findings
 from autotune.doctor.log import load_findings, log_findings
+from autotune.doctor.slow_paths import slow_paths, wrong_load
 from autotune.doctor.speed import observed_findings, repeat_findings, target_findings
 from autotune.doctor.subject import SOME_GPU, Subject, study_for, title, understand
 from autotune.engines import ENGINES, engine_named
 from autotune.engines.base import Setting
-from autotune.engines.faults import read_faults
+from autotune.engines.faults import guess_engine, read_faults
 from autotune.engines.help import complaint
 from autotune.engines.locate import Found, find, find_executable, python_of, with_toolchain
+from autotune.engines.log_lines import Log, digest
 from autotune.errors import AutotuneError, InputError
 from autotune.jobs.understood import announce, tagged_version
 from autotune.measure.device import measure_device
@@ -64,18 +66,19 @@ def doctor(
     speeds = {"observed-tok-per-s": observed_tok_per_s, "target-tok-per-s": target_tok_per_s}
     _check_numbers([*load.items(), *speeds.items(), *(("speed-up", ratio) for ratio in speed_ups)], gpus, gpu_use)
     card = card_of_type(gpu_type) if gpu_type else None
-    text = _read_log(log) if log else ""
+    logged = _read_log(log) if log else digest("")
     asked = engine_named(engine.strip().lower()) if engine else None
     pinned = parse_pins(list(pins))
-    subject = understand(command, text, asked, pinned)
+    subject = understand(command, logged, asked, pinned)
     if subject.deployed and (subject.deployed.file or subject.deployed.notes or subject.deployed.image):
         announce(subject.deployed)
     subject.model, subject.revision = model or subject.model, revision or subject.revision
 
-    told = [*read_faults(text, [subject.engine] if asked or command else ENGINES.values())]
+    writers = [subject.engine] if asked or command else list(ENGINES.values())
+    told = read_faults(logged, writers)
     # Advice on speed would only distract from a crash.
     crashed = any(fault.severity == "error" for fault in told)
-    told += [] if crashed else log_findings(text, subject.on_cpu or gpus == 0)
+    told += [] if crashed else log_findings(logged, guess_engine(logged, writers), subject.on_cpu or gpus == 0)
     # A log on its own, a named card or a remote server may belong to any machine.
     only_log = log is not None and not (command or url or model or observed_tok_per_s or target_tok_per_s)
     machine = None if card or only_log or (url and not _is_local(url)) else _survey(subject, told)
@@ -112,7 +115,8 @@ def doctor(
     speed += target_findings(case, target_tok_per_s) if target_tok_per_s else []
     if (observed_tok_per_s or target_tok_per_s) and not case.sized and not card.is_cpu:
         remedy = "Give --model and --gpu-type, or run this on the GPU's machine."
-        speed.append(Finding("no_ceiling", "A ceiling needs a model and a GPU that autotune knows.", remedy, "note"))
+        evidence = "To judge a speed, autotune must know the model and the GPU."
+        speed.append(Finding("no_ceiling", evidence, remedy, "note"))
     launch = [*_refused_flags(subject, installed)] if command and not log else []
     if not crashed and (subject.knobs or (subject.model and not url)):
         launch += flag_findings(case)
@@ -122,12 +126,17 @@ def doctor(
     environment = {**({} if only_log else os.environ), **subject.environment}
     gpu_name = gpu_type or (machine.gpus[0].name if machine and machine.gpus else "")
     driver = subject.driver or (machine and machine.driver) or environment.get("NVIDIA_DRIVER_VERSION")
-    around = [*host.environment_findings(environment), *host.suspects(environment, gpu_name, driver, slow)]
+    around = [*host.suspects(environment, gpu_name, driver, slow)]
     if machine:
         around += _examine(machine, subject, installed, probe_device, bool(url or log or observed_tok_per_s))
 
-    findings = worst_first(told, speed, repeat_findings(speed_ups), launch, around)
     sized, name = case.sized, subject.served or subject.model
+    detours = [] if crashed else [*slow_paths(case, name, environment, slow)]
+    detours += [] if crashed else wrong_load(case, bool(observed_tok_per_s or target_tok_per_s))
+    # The estimate allows for some slow flags, and a speed that meets it then is no sign of health.
+    if detours or any(map(_is_slowing, [*told, *launch, *around])):
+        speed = [finding for finding in speed if finding.cause != "normal_speed"]
+    findings = worst_first(told, speed, repeat_findings(speed_ups), [*launch, *detours], around)
     ceiling = case.ceiling_tok_per_s if sized else None
     beyond_tuning = any(finding.cause == "environment" for finding in findings)
     settle = name and not beyond_tuning and (target_tok_per_s or any(map(_needs_study, findings)))
@@ -153,12 +162,12 @@ def _check_numbers(positive: list[tuple[str, float | None]], gpus: int | None, g
         raise InputError(f"--gpu-use cannot be {gpu_use}. Give a percentage from 0 to 100.")
 
 
-def _read_log(path: Path) -> str:
+def _read_log(path: Path) -> Log:
     with open_text(path, "log", errors="replace") as file:
-        text = file.read()
-    if not text.strip():
+        log = digest(file)
+    if not (log.lines or log.ends.strip()):
         raise InputError(f"The log {path} is empty. Save both of the engine's streams, as in `> engine.log 2>&1`.")
-    return text
+    return log
 
 
 def _is_local(url: str) -> bool:
@@ -187,7 +196,7 @@ def _visit(
         subject.model = subject.model or endpoint.model
         # The metrics come first, so that they do not count the doctor's own request.
         counts = scrape(endpoint.url, subject.engine, endpoint.api_key)
-        findings += load_findings(msgspec.convert(counts, Telemetry))
+        findings += load_findings(msgspec.convert(counts, Telemetry), subject.engine)
         if observed:
             return observed, concurrency
         others = round(counts.get("running", 0))
@@ -255,6 +264,11 @@ def _examine(
             known = [fault for fault in read_faults(str(error), [subject.engine]) if fault.cause != "unknown"]
             yield known[0] if known else unknown
             return
+
+
+def _is_slowing(finding: Finding) -> bool:
+    mild = ("pipeline_parallel", "slow_path", "weight_only_quantization", "untuned_kernels", "no_overlap")
+    return finding.severity != "note" or finding.cause in mild
 
 
 def _needs_study(finding: Finding) -> bool:

@@ -13,7 +13,7 @@ from autotune.bench.base import Bench, NoRoom, Replica
 from autotune.engines.launch import launch_of
 from autotune.errors import AutotuneError
 from autotune.measure.prober import LaunchError
-from autotune.records import MEMORY_CAUSES, OUT_OF_TIME, Blame, Config, Finding, Probe, Trial
+from autotune.records import INSTALL_CAUSES, MEMORY_CAUSES, OUT_OF_TIME, Blame, Config, Finding, Probe, Trial
 from autotune.search.sampler import Sampler
 from autotune.store.folder import Folder
 from autotune.store.journal import Journal
@@ -179,7 +179,7 @@ class Runner:
             return was_live
         has_served = any(each.startup and each.config.engine == launched.engine for each in self._journal.trials)
         by_memory = launched != trial.config and failure.cause in MEMORY_CAUSES
-        by_scheduler = not has_served and failure.cause in ("unknown", "crash")
+        by_scheduler = not has_served and failure.cause in ("unknown", "crash", "broken_install", "bad_flag")
         if was_live and (by_memory or by_scheduler):
             self._plain.add(trial.number)
         return was_live and (by_memory or by_scheduler)
@@ -197,7 +197,7 @@ class Runner:
         return attempts < _BASELINE_ATTEMPTS
 
     def _conclude(self, trial: Trial, failure: Finding | None) -> None:
-        if failure and failure.blame is Blame.MODEL:
+        if failure and (failure.blame is Blame.MODEL or (trial.role == "default" and failure.cause in INSTALL_CAUSES)):
             self._drop_engine(trial, failure)
         if failure:
             trial.state, trial.failure = "failed", failure

@@ -1,10 +1,14 @@
+import io
 import time
+import tracemalloc
 
 import pytest
 
 from autotune.engines import ENGINES
 from autotune.engines.faults import guess_engine, read_faults
+from autotune.engines.log_lines import digest
 
+# From the source of the engines and their libraries, and from public reports.
 WORDINGS = {
     "kv_too_small": [
         "ValueError: The model's max seq len (8192) is larger than the maximum number of tokens that can be stored in "
@@ -51,17 +55,55 @@ WORDINGS = {
         "huggingface_hub.errors.LocalEntryNotFoundError: Cannot find an appropriate cached snapshot folder",
     ],
     "unsupported_model": ["ValueError: Model architectures ['NewForCausalLM'] are not supported for now."],
-    "no_compiler": [
+    "missing_compiler": [
         "RuntimeError: Failed to find C compiler. Please specify via CC environment variable.",
         "/tmp/tmpab/cuda_utils.c:6:10: fatal error: Python.h: No such file or directory\n"
         "subprocess.CalledProcessError: Command '['/usr/bin/gcc', 'cuda_utils.c']' returned non-zero exit status 1.",
-    ],
-    "toolchain": [
         "RuntimeError: Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist",
         "/bin/sh: 1: /usr/local/cuda/bin/nvcc: not found",
         "FileNotFoundError: [Errno 2] No such file or directory: 'ninja'",
         "InductorError: InvalidCxxCompiler: No working C++ compiler found in torch._inductor.config.cpp.cxx",
     ],
+    "broken_install": [
+        "ImportError: /venv/vllm/_C.abi3.so: undefined symbol: _ZN5torch3jit17parseSchemaOrNameERKSsb",
+        "ImportError: libnuma.so.1: cannot open shared object file: No such file or directory",
+        "ImportError: /lib/libgomp.so.1: cannot allocate memory in static TLS block",
+        "ModuleNotFoundError: No module named '_turbomind'",
+        "AttributeError: '_OpNamespace' '_C' object has no attribute 'silu_and_mul'",
+        "AttributeError: module 'triton.language' has no attribute 'constexpr_function'",
+        "RuntimeError: operator torchvision::nms does not exist",
+        "ValueError: numpy.dtype size changed, may indicate binary incompatibility.",
+        "Exception: sgl-kernel is installed with version 0.1, which is less than the minimum required version 0.3.",
+        "Illegal instruction (core dumped)",
+    ],
+    "corrupt_checkpoint": [
+        "safetensors_rust.SafetensorError: Error while deserializing header: header too large",
+        "RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory",
+        "OSError: It looks like the config file at '/m/config.json' is not a valid JSON file.",
+        "FileNotFoundError: No such file or directory: /m/model-00002-of-00004.safetensors",
+    ],
+    "unsupported_gpu": [
+        "nvcc fatal   : Unsupported gpu architecture 'compute_120a'",
+        "ptxas fatal   : Value 'sm_121a' is not defined for option 'gpu-name'",
+        "RuntimeError: SGLang only supports sm75 and above.",
+        "RuntimeError: FlashAttention only supports Ampere GPUs or newer.",
+    ],
+    "fabric_manager": [
+        "RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized"
+    ],
+    "gpu_fault": ["RuntimeError: CUDA error: uncorrectable ECC error encountered"],
+    "bad_environment_variable": [
+        "ValueError: invalid literal for int() with base 10: 'tcp://192.0.2.1:80'",
+        "ValueError: invalid literal for int() with base 10: 'MIG-1a2b'",
+        "AssertionError: res=<Response [502]>, res.text=''",
+    ],
+    "cuda_before_fork": ["RuntimeError: Cannot re-initialize CUDA in forked subprocess."],
+    "permission_denied": [
+        "PermissionError: [Errno 13] Permission denied: '/.cache'",
+        "KeyError: 'getpwuid(): uid not found: 9'",
+    ],
+    "host_limit": ["OSError: [Errno 24] Too many open files", "RuntimeError: can't start new thread"],
+    "stale_cache": ["FileNotFoundError: [Errno 2] No such file or directory: '/root/.triton/cache/a/k.json.tmp'"],
     "slow_kernels": [
         "WARNING 01-02 03:04:05 [deep_gemm.py:175] DeepGEMM kernels are disabled: DeepGEMM JIT-compiles its kernels",
         "lmdeploy - WARNING - __init__.py:47 - For higher performance, please install FlashAttention-3 https://x",
@@ -82,6 +124,37 @@ WORDINGS = {
     ],
     "backend_fallback": ["2025-01-02 03:04:05,678 - lmdeploy - WARNING - archs.py:40 - Fallback to pytorch engine"],
 }
+# Once a server is up, such words are about a request, or about a peer that died.
+AT_START = {
+    "bad_flag": [
+        "ValueError: --enable-return-routed-experts is incompatible with adaptive speculative verification.",
+        "AssertionError: Speculative decoding is currently not supported with Flex Attention backend",
+        "pydantic_core._pydantic_core.ValidationError: 1 validation error for SpeculativeConfig\n"
+        "  Value error, Expected num_speculative_tokens to be greater than zero (0). [type=value_error, input_value=1]",
+        "KeyError: 'invalid tool call parser: qwen (chose from { hermes })'",
+    ],
+    "rendezvous": [
+        "RuntimeError: Gloo connectFullMesh failed with [gloo/transport/tcp/pair.cc:144] no error",
+        "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 1/2 clients joined.",
+        "torch.distributed.DistNetworkError: The client socket has timed out after 600000ms while trying to connect",
+        "RuntimeError: Did not receive response from front-end process within 5 minutes",
+    ],
+    "weights_mismatch": [
+        "ValueError: Following weights were not initialized from checkpoint: {'lm_head.weight'}",
+        "KeyError: 'layers.0.mlp.down_proj.qweight'",
+        "ValueError: There is no module or parameter named 'base_model' in LlamaForCausalLM",
+    ],
+    "unsupported_model": ["AttributeError: 'Gemma3Config' object has no attribute 'vocab_size'"],
+    "bad_environment_variable": ["ValueError: Invalid value 'x' for VLLM_KV_CACHE_LAYOUT. Valid options: ['NHD']."],
+    "stopped_early": ["KeyboardInterrupt: terminated"],
+}
+SURVIVED = """\
+[2025-01-02 03:04:05] Ignore import error when loading sglang.srt.models.x: No module named 'timm'
+ERROR 01-02 03:04:05 [config.py:3] Failed to import Triton kernels. Error: No module named 'triton_kernels.routing'
+ERROR 01-02 03:04:05 [config.py:3] Error retrieving safetensors: Repo id must be in the form 'repo_name'
+[2025-01-02 03:04:05] Breakable CUDA graph is incompatible with --enable-lora; disabling prefill CUDA graph.
+[W102 03:04:05.1 socket.cpp:7] [c10d] The client socket has failed to connect to [localhost]:5 (errno: 97).
+"""
 HEALTHY = """\
 (APIServer pid=1) INFO 01-02 03:04:05 [utils.py:1] non-default args: {'trust_remote_code': True}
 [2025-01-02 03:04:05] server_args=ServerArgs(trust_remote_code=True, watchdog_timeout=300, nccl_port=None)
@@ -120,6 +193,76 @@ def test_each_wording_gets_its_cause(cause, line):
     assert causes(HEALTHY + line) == [cause]
 
 
+@pytest.mark.parametrize(("cause", "line"), [(cause, line) for cause, lines in AT_START.items() for line in lines])
+def test_some_wordings_have_their_cause_only_at_the_start(cause, line):
+    assert causes(line) == [cause]
+    assert causes(SURVIVED + line + "\n" + NCCL + WRAPPERS)[0] == cause
+    assert cause not in causes(HEALTHY + line)
+
+
+@pytest.mark.parametrize(
+    ("place", "cause"),
+    [
+        ('vllm/config/vllm.py", line 9, in __post_init__', "bad_flag"),
+        ('srt/layers/linear.py", line 9, in weight_loader', "weights_mismatch"),
+        ('site-packages/triton/compiler/code.py", line 9, in <module>', "broken_install"),
+        ('vllm/v1/worker/gpu_worker.py", line 9, in execute_model', "unknown"),
+    ],
+)
+def test_an_error_without_telling_words_is_named_by_where_it_was_raised(place, cause):
+    lines = ["Traceback (most recent call last):", f'  File "/venv/{place}', "    assert a, b", "AssertionError"]
+    (finding,) = faults("".join(f"{WORKER}{line}\n" for line in lines) + WRAPPERS)
+    assert finding.cause == cause and place.rpartition(" ")[2] in finding.evidence
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Aug 19 18:34:27 host vllm[8727]: (EngineCore pid=8727) {}",
+        '{{"log":"\\u001b[1;36m(APIServer pid=1)\\u001b[0;0m {}\\n","stream":"stderr","time":"2025-01-02T03:04:05Z"}}',
+        "[rank0]:E0701 14:28:21.083000 911603 torch/_inductor/runtime/heuristics.py:539] [0/0] {}",
+        "[pod/llm-0/server] 2025-10-09T04:13:06.6371779Z {}",
+    ],
+)
+def test_a_collector_of_logs_hides_nothing(form):
+    error = "ModuleNotFoundError: No module named 'zmq'"
+    assert [(finding.cause, finding.evidence) for finding in faults(form.format(error))] == [("broken_install", error)]
+
+
+def test_what_an_engine_survives_does_not_hide_what_killed_it():
+    assert all(finding.severity == "warning" for finding in faults(SURVIVED))
+    assert causes(SURVIVED + HEALTHY) == []
+    assert causes(SURVIVED + "KeyError: 7")[0] == "unknown"
+    assert causes("ImportError: cannot import name 'x'\nCUDA out of memory")[0] == "out_of_memory"
+
+
+def test_a_start_that_got_no_further_is_a_warning():
+    waiting = "INFO 01-02 03:04:05 [pynccl.py:70] vLLM is using nccl==2.26.2\n"
+    assert [(finding.cause, finding.severity) for finding in faults(waiting)] == [("hang", "warning")]
+    assert causes(waiting + "INFO 01-02 03:04:05 [runner.py:7] Starting to load model") == []
+
+
+@pytest.mark.parametrize(
+    ("line", "opening"),
+    [
+        (
+            "ValueError: max_num_seqs (1024) exceeds available Mamba cache blocks (856). Please lower max_num_seqs to "
+            "at most 856 or increase gpu_memory_utilization.",
+            'The engine says: "Please lower --max-num-seqs to at most 856 or increase --gpu-memory-utilization."',
+        ),
+        (
+            "Assertion failed, In Mamba cache align mode, block_size (2096) must be <= max_num_batched_tokens (2048).",
+            "The error is about --block-size and --max-num-batched-tokens.",
+        ),
+        ("AssertionError: invalid cache_max_entry_count", "The error is about --cache-max-entry-count."),
+        ("ValueError: --gc-freeze-on-idle-secs must be >= 0.", "The error is about --gc-freeze-on-idle-secs."),
+        ("nvcc fatal : Unknown option '--compress-mode=size'", "This launch compiles"),
+    ],
+)
+def test_a_remedy_names_the_flags_that_the_engine_names(line, opening):
+    assert faults(line)[0].remedy.startswith(opening)
+
+
 def test_a_healthy_log_gives_nothing():
     assert causes("") == causes(HEALTHY) == causes(HEALTHY + SHUTDOWN) == []
 
@@ -156,7 +299,7 @@ def test_remedies_name_the_flags_of_the_engine_in_the_log():
     assert "Lower --cache-max-entry-count" in faults(WORDINGS["out_of_memory"][2])[0].remedy
     assert "Lower --gpu-memory-utilization" in read_faults("CUDA out of memory", [ENGINES["vllm"]])[0].remedy
     assert "Lower the memory fraction" in faults("CUDA out of memory")[0].remedy
-    assert guess_engine("nothing of note", ENGINES.values()) is None
+    assert guess_engine(digest("nothing of note"), ENGINES.values()) is None
 
 
 def test_evidence_is_short_and_holds_no_token_or_control_character():
@@ -172,7 +315,21 @@ def test_a_long_log_is_read_quickly():
     assert time.process_time() - started < 3
 
 
+def test_a_log_is_not_held_in_memory():
+    class Endless(io.TextIOBase):
+        lines = (f"KeyError: {'g' * (n % 300):x<40000}\n" for n in range(1500))
+
+        def readline(self, _):
+            return next(self.lines, "")
+
+    tracemalloc.start()
+    log = digest(Endless())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert log.lines and peak < 20e6, "of 60 MB"
+
+
 def test_a_fault_is_found_amid_endless_free_text():
-    lines = [f"{n:05d}".translate(str.maketrans("0123456789", "ghijklmnop")) for n in range(50_000)]
-    lines.insert(40_000, "AssertionError: 28 is not divisible by 8")
+    lines = [f"INFO {n:<400} failed".translate(str.maketrans("0123456789", "ghijklmnop")) for n in range(9000)]
+    lines.insert(7000, "AssertionError: 28 is not divisible by 8")
     assert causes("\n".join(lines)) == ["bad_parallelism"]

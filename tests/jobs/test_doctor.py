@@ -178,6 +178,71 @@ def test_causes_that_show_in_a_command(cause, command, more):
     assert cause in found(doctor(command=command, **more))
 
 
+@pytest.mark.parametrize(
+    ("cause", "command", "gpu_type"),
+    [
+        ("lora_overhead", "vllm serve qwen3-8b --enable-lora --lora-modules a=/a", "H100"),
+        ("lora_overhead", "sglang serve --model qwen3-8b --lora-paths a=/a b=/b", "H100"),
+        ("lora_overhead", "lmdeploy serve api_server qwen3-8b --adapters a=/a", "H100"),
+        ("slow_kv_cache_format", "vllm serve qwen3-8b --kv-cache-dtype fp8_per_token_head", "H100"),
+        ("slow_kv_cache_format", "sglang serve --model qwen3-8b --kv-cache-dtype fp8_e5m2", "H100"),
+        ("slow_kv_cache_format", "vllm serve qwen3-8b --kv-cache-dtype fp8", "A100"),
+        ("slow_attention_backend", "VLLM_ATTENTION_BACKEND=XFORMERS vllm serve qwen3-8b", "H100"),
+        ("slow_attention_backend", "vllm serve qwen3-8b --attention-config.backend FLEX_ATTENTION", "H100"),
+        ("slow_attention_backend", "sglang serve --model qwen3-8b --attention-backend torch_native", "H100"),
+        ("slow_quantization_kernel", "vllm serve qwen3-8b --quantization bitsandbytes", "H100"),
+        ("slow_quantization_kernel", "vllm serve /models/qwen3-8b-Q4_K_M.gguf", "H100"),
+        ("weight_only_quantization", "vllm serve qwen3-8b --quantization fp8", "A100"),
+        ("slow_dtype", "vllm serve qwen3-8b --dtype float32", "H100"),
+        ("cpu_offload", "vllm serve qwen3-8b --cpu-offload-gb 4", "H100"),
+        ("slow_backend", "vllm serve qwen3-8b --model-impl transformers", "H100"),
+        ("no_overlap", "vllm serve qwen3-8b --no-async-scheduling", "H100"),
+        ("no_overlap", "sglang serve --model qwen3-8b --disable-overlap-schedule", "H100"),
+        ("deterministic_mode", "VLLM_BATCH_INVARIANT=1 vllm serve qwen3-8b", "H100"),
+        ("not_compiled", """vllm serve qwen3-8b -cc '{"mode": 0}'""", "H100"),
+        ("slow_collectives", "NCCL_P2P_DISABLE=1 vllm serve qwen3-32b -tp 2", "H100"),
+        ("dp_attention_low_load", "sglang serve --model qwen3-8b --tp 4 --dp 4 --enable-dp-attention", "H100"),
+        ("dp_attention_low_load", "sglang serve --model qwen3-8b --tp 4 --enable-dp-attention", "H100"),
+        ("eager_mode", "vllm serve qwen3-8b --enforce-eager", "H100"),
+    ],
+)
+def test_a_slow_path_is_named_and_the_speed_beside_it_is_never_called_normal(cause, command, gpu_type):
+    asked = {"command": command, "gpu_type": gpu_type, "model": None if "qwen3-32b" in command else "qwen3-8b"}
+    findings = found(doctor(**asked, observed_tok_per_s=0.9 * doctor(**asked).expected_tok_per_s))
+    assert cause in findings and "normal_speed" not in findings
+
+
+@pytest.mark.parametrize(
+    ("command", "more"),
+    [
+        ("NCCL_P2P_DISABLE=1 DTYPE=float32 vllm serve qwen3-8b --cpu-offload-gb 0", {"gpu_type": "H100"}),
+        ("vllm serve qwen3-8b --kv-cache-dtype fp8 --quantization fp8 --async-scheduling", {"gpu_type": "H100"}),
+        ("vllm serve qwen2.5-1.5b --attention-backend TRITON_ATTN", {"gpu_type": "T4"}),
+        ("vllm serve qwen2.5-1.5b --dtype float32", {"gpus": 0}),
+        ("sglang serve --model qwen3-8b --tp 2 --dp 2 --enable-dp-attention", {"concurrency": 200}),
+    ],
+)
+def test_a_flag_is_not_slow_where_it_costs_nothing(command, more):
+    assert set(found(doctor(command=command, **more))) <= {"too_little_load"}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sglang serve --model qwen3-8b --tp 2 --dp 2 --enable-dp-attention",
+        "sglang serve --model qwen3-8b --max-running-requests 256 --cuda-graph-max-bs 128 --disable-radix-cache",
+        "vllm serve qwen3-8b --no-enable-prefix-caching -cc.cudagraph_mode=PIECEWISE",
+    ],
+)
+def test_a_choice_that_suits_some_loads_is_only_a_note(command):
+    diagnosis = doctor(command=command, gpu_type="H100")
+    assert diagnosis.findings and not alarms(diagnosis)
+
+
+def test_a_variable_may_be_given_as_a_knob():
+    assert alarms(doctor(model="qwen3-8b", gpu_type="H100", pins=["env:CUDA_LAUNCH_BLOCKING=1"])) == ["debug_setting"]
+
+
 STATS = "INFO 01-02 03:04:05 [loggers.py:1] Running: {} reqs, Waiting: {} reqs, GPU KV cache usage: {}%, "
 STATS += "Prefix cache hit rate: {}%\n"
 
@@ -197,6 +262,12 @@ STATS += "Prefix cache hit rate: {}%\n"
         ("kv_cache_full", "[TP0] Decode out of memory happened. #retracted_reqs: 3"),
         ("batch_cap", STATS.format(8, 50, 9.0, 0.0) * 3),
         ("prefix_cache_inflates", STATS.format(30, 0, 9.0, 93.5)),
+        ("lora_overhead", "INFO [utils.py:1] non-default args: {'model': 'org/x', 'enable_lora': True}"),
+        ("slow_quantization_kernel", "WARNING [config.py:1] gguf quantization is not fully optimized yet."),
+        ("slow_attention_backend", "INFO [cuda.py:1] Using TRITON_ATTN attention backend out of potential backends"),
+        ("eager_mode", "[2025-01-02 03:04:05] Cuda graph is disabled because deepep_mode=`normal`"),
+        ("slow_path", "WARNING [marlin.py:1] Marlin requires thread-tile padding; performance may be degraded."),
+        ("speculation_rejected", "[TP0] Decode batch. #running-req: 5, token usage: 0.10, accept len: 1.02,"),
         ("nccl_over_sockets", "a:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0"),
         ("slow_backend", "lmdeploy - INFO - input backend=pytorch, backend_config=PytorchEngineConfig(tp=1)"),
         ("backend_fallback", "lmdeploy - WARNING - Fallback to pytorch engine because turbomind is not built."),
@@ -227,6 +298,7 @@ def test_a_slow_first_call_is_to_be_timed_again():
 def test_a_sound_command_gives_no_alarm(command, gpu_type, speed):
     diagnosis = doctor(command=command, gpu_type=gpu_type, observed_tok_per_s=speed)
     assert (alarms(diagnosis), diagnosis.study) == ([], None)
+    assert ("normal_speed" in found(diagnosis)) == bool(gpu_type)
 
 
 def test_eager_mode_is_no_fault_on_the_cpu(logged):

@@ -90,7 +90,8 @@ KINDS = (
         "bad_parallelism",
         "The model cannot be split this way over these GPUs. Set {tp} to a number that divides its attention heads "
         "and quantization blocks, and let the parallel sizes multiply to no more than the visible GPUs.",
-        r"divisible by | rank \d+ is out of (bounds|range) | than the number of available gpus | invalid device ordinal"
+        r"divisible by (?!page|block.size|the other)"
+        r" | rank \d+ is out of (bounds|range) | than the number of available gpus | invalid device ordinal"
         r" | required (gpus|devices) exceeds | not aligned with the quantized weight | duplicate gpu detected"
         r" | pipeline parallelism is (not|only) supported | % (self\.)?(tp|tensor_para|world_size)\w* == 0"
         r" | number of experts in the model must be | than (the )?total available cuda gpus"
@@ -175,7 +176,7 @@ KINDS = (
         r"not compatible with the current pytorch | unsupported gpu architecture | unsupported cuda arch"
         r" | unknown cuda arch | not defined for option 'gpu-name' | does not support \.target | no supported cuda arch"
         r" | is not a recognized processor | computecapability not supported | invalid value for --gpu-architecture"
-        r" | only supports? (sm_?\d+|ampere|hopper) | requires (gpus with |nvidia )?sm_?\d | invalid device function"
+        r" | only supports? (sm_?\d+|ampere|hopper) | requires (gpus with )?sm_?[78] | invalid device function"
         r" | requires \.target sm | kernel image is invalid | no longer supports this gpu | unsupported architecture\n"
         r" | too old to be supported by the triton | sm ?\d+(\.x)? requires cuda | only supported on .{0,30}capability",
     ),
@@ -431,7 +432,8 @@ KINDS = (
         r" | (must|should|cannot|can only) (not )?(be|have|match|specify|use|set|equal) | requires?\b | is required"
         r" | not (yet |currently )?(supported|compatible|allowed) | (not|only) (yet |currently )?supports?\b"
         r" | incompatible with | (valueerror|assertionerror|notimplementederror): (invalid|unknown|unsupported)"
-        r" | cannot find the config file for | appears path-like",
+        r" | only (\w+ )?(supported|used|valid\w*|available|works|allowed) | can not be | to be one of"
+        r" | [,;] (but )?got\b | either enable | cannot find the config file for | appears path-like",
         Rank.BROAD,
         r"vllm/config(\.py|/)|arg_utils\.py|cli_args\.py|server_args\.py|arg_groups/|lmdeploy/messages\.py",
         only_at_start=True,

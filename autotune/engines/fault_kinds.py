@@ -178,6 +178,7 @@ KINDS = (
         r" | is not a recognized processor | computecapability not supported | invalid value for --gpu-architecture"
         r" | only supports? (sm_?\d+|ampere|hopper) | requires (gpus with )?sm_?[78] | invalid device function"
         r" | requires \.target sm | kernel image is invalid | no longer supports this gpu | unsupported architecture\n"
+        r" | llvm error: cannot select"
         r" | too old to be supported by the triton | sm ?\d+(\.x)? requires cuda | only supported on .{0,30}capability",
     ),
     Kind(
@@ -230,6 +231,7 @@ KINDS = (
         r" | incomplete metadata | pytorchstreamreader failed | invalid load key | pickle data was truncated"
         r" | not a valid json file | consistency check failed | gguf magic invalid | could not parse modelproto"
         r" | model_proto->parsefromarray | no such file or directory.*\.safetensors | without having git-lfs"
+        r" | expected value at line 1 column 1 | eof while parsing"
         r" | unable to load (weights|vocabulary) from | referenced in .*index.* (missing|not found)",
     ),
     Kind(
@@ -285,7 +287,7 @@ KINDS = (
         r" | no socket interface found | retrieving ncclunique | every node should have a unique ip"
         r" | did not receive response from front-end | failed to connect to gcs | any running ray instance"
         r" | cannot provide a placement group | no available node types | master node .* is missing"
-        r" | gloo/transport.*(refused|timed? ?out|unreachable|ss_family) | cannot assign requested address",
+        r" | gloo/transport.*(refused|timed? ?out|unreachable|ss_family) | gloo.*cannot assign requested",
         Rank.SYMPTOM,
         only_at_start=True,
     ),
@@ -303,6 +305,7 @@ KINDS = (
         "The GPUs cannot talk to each other. Run again with NCCL_DEBUG=INFO for the reason; try NCCL_P2P_DISABLE=1, "
         "and across nodes set NCCL_SOCKET_IFNAME.",
         r"nccl error | nccl(system|internal|unhandledcuda|remote)error | nccl communicator was aborted"
+        r" | mismatch between collectives | nvshmem\S* .*(failed|non-zero status)"
         r" | nccl warn .*(cuda failure|connect.* (failed|refused|closed))",
         Rank.SYMPTOM,
     ),
@@ -340,7 +343,8 @@ KINDS = (
         "model_access",
         "The model's files could not be fetched. Check the network, the proxy and its certificates, or download the "
         "model first and set HF_HUB_OFFLINE=1.",
-        r"certificate_verify_failed | proxyerror | failure in name resolution | hfhubhttperror",
+        r"certificate_verify_failed | proxyerror | failure in name resolution | hfhubhttperror"
+        r" | failed to load the tokenizer",
         Rank.BROAD,
         r"huggingface_hub/|modelscope/",
         only_at_start=True,
@@ -400,7 +404,8 @@ KINDS = (
         "quantization. A newer engine often does.",
         r"not initialized from checkpoint | no module or parameter named | size mismatch for | attempted to load weight"
         r" | keyerror: .\S*\.(\w*weight\w*|bias|\w*scales?\w*|qzeros|g_idx).\n | (missing|unexpected) keys?\b.*state"
-        r" | loaded_weight\.s | exceeds dimension size | not found in params_dict | in loading state_dict",
+        r" | loaded_weight\.s | exceeds dimension size | not found in params_dict | in loading state_dict"
+        r" | has no attribute '\w*(weight|scale|qzeros)",
         Rank.BROAD,
         r" in \w*(load_weights?|weight_loader\w*|load_\w+_weight|_load_module|_load_param|_load_w\d+)$",
         only_at_start=True,
@@ -413,6 +418,48 @@ KINDS = (
         r" | unknown rope (scaling )?type",
         Rank.BROAD,
         only_at_start=True,
+    ),
+    Kind(
+        "broken_install",
+        "The engine called a package in a way that the installed release does not allow. Most often transformers, "
+        "torch or the model's own code is newer or older than it expects. Install the releases that the engine pins, "
+        "or use its image. If they are installed, it is a bug: try another release of the engine.",
+        r"attributeerror: (?!'nonetype) | required (positional|keyword-only) argument | positional arguments? but",
+        Rank.BROAD,
+        only_at_start=True,
+    ),
+    Kind(
+        "weights_mismatch",
+        "A tensor's shape is not what the engine expects of this model. Try a smaller {tp}, and without quantization "
+        "or a draft model; then a newer release.",
+        r"shape mismatch | shapes cannot be multiplied | size of tensor a | is invalid for input of size"
+        r" | sizes of tensors must match | expanded size of the tensor",
+        Rank.BROAD,
+        only_at_start=True,
+    ),
+    Kind(
+        "unreadable_file",
+        "A file that the engine reads is empty, cut short or on a failing disk; the traceback shows which. Download "
+        "it again if it is the model's, and delete it if it is in a cache.",
+        r"jsondecodeerror | unpicklingerror | ran out of input | codec can't decode | input/output error",
+        Rank.BROAD,
+        only_at_start=True,
+    ),
+    Kind(
+        "bad_flag",
+        "The address that it is to listen on is not this machine's or this container's. Give it 127.0.0.1, or 0.0.0.0 "
+        "to be reached from outside.",
+        r"cannot assign requested address",
+        Rank.BROAD,
+        only_at_start=True,
+    ),
+    Kind(
+        "kernel_crash",
+        "It failed while it compiled the model or recorded CUDA graphs. Try once without them ({eager}), which is "
+        "slower; then another attention backend or another release.",
+        r"capture \w*.?\w* graph failed | torch\._(inductor|dynamo)\.exc | compilationerror | ptxas(error| fatal)"
+        r" | passmanager::run failed | hip error: ",
+        Rank.BROAD,
     ),
     Kind(
         "bad_environment_variable",
@@ -433,7 +480,7 @@ KINDS = (
         r" | not (yet |currently )?(supported|compatible|allowed) | (not|only) (yet |currently )?supports?\b"
         r" | incompatible with | (valueerror|assertionerror|notimplementederror): (invalid|unknown|unsupported)"
         r" | only (\w+ )?(supported|used|valid\w*|available|works|allowed) | can not be | to be one of"
-        r" | [,;] (but )?got\b | either enable | cannot find the config file for | appears path-like",
+        r" | [,;] (but )?got\b | (dis|en)abled,? but | cannot find the config file for | appears path-like",
         Rank.BROAD,
         r"vllm/config(\.py|/)|arg_utils\.py|cli_args\.py|server_args\.py|arg_groups/|lmdeploy/messages\.py",
         only_at_start=True,

@@ -19,7 +19,7 @@ _STATS = "Engine 000: Running: {} reqs, Waiting: 0 reqs, GPU KV cache usage: 9.5
 _SHAPES: dict[str, Callable[[int], str]] = {
     "repeating lines": lambda number: _PREFIX.format("INFO") + _STATS.format(number % 200),
     "every line distinct": lambda number: _PREFIX.format("INFO") + f"Answered {number:020} ".translate(_LETTERS) + "\n",
-    "long distinct errors": lambda number: f"KeyError: {number:020} {'😀 word ' * 400}\n".translate(_LETTERS),
+    "long distinct errors": lambda number: f"KeyError: {number:020} ".translate(_LETTERS) + "😀 word " * 400 + "\n",
     "no line ends": lambda _: "x" * 1000,
 }
 

@@ -79,7 +79,7 @@ def _graphs(case: Case) -> Iterator[Finding]:
     ]
     if eager:
         gain = case.without(*eager).expected_tok_per_s / case.expected_tok_per_s if case.sized else 1
-        cost = f" With them a stream would be about {gain:.1f} times as fast." if gain > 1 + _NOTABLE_SHARE else ""
+        cost = f" With them one request would be about {gain:.1f} times as fast." if gain > 1 + _NOTABLE_SHARE else ""
         yield Finding(
             "eager_mode",
             f"{_typed(knobs, *eager)} turns CUDA graphs off, so the host launches every kernel of every token.{cost}",
@@ -122,7 +122,7 @@ def _split(case: Case) -> Iterator[Finding]:
     if shape.pp > 1:
         yield Finding(
             "pipeline_parallel",
-            f"{shape.pp} pipeline stages take turns on each token, so one stream is no faster than on one stage.",
+            f"{shape.pp} pipeline stages take turns on each token, so one request is no faster than on one stage.",
             "A faster network will not help. Keep many requests in flight, or use tensor parallelism within a node.",
             "note",
         )

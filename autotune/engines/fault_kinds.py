@@ -50,7 +50,7 @@ KINDS = (
     ),
     Kind(
         "kv_too_small",
-        "Too little is left for the KV cache. Raise {memory}, lower {context}, or use more GPUs with {tp}.",
+        "Too little is left for the KV cache. Raise {memory}, lower {context}, or use more GPUs by raising {tp}.",
         r"no available memory for (the )?(kv )?cache | can be stored in (the )?kv.cache | kv.cache is needed"
         r" | than the available kv.cache | enough (\w+ )?memory for (the )?kv"
         r" | insufficient (\w+ )?memory for (the )?kv | available kv cache memory: - | kv.cache (\w+ ){0,2}too small"
@@ -58,8 +58,8 @@ KINDS = (
     ),
     Kind(
         "shared_memory",
-        "/dev/shm is too small. Start the container with --ipc=host or a larger --shm-size; on Kubernetes, mount "
-        "an emptyDir with medium Memory there.",
+        "/dev/shm is too small. Start the container with --ipc=host or a larger --shm-size; on Kubernetes, mount an "
+        "emptyDir with medium Memory there.",
         r"creating shared memory | attaching to shared memory | space (left )?(in|on) .*/dev/shm | bus error"
         r" | /dev/shm.*(no space|failed|too small) | failed to (extend|create|open|allocate) (/dev/shm|shared memory)"
         r" | insufficient shared memory | unable to (write to|open|mmap) .*(</torch_|shared memory) | sigbus",
@@ -69,17 +69,16 @@ KINDS = (
         "The host ran out of RAM. Give the process or its container more, or run fewer engines at once. If it was "
         "compiling kernels, set MAX_JOBS=2. On the CPU, lower {memory}.",
         r"oomkilled | oom-kill | out of memory: kill | cannot allocate memory(?! in static) | defaultcpuallocator"
-        r" | std::bad_alloc"
-        r" | running low on memory | \nmemoryerror"
-        r" | killed signal terminated program | failed: \[code=137 | too large swap space | not enough host memory",
+        r" | std::bad_alloc | running low on memory | \nmemoryerror | killed signal terminated program"
+        r" | failed: \[code=137 | too large swap space | not enough host memory",
     ),
     Kind(
         "out_of_memory",
-        "The GPU ran out of memory. Lower {memory}, {batch} or {token_budget}. If it was still loading weights, "
-        "use more GPUs with {tp}, or a quantized checkpoint.",
+        "The GPU ran out of memory. Lower {memory}, {batch} or {token_budget}. If it was still loading weights, use "
+        "more GPUs by raising {tp}, or a quantized checkpoint.",
         r"out of memory(?! happened) | outofmemoryerror | cuda_error_out_of_memory | cudaerrormemoryallocation"
-        r" | cuda oom\b | _status_alloc_failed | not enough gpu memory"
-        r" | failed to cuda (calloc|malloc) | hiperroroutofmemory",
+        r" | cuda oom\b | _status_alloc_failed | not enough gpu memory | failed to cuda (calloc|malloc)"
+        r" | hiperroroutofmemory",
     ),
     Kind(
         "context_too_long",
@@ -90,23 +89,23 @@ KINDS = (
         "bad_parallelism",
         "The model cannot be split this way over these GPUs. Set {tp} to a number that divides its attention heads "
         "and quantization blocks, and let the parallel sizes multiply to no more than the visible GPUs.",
-        r"divisible by (?!page|block.size|the other)"
-        r" | rank \d+ is out of (bounds|range) | than the number of available gpus | invalid device ordinal"
-        r" | required (gpus|devices) exceeds | not aligned with the quantized weight | duplicate gpu detected"
+        r"divisible by (?!page|block.size|the other) | rank \d+ is out of (bounds|range)"
+        r" | than the number of available gpus | invalid device ordinal | required (gpus|devices) exceeds"
+        r" | not aligned with the quantized weight | duplicate gpu detected"
         r" | pipeline parallelism is (not|only) supported | % (self\.)?(tp|tensor_para|world_size)\w* == 0"
-        r" | number of experts in the model must be | than (the )?total available cuda gpus"
-        r" | must (evenly )?divide | greater than the number of experts | not a divisor | invalid device id"
-        r" | cannot be divided by | world size \S+ (is|must) | device >= 0 && device < num_gpus | tp.size must",
+        r" | number of experts in the model must be | than (the )?total available cuda gpus | must (evenly )?divide"
+        r" | greater than the number of experts | not a divisor | invalid device id | cannot be divided by"
+        r" | world size \S+ (is|must) | device >= 0 && device < num_gpus | tp.size must",
     ),
     Kind(
         "unsupported_dtype",
-        "This GPU or model lacks that number format. Use --dtype float16 on a GPU without bfloat16, leave "
-        "{kv_dtype} at its default, or choose a checkpoint quantized for this GPU.",
+        "This GPU or model lacks that number format. Use --dtype float16 on a GPU without bfloat16, leave {kv_dtype} "
+        "at its default, or choose a checkpoint quantized for this GPU.",
         r"bfloat16 is (only|not) supported | not support (bfloat16|bf16|fp8|float16)(?!.*(fall|casting|marlin))"
         r" | not supported (for|on) .{0,8}the current gpu | fp8\w* (kv cache |data type )?(is )?not supported"
         r" | float16 is not supported for | not implemented for '(bfloat16|half|float8) | \.bf16' requires"
         r" | no valid attention backend | unsupported (data ?type|dtype) | requires (compute )?capability"
-        r" | not supported for quantization method | no compiled \w+ for | requires sm>= | fp8e4nv"
+        r" | not supported for quantization method | no compiled \w+ for | requires sm>="
         r" | no \w+ (moe )?backend supports | failed to find a kernel that can implement | only supports? (fp16|bf16)",
     ),
     Kind(
@@ -116,38 +115,51 @@ KINDS = (
         r" | (set|setting|pass|using|use) (the \w+ )?.?-*trust.remote.code",
     ),
     Kind(
+        "broken_install",
+        "FlashInfer fetches compiled kernels as it starts, and could not. Give it the network once, or install the "
+        "package flashinfer-cubin of the same release.",
+        r"failed to (down)?load.*cubin",
+    ),
+    Kind(
         "model_access",
-        "The model's files cannot be had. Check its name or path and the network. For a gated or private model, "
-        "accept its licence and set HF_TOKEN.",
+        "The tokenizer fetches its vocabulary from OpenAI's servers as it starts, apart from the model. Without a "
+        "network, copy the .tiktoken files to a folder and set TIKTOKEN_ENCODINGS_BASE to it; for tiktoken itself, "
+        "copy its cache and set TIKTOKEN_CACHE_DIR.",
+        r"download\w* or load\w* vocab | host='openaipublic",
+    ),
+    Kind(
+        "model_access",
+        "The model's files could not be found or fetched. Check its name or path and the network. For a gated or "
+        "private model, accept its licence and set HF_TOKEN.",
         r"gatedrepoerror | gated repo | 40[13] client error | 40[13] (forbidden|unauthorized).*(http|token)"
         r" | repositorynotfounderror | repository not found | revisionnotfounderror | localentrynotfounderror"
-        r" | invalid repository id | not a valid model identifier | access to model .* is restricted"
-        r" | repo id must | couldn't connect to .*(huggingface|load) | cannot find any model weights"
+        r" | invalid repository id | not a valid model identifier | access to model .* is restricted | repo id must"
+        r" | couldn't connect to .*(huggingface|load) | cannot find any model weights"
         r" | not appear to have a file named | can't load the configuration | offlinemodeisenabled"
         r" | failed to download | error (while )?downloading | no file named"
         r" | can't load (the )?(tokenizer|model|\w+ processor)"
-        r" | host='(\S*huggingface|hf-mirror|\S*\.hf\.co|\S*modelscope|openaipublic) | 429 (client error|too many)"
+        r" | host='(\S*huggingface|hf-mirror|\S*\.hf\.co|\S*modelscope) | 429 (client error|too many)"
         r" | cas service error | incorrect path_or_model_id | no supported config format | hfvalidationerror"
         r" | entrynotfounderror | invalid (user token|credentials in authorization) | could not locate the \S+ inside"
         r" | no such file or directory: \S*(/config\.json|/tokenizer[\w.]*|/params\.json) | not a local folder",
     ),
     Kind(
         "unsupported_model",
-        "This release does not know the model's architecture. Upgrade the engine and its transformers, or try "
-        "another engine.",
+        "This release does not know the model's architecture. Upgrade the engine and its transformers, or try another "
+        "engine.",
         r"not recognize this architecture | architectures? .* (are|is) not supported | unrecognized model in"
-        r" | unsupported (model )?architecture | unrecognized configuration class | has no \w+ implementation"
+        r" | unsupported (model )?architecture(?!\n) | unrecognized configuration class | has no \w+ implementation"
         r" | can ?not found rewrite for | model type .* (is )?not supported | unsupported model type"
         r" | could not find model architecture | no model architectures are specified"
-        r" | architecture \S+ is not supported"
-        r" | not compatible with (vllm|sglang) | tokenizer class \S+ does not exist",
+        r" | architecture \S+ is not supported | not compatible with (vllm|sglang)"
+        r" | tokenizer class \S+ does not exist",
     ),
     Kind(
         "bad_flag",
         "The engine refuses a flag or its value. Check the command against this release's --help.",
         r"unrecognized arguments | error: argument | ambiguous option | arguments are required | no such option"
-        r" | not match the quantization method | unknown quantization method | input should be (a valid|less|greater)"
-        r"(?!.*'body')",
+        r" | not match the quantization method | unknown quantization method"
+        r" | input should be (a valid|less|greater)(?!.*'body')",
     ),
     Kind(
         "port_in_use",
@@ -159,7 +171,7 @@ KINDS = (
         "The driver does not match the CUDA release that the engine was built for. Update the driver and reboot, or "
         "install a build of the engine for this driver. In a container, check LD_LIBRARY_PATH for a stale cuda-compat.",
         r"driver on your system is too old | driver version is insufficient | driver/library version mismatch"
-        r" | error 80[34]: | unsupported toolchain | unsupported display driver"
+        r" | error 80[34]: | kernel image is invalid | unsupported toolchain | unsupported display driver"
         r" | forward compatibility was attempted | unsatisfied condition: cuda | requires a newer driver"
         r" | nvmlerror_(librmversionmismatch|functionnotfound) | undefined symbol: cu[a-z]+(_v\d)?\n",
     ),
@@ -174,11 +186,11 @@ KINDS = (
         "unsupported_gpu",
         _OTHER_GPU,
         r"not compatible with the current pytorch | unsupported gpu architecture | unsupported cuda arch"
-        r" | unknown cuda arch | not defined for option 'gpu-name' | does not support \.target | no supported cuda arch"
-        r" | is not a recognized processor | computecapability not supported | invalid value for --gpu-architecture"
-        r" | only supports? (sm_?\d+|ampere|hopper) | requires (gpus with )?sm_?[78] | invalid device function"
-        r" | requires \.target sm | kernel image is invalid | no longer supports this gpu | unsupported architecture\n"
-        r" | llvm error: cannot select"
+        r" | unknown cuda arch | not defined for option 'gpu-name' | does not support \.target"
+        r" | no supported cuda arch | is not a recognized processor | computecapability not supported"
+        r" | invalid value for --gpu-architecture | only supports? (sm_?\d+|ampere|hopper)"
+        r" | requires (gpus with )?sm_?[78] | invalid device function | requires \.target sm"
+        r" | no longer supports this gpu | unsupported architecture\n | llvm error: cannot select"
         r" | too old to be supported by the triton | sm ?\d+(\.x)? requires cuda | only supported on .{0,30}capability",
     ),
     Kind(
@@ -189,8 +201,8 @@ KINDS = (
     ),
     Kind(
         "gpu_fault",
-        "The GPU itself reports a fault, which no flag will mend. Look for Xid lines in dmesg, reboot the machine, and "
-        "if it comes back use another GPU.",
+        "The GPU itself reports a fault, which no flag will mend. Look for Xid lines in dmesg, reboot the machine, "
+        "and if it comes back use another GPU.",
         r"uncorrectable (ecc|nvlink) | fallen off the bus | gpu is lost | gpu requires reset | nvrm: xid"
         r" | unable to determine the device handle",
     ),
@@ -198,16 +210,16 @@ KINDS = (
         "no_gpu",
         "The engine sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and give a container --gpus all.",
         r"failed to infer device type | no cuda gpus are available | no cuda-capable device | found no nvidia driver"
-        r" | no accelerator | libcuda\.so\S* cannot open | not compiled with cuda"
-        r" | could not select device driver | cuda is not available\. *\n | failed to initialize nvml | no hip gpus"
+        r" | no accelerator | libcuda\.so\S* cannot open | not compiled with cuda | could not select device driver"
+        r" | cuda is not available\. *\n | failed to initialize nvml | no hip gpus"
         r" | cuda (unknown error|driver initialization failed) | unexpected error from cudagetdevicecount"
         r" | libcuda\.so cannot found | 0 active drivers | nvmlerror_(drivernotloaded|librarynotfound)"
         r" | device string must not be empty | nvidia-container-cli: \w+ error | unresolvable cdi devices",
     ),
     Kind(
         "missing_compiler",
-        "Triton compiles C code as the engine starts. Install gcc and the headers of the engine's Python "
-        "(python3-dev or python3-devel), or use the engine's image.",
+        "Triton compiles C code as the engine starts. Install gcc and the headers of the engine's Python (python3-dev "
+        "or python3-devel), or use the engine's image.",
         r"failed to find c compiler | python\.h: no such file | python\.h' file not found"
         r" | no such file or directory: '(\S*[/-])?(gcc|cc|clang)' | \b(gcc|cc): (command )?not found",
     ),
@@ -220,8 +232,7 @@ KINDS = (
         r" | ninja is required | no such file or directory: '\S*(nvcc|ninja|\+\+|ptxas|cuobjdump)' | cannot find ptxas"
         r" | fatal error: \S+: no such file | cannot find (-l\w+|crt\w+\.o) | nvcc fatal | unsupported gnu version"
         r" | cannot execute .cc1 | cuda_home is not none | toolkit headers are incompatible"
-        r" | nvcc version (should|must)"
-        r" | cannot open source file | exists\(nvcc_path",
+        r" | nvcc version (should|must) | cannot open source file | exists\(nvcc_path",
     ),
     Kind(
         "corrupt_checkpoint",
@@ -231,8 +242,8 @@ KINDS = (
         r" | incomplete metadata | pytorchstreamreader failed | invalid load key | pickle data was truncated"
         r" | not a valid json file | consistency check failed | gguf magic invalid | could not parse modelproto"
         r" | model_proto->parsefromarray | no such file or directory.*\.safetensors | without having git-lfs"
-        r" | expected value at line 1 column 1 | eof while parsing"
-        r" | unable to load (weights|vocabulary) from | referenced in .*index.* (missing|not found)",
+        r" | expected value at line 1 column 1 | eof while parsing | unable to load (weights|vocabulary) from"
+        r" | referenced in .*index.* (missing|not found)",
     ),
     Kind(
         "bad_environment_variable",
@@ -278,8 +289,8 @@ KINDS = (
     ),
     Kind(
         "rendezvous",
-        "The engine's processes could not find each other. Check that every node was started with the same address and "
-        "port of the first node, and that it reaches them. Name the network interface in GLOO_SOCKET_IFNAME and "
+        "The engine's processes could not find each other. Check that every node was started with the same address "
+        "and port of the first node, and that it reaches them. Name the network interface in GLOO_SOCKET_IFNAME and "
         "NCCL_SOCKET_IFNAME (lo on one machine), and for vLLM set VLLM_HOST_IP to each node's own address.",
         r"connectfullmesh | client socket has (timed out|failed) | server socket has failed | diststoreerror"
         r" | distnetworkerror(?!.*(recv|reset|broken)) | waiting for clients | rendezvous\w*(error|timeout)"
@@ -296,8 +307,7 @@ KINDS = (
         "The engine stopped making progress. Look at the last lines before this one, and at `py-spy dump` of a "
         "worker. With several GPUs, try NCCL_P2P_DISABLE=1; then try without CUDA graphs ({eager}).",
         r"watchdog timeout | collective operation timeout | watchdog got stuck | timed out waiting for"
-        r" | engine iteration timed out | rpc call to \w+ timed out | no heartbeat received"
-        r" | raychanneltimeouterror",
+        r" | engine iteration timed out | rpc call to \w+ timed out | no heartbeat received | raychanneltimeouterror",
         Rank.SYMPTOM,
     ),
     Kind(
@@ -341,8 +351,8 @@ KINDS = (
     ),
     Kind(
         "model_access",
-        "The model's files could not be fetched. Check the network, the proxy and its certificates, or download the "
-        "model first and set HF_HUB_OFFLINE=1.",
+        "The model's files could not be loaded. Check its folder, the network, the proxy and its certificates, or "
+        "download the model first and set HF_HUB_OFFLINE=1.",
         r"certificate_verify_failed | proxyerror | failure in name resolution | hfhubhttperror"
         r" | failed to load the tokenizer",
         Rank.BROAD,
@@ -369,14 +379,14 @@ KINDS = (
     Kind(
         "broken_install",
         "A system library is missing. Install the package that holds it (libnuma.so.1 is in libnuma1, for one), or "
-        "add its folder to LD_LIBRARY_PATH. The engine's image has them all.",
+        "add its folder to LD_LIBRARY_PATH.",
         r"cannot open shared object | version .(glibc|cxxabi)\w*_[\d.]+' not found | could not load libtorchcodec",
         Rank.BROAD,
     ),
     Kind(
         "broken_install",
-        "A package is missing. Install it into the engine's own Python, or install the engine anew with "
-        "`autotune engine install`.",
+        "A package is missing. Install it into the engine's own Python, or install the engine anew with `autotune "
+        "engine install`.",
         r"no module named | packagenotfounderror | pip install | please install | (is|are) not installed"
         r" | to be installed | not found in your environment | executable file not found | command not found",
         Rank.BROAD,
@@ -402,10 +412,10 @@ KINDS = (
         "The checkpoint's tensors are not those that the engine expects of this model. Check that all its files are "
         "there and belong to its config.json, that an adapter was merged, and that this release knows its "
         "quantization. A newer engine often does.",
-        r"not initialized from checkpoint | no module or parameter named | size mismatch for | attempted to load weight"
-        r" | keyerror: .\S*\.(\w*weight\w*|bias|\w*scales?\w*|qzeros|g_idx).\n | (missing|unexpected) keys?\b.*state"
-        r" | loaded_weight\.s | exceeds dimension size | not found in params_dict | in loading state_dict"
-        r" | has no attribute '\w*(weight|scale|qzeros)",
+        r"not initialized from checkpoint | no module or parameter named | size mismatch for"
+        r" | attempted to load weight | keyerror: .\S*\.(\w*weight\w*|bias|\w*scales?\w*|qzeros|g_idx).\n"
+        r" | (missing|unexpected) keys?\b.*state | loaded_weight\.s | exceeds dimension size"
+        r" | not found in params_dict | in loading state_dict | has no attribute '\w*(weight|scale|qzeros)",
         Rank.BROAD,
         r" in \w*(load_weights?|weight_loader\w*|load_\w+_weight|_load_module|_load_param|_load_w\d+)$",
         only_at_start=True,
@@ -465,8 +475,7 @@ KINDS = (
         "bad_environment_variable",
         "The engine refuses this environment variable, or its value. Correct or unset it.",
         r"environment variable(?!.*(allow|debug)) | invalid value '.*' for (vllm|sglang)_"
-        r" | unrecognized cachingallocator"
-        r" | error: (vllm|sglang|sgl|nccl|pytorch)_[a-z\d_]+\b | expandable.segments",
+        r" | unrecognized cachingallocator | error: (vllm|sglang|sgl|nccl|pytorch)_[a-z\d_]+\b | expandable.segments",
         Rank.BROAD,
         r"vllm/envs\.py|srt/environ\.py",
         only_at_start=True,
@@ -487,8 +496,8 @@ KINDS = (
     ),
     Kind(
         "hang",
-        "The log ends as the GPUs first talk to each other. If it has stood there for minutes, try NCCL_P2P_DISABLE=1. "
-        "If that helps, turn off ACS or the IOMMU on the host. NCCL_DEBUG=INFO shows more.",
+        "The log ends as the GPUs first talk to each other. If it has stood there for minutes, try "
+        "NCCL_P2P_DISABLE=1. If that helps, turn off ACS or the IOMMU on the host. NCCL_DEBUG=INFO shows more.",
         r"is using nccl==",
         Rank.STALL,
         only_at_start=True,
@@ -503,8 +512,8 @@ KINDS = (
     ),
     Kind(
         "context_truncated",
-        "It serves a shorter context than was asked for. Raise {memory}, use more GPUs with {tp}, or set {context} "
-        "to what you need.",
+        "It serves a shorter context than was asked for. Raise {memory}, use more GPUs by raising {tp}, or set "
+        "{context} to what you need.",
         r"session_len.? (is |was )?truncated | no enough blocks for",
         Rank.NOTICE,
     ),

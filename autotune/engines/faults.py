@@ -30,7 +30,7 @@ def read_faults(log: str | Log, engines: Iterable[Engine]) -> list[Finding]:
     ready = max((line.number for line in log.lines if _READY.search(line.text)), default=-1)
     matched = _match(log.lines, engines, ready)
     ranked = [
-        (Rank.WARNED if line.level == "WARNING" and kind.rank < Rank.WARNED else kind.rank, line, kind)
+        (kind.rank if _may_be_fatal(line, ready) else max(kind.rank, Rank.WARNED), line, kind)
         for line, kind in matched.items()
         # A server that came up has got over what it warned of.
         if kind.rank is Rank.NOTICE or line.level != "WARNING" or line.number > ready
@@ -86,6 +86,11 @@ def _match(lines: list[Line], engines: list[Engine], ready: int) -> dict[Line, K
         if placed and not _WRAPPER.search(line.text) and not _LEAVING.search(line.text):
             matched.setdefault(line, placed[0])
     return matched
+
+
+def _may_be_fatal(line: Line, ready: int) -> bool:
+    """An exception from before the server came up may have ended an earlier start."""
+    return line.level != "WARNING" and (line.is_exception or line.number > ready)
 
 
 def _is_error(line: Line, in_excerpt: bool) -> bool:

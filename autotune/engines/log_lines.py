@@ -29,6 +29,7 @@ _LEVEL = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL|FATAL)\b|\w(Warning):
 _SURVIVED = re.compile(
     r"[Ii]gnor(e|ed|ing)\b|[Ff]all(ing|s)? ?back|[Rr]etrying|[Dd]isabling|is disabled|Failed to import (from|Triton)"
     r"|Cannot use FA version|Error retrieving safetensors|Unable to register \w+ factory"
+    r"|[,;] (reducing|aligning|skipping)"
 )
 # Settings, users' prompts and a traceback's source lines may hold any words.
 _QUOTED = re.compile(

@@ -50,6 +50,7 @@ WORDINGS = {
         "Bus error (core dumped)",
     ],
     "model_access": [
+        "openai_harmony.HarmonyError: error downloading or loading vocab file",
         "OSError: You are trying to access a gated repo.",
         "requests.exceptions.HTTPError: 401 Client Error: Unauthorized",
         "huggingface_hub.errors.LocalEntryNotFoundError: Cannot find an appropriate cached snapshot folder",
@@ -74,6 +75,7 @@ WORDINGS = {
         "RuntimeError: operator torchvision::nms does not exist",
         "ValueError: numpy.dtype size changed, may indicate binary incompatibility.",
         "Exception: sgl-kernel is installed with version 0.1, which is less than the minimum required version 0.3.",
+        "RuntimeError: Failed to download cubin fmha/kernel.cubin",
         "Illegal instruction (core dumped)",
     ],
     "corrupt_checkpoint": [
@@ -85,6 +87,7 @@ WORDINGS = {
     "unsupported_gpu": [
         "nvcc fatal   : Unsupported gpu architecture 'compute_120a'",
         "ptxas fatal   : Value 'sm_121a' is not defined for option 'gpu-name'",
+        "RuntimeError: Assertion error (csrc/apis/gemm.hpp:89): Unsupported architecture",
         "RuntimeError: SGLang only supports sm75 and above.",
         "RuntimeError: FlashAttention only supports Ampere GPUs or newer.",
     ],
@@ -161,6 +164,7 @@ SURVIVED = """\
 ERROR 01-02 03:04:05 [config.py:3] Failed to import Triton kernels. Error: No module named 'triton_kernels.routing'
 ERROR 01-02 03:04:05 [config.py:3] Error retrieving safetensors: Repo id must be in the form 'repo_name'
 [2025-01-02 03:04:05] Breakable CUDA graph is incompatible with --enable-lora; disabling prefill CUDA graph.
+[2025-01-02 03:04:05] Available memory is less than required, reducing max_m to 8 to avoid out of memory
 [W102 03:04:05.1 socket.cpp:7] [c10d] The client socket has failed to connect to [localhost]:5 (errno: 97).
 """
 HEALTHY = """\
@@ -240,6 +244,9 @@ def test_a_collector_of_logs_hides_nothing(form):
 def test_what_an_engine_survives_does_not_hide_what_killed_it():
     assert all(finding.severity == "warning" for finding in faults(SURVIVED))
     assert causes(SURVIVED + HEALTHY) == []
+    assert [finding.severity for finding in faults("k.cu:1: fatal error: nvrtc.h: No such file\n" + HEALTHY)] == [
+        "warning"
+    ]
     assert causes(SURVIVED + "KeyError: 7")[0] == "unknown"
     assert causes("ImportError: cannot import name 'x'\nCUDA out of memory")[0] == "out_of_memory"
 

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -51,6 +51,8 @@ _END_CHARACTERS = 2_000_000
 _READ_IN_FULL = 2_000_000
 _ALARMING = ("error", "exception", "warn", "fail", "fault", "fatal", "memory", "time", "kill", "shut", "startup")
 _KEPT_AT_EACH_END = 1000
+# A flood of errors that quote their requests begins alike, and must not crowd out the one that matters.
+_OPENING, _MOST_ALIKE = 20, 10
 _MOST_REMEMBERED = 300_000
 
 
@@ -143,6 +145,7 @@ class _Messages:
         self._seen: set[int] = set()
         self._size = 0
         self._early: list[Line] = []
+        self._openings: Counter[str] = Counter()
         self._first: dict[bool, list[Line]] = {True: [], False: []}
         self._last = {kind: deque[Line](maxlen=_KEPT_AT_EACH_END) for kind in self._first}
 
@@ -160,8 +163,12 @@ class _Messages:
         if line and self._size < _READ_IN_FULL:
             self._early.append(line)
         elif line:
-            first = self._first[line.is_exception]
-            (first if len(first) < _KEPT_AT_EACH_END else self._last[line.is_exception]).append(line)
+            first, opening = self._first[line.is_exception], line.text[:_OPENING]
+            if len(first) < _KEPT_AT_EACH_END and self._openings[opening] < _MOST_ALIKE:
+                self._openings[opening] += 1
+                first.append(line)
+            else:
+                self._last[line.is_exception].append(line)
 
     def lines(self) -> list[Line]:
         parts = (self._early, *self._first.values(), *self._last.values())

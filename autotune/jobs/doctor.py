@@ -114,7 +114,7 @@ def doctor(
     slow = any(finding.severity != "note" for finding in speed)
     speed += target_findings(case, target_tok_per_s) if target_tok_per_s else []
     if (observed_tok_per_s or target_tok_per_s) and not case.sized and not card.is_cpu:
-        remedy = "Give --model and --gpu-type, or run this on the GPU's machine."
+        remedy = "Give --model its hub id or folder." if card.known else "Give --gpu-type, or run this beside the GPU."
         evidence = "To judge a speed, autotune must know the model and the GPU."
         speed.append(Finding("no_ceiling", evidence, remedy, "note"))
     launch = [*_refused_flags(subject, installed)] if command and not log else []

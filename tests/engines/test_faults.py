@@ -345,6 +345,6 @@ def test_a_log_is_not_held_in_memory():
 
 
 def test_a_fault_is_found_amid_endless_free_text():
-    lines = [f"INFO {n:<400} failed".translate(str.maketrans("0123456789", "ghijklmnop")) for n in range(9000)]
+    lines = [f"KeyError: {n:0200}{'x' * 300}".translate(str.maketrans("0123456789", "ghijklmnop")) for n in range(9000)]
     lines.insert(7000, "AssertionError: 28 is not divisible by 8")
     assert causes("\n".join(lines)) == ["bad_parallelism"]

@@ -8,6 +8,7 @@ from msgspec import Struct, json
 Value = bool | int | float | str | list[str] | None
 Knobs = dict[str, Value]
 Verdict = Literal["better", "no_clear_gain", "none_feasible", "unfinished"]
+Task = Literal["generate", "embed", "rerank"]
 # Why a search ended.
 Stop = Literal["converged", "exhausted", "trials", "budget", "no_gpu", "environment"]
 
@@ -17,6 +18,8 @@ CHECKPOINT = "checkpoint"
 # Nor is the one that names another image of the engine.
 IMAGE = "image"
 MEMORY_CAUSES = ("out_of_memory", "kv_too_small", "context_truncated")
+# What an install lacks, it may lack for one backend only. If the baseline needs it, no other launch is worth trying.
+INSTALL_CAUSES = ("broken_install", "missing_compiler", "unsupported_gpu")
 
 
 class Blame(Enum):
@@ -24,7 +27,10 @@ class Blame(Enum):
 
     CONFIGURATION = ()
     # It says nothing of the configuration, so the launch is tried again.
-    ENVIRONMENT = ("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time", "not_live")
+    ENVIRONMENT = (
+        *("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time", "not_live"),
+        *("gpu_fault", "rendezvous", "stopped_early", "permission_denied", "host_limit", "stale_cache"),
+    )
     # No configuration of that engine can mend it.
     MODEL = (
         "model_access",
@@ -33,7 +39,8 @@ class Blame(Enum):
         "context_too_long",
         "driver_mismatch",
         "no_gpu",
-        "no_compiler",
+        "fabric_manager",
+        "corrupt_checkpoint",
     )
 
 
@@ -72,7 +79,8 @@ class Finding(Struct, frozen=True):
     @property
     def is_crash(self) -> bool:
         """Whether an engine died in a way that need not happen again."""
-        return self.cause in ("crash", "kernel_crash", "nccl", "out_of_memory", "host_out_of_memory", "unknown")
+        crashes = ("crash", "kernel_crash", "nccl", "out_of_memory", "host_out_of_memory", "broken_install", "unknown")
+        return self.cause in crashes
 
 
 OUT_OF_TIME = Finding("out_of_time", "The study ended before it was measured.", "Run it again, with time to spare.")
@@ -132,6 +140,8 @@ class Probe(Struct, frozen=True):
     gap_ms: Percentiles = Percentiles()
     # The share of the output, in a sample of the answers, that repeats itself.
     repeated: float | None = None
+    # Of a model that embeds or reranks. Each vector or score counts as an output token too.
+    inputs_per_s: float | None = None
 
 
 class Startup(Struct, frozen=True):
@@ -175,10 +185,12 @@ class Reference(Struct, frozen=True):
     own_disagreement: float | None
     # The same for prompts that are too long to be scored.
     long: "Reference | None" = None
+    # In place of all that, for a model that embeds or reranks: a vector or a score for each of some texts.
+    vectors: list[list[float]] | None = None
 
 
 class Quality(Struct, frozen=True):
-    method: Literal["log_likelihood", "greedy_agreement", "agreement_on_long_prompts"]
+    method: Literal["log_likelihood", "greedy_agreement", "agreement_on_long_prompts", "vectors", "scores"]
     distance: float
     passed: bool
 
@@ -273,6 +285,26 @@ class Installed(Struct, frozen=True):
     host_paths: dict[str, str] = {}
 
 
+class Histogram(Struct, frozen=True):
+    """Of lengths in tokens: for each edge, the share that is no longer."""
+
+    mean: float
+    edges: list[float]
+    shares: list[float]
+
+
+class Served(Struct, frozen=True):
+    """What a server's metrics said of its requests."""
+
+    engine: str
+    requests: int
+    inputs: Histogram
+    outputs: Histogram
+    hit_rate: float
+    rate: float | None = None
+    notes: list[str] = []
+
+
 class Manifest(Struct):
     """Everything about a study but its trials."""
 
@@ -309,6 +341,11 @@ class Manifest(Struct):
     checkpoints: dict[str, str | None] = {}
     # By name, the images that compete with an engine's first.
     images: dict[str, Installed] = {}
+    task: Task = "generate"
+    # Whether the figures take it that a conversation stays on one replica.
+    has_conversations: bool = False
+    # The metrics that the workload was made from, so that a resumed study needs no server.
+    served: Served | None = None
     # The notes that cast no doubt on the result. Every other one is a warning.
     remarks: list[str] = []
 
@@ -316,6 +353,9 @@ class Manifest(Struct):
     def pins(self) -> dict[str, Image]:
         """Every image of the study, by its name."""
         return {each.image.name: each.image for each in (self.engines | self.images).values() if each.image}
+
+    def served_at(self, workload: str) -> Served | None:
+        return self.served if self.spec.get("workload") == workload else None
 
     def installed(self, config: Config) -> Installed:
         return self.images[config.image] if config.image else self.engines[config.engine]

@@ -21,7 +21,7 @@ from autotune.records import Manifest
 from autotune.report import render
 from autotune.report.limits import limits_words
 from autotune.report.narration import Narrator
-from autotune.search.goal import DERIVED_LIMITS, Goal
+from autotune.search.goal import DERIVED_E2E_LIMIT, DERIVED_LIMITS, Goal
 from autotune.spec.limits import format_seconds
 from autotune.spec.study import StudySpec
 from autotune.store.folder import Folder, locked, write_atomically
@@ -56,8 +56,8 @@ class Tonight:
     # Its budget counts from here, downloads included, since the night must end on time.
     began: float
     recall: Callable[[Prepared], Prior | None]
-    # Of the job's earlier nights.
-    workload_digest: str | None = None
+    # Of an earlier night, whose workload the job keeps.
+    earlier: Manifest | None = None
 
 
 def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
@@ -76,7 +76,7 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
                 pass
         name = tonight.database_name if tonight else folder.path.name
         earlier = stored_manifest(folder.path, spec.storage, name)
-        begun = Begun(workload_digest=tonight.workload_digest) if tonight else Begun.of(earlier, spec)
+        begun = Begun.of_night(tonight.earlier, spec) if tonight else Begun.of(earlier, spec)
         prepared = prepare(request, cluster, begun)
         setup = replace(prepared.setup, prior=tonight.recall(prepared) if tonight else None)
         with locked(folder.path, "The study"):
@@ -169,7 +169,8 @@ def _announce(spec: StudySpec, manifest: Manifest, folder: Path, resumed: int) -
     log.info(f"{'Resuming' if resumed else 'Starting'} the study of {model} in {folder}.")
     log.info(f"Hardware: {hardware}, with {engines}.")
     log.info(f"Workload: {manifest.workload}; {arrivals or f'{spec.pattern} arrivals'}.{context}")
-    limits = DERIVED_LIMITS if derived else limits_words(Goal.of(spec, manifest.limits))
+    rule = DERIVED_LIMITS if manifest.task == "generate" else DERIVED_E2E_LIMIT
+    limits = rule if derived else limits_words(Goal.of(spec, manifest.limits))
     log.info(f"Goal: {_GOALS[spec.objective].format(spec.latency)}. Limits: {limits}.")
     log.info(f"Budget: {format_seconds(spec.budget_s)}. The study ends sooner if the answer is clear.")
     if manifest.gpus and spec.budget_s < _LEAST_GPU_STUDY_S:

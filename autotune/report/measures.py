@@ -1,6 +1,5 @@
 """The unit of a study's throughput, and the latencies to show. Every page and line takes them from here."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from autotune.records import Probe
@@ -33,11 +32,9 @@ GENERATION = Measures("tokens", "output tokens", (Statistic("tpot", 95), Statist
 POOLING = Measures("inputs", "inputs", (Statistic("e2e", 95), Statistic("e2e", 50)))
 
 
-def measures_in(probes: Iterable[Probe]) -> Measures:
-    """A model whose answers have no first token generates none."""
-    answered = next((probe for probe in probes if probe.e2e_ms.p50 is not None), None)
-    return POOLING if answered and answered.ttft_ms.p50 is None else GENERATION
-
-
 def measures_of(result: Result) -> Measures:
-    return measures_in(probe for trial in result.trials for probe in trial.probes)
+    return GENERATION if result.manifest.task == "generate" else POOLING
+
+
+def measures_in(probe: Probe) -> Measures:
+    return GENERATION if probe.inputs_per_s is None else POOLING

@@ -133,7 +133,7 @@ def probe_summary(probe: Probe, goal: Goal) -> RenderableType:
         lines.append(f"{acceptance:.0%} of the draft tokens were accepted.")
     counts = f"{probe.requests_ok} requests ok, {probe.requests_failed} failed, in a window of {probe.window_s:.1f} s"
     return Group(
-        Text.assemble((f"{figure(probe.output_tok_per_s)} {measures_in([probe]).full_rate}", "bold"), f" ({counts})"),
+        Text.assemble((f"{figure(probe.output_tok_per_s)} {measures_in(probe).full_rate}", "bold"), f" ({counts})"),
         table(["ms", "p50", "p95", "p99", "mean"], rows),
         *map(Text, lines),
     )

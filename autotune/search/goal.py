@@ -9,8 +9,12 @@ from autotune.spec.study import StudySpec
 
 MAX_FAILED_SHARE = 0.01
 _NEAR_A_LIMIT = 0.8
-_TPOT, _TTFT = Statistic("tpot", 95), Statistic("ttft", 95)
+_TPOT, _TTFT, _E2E = Statistic("tpot", 95), Statistic("ttft", 95), Statistic("e2e", 95)
 _TPOT_TIMES, _TTFT_TIMES, _LEAST_TTFT_MS = 3, 10, 1000
+_E2E_TIMES, _LEAST_E2E_MS = 5, 100
+DERIVED_E2E_LIMIT = (
+    f"{_E2E_TIMES} times the baseline's median latency with one user (but 100 ms or more), for 95% of the requests"
+)
 DERIVED_LIMITS = (
     f"from the baseline's medians with one user, {_TPOT_TIMES} times its TPOT and {_TTFT_TIMES} times its TTFT "
     "(but 1 s or more), for 95% of the requests"
@@ -40,7 +44,7 @@ class Goal:
 
     @property
     def statistics(self) -> tuple[Statistic, ...]:
-        limited = (_TPOT, _TTFT) if self.limits is None else tuple(limit.statistic for limit in self.limits)
+        limited = (_TPOT, _TTFT, _E2E) if self.limits is None else tuple(limit.statistic for limit in self.limits)
         return (*limited, self.latency) if self.latency else limited
 
     def share(self, replicas: int) -> float:
@@ -52,6 +56,9 @@ class Goal:
         def rounded(ms: float) -> float:
             return float(f"{ms:.3g}")
 
+        if unloaded.inputs_per_s is not None:
+            most_ms = max(_E2E_TIMES * (unloaded.e2e_ms.p50 or 0), _LEAST_E2E_MS)
+            return replace(self, limits=(Limit(_E2E, rounded(most_ms)),))
         limits = [Limit(_TTFT, rounded(max(_TTFT_TIMES * (unloaded.ttft_ms.p50 or 0), _LEAST_TTFT_MS)))]
         if unloaded.tpot_ms.p50:
             limits.append(Limit(_TPOT, rounded(_TPOT_TIMES * unloaded.tpot_ms.p50)))

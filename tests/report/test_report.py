@@ -100,7 +100,7 @@ def for_embeddings(result):
         return probe and replace(probe, ttft_ms=Percentiles(), tpot_ms=Percentiles(), judged_ms={})
 
     result.trials[:] = [replace(t, probes=list(map(pooled, t.probes)), best=pooled(t.best)) for t in result.trials]
-    result.manifest.limits, result.manifest.workload = None, "embed"
+    result.manifest.limits, result.manifest.task = None, "embed"
     assert not re.search("TTFT|TPOT|[Tt]okens/s", Page(render(result)).text + render(result, "md"))
     return "Inputs/s", "p95 end-to-end latency", "Inputs per joule"
 

@@ -1,0 +1,178 @@
+"""The words of a record: a prompt, a chat, a conversation, or texts to embed or rank."""
+
+import statistics
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.spec.columns import Columns
+from autotune.spec.traffic.fields import Cell, Fields, ambiguous
+from autotune.spec.traffic.messages import Chat, with_pictures, written
+from autotune.spec.traffic.tally import Tally
+from autotune.spec.traffic.units import Units
+from autotune.spec.traffic.values import count, is_ids, nested
+from autotune.spec.workload import Message, Row
+
+_QUERIES = ("query", "text1")
+
+
+class Content:
+    def __init__(self, folder: Path, units: Units, tally: Tally) -> None:
+        self._chat, self._units, self._tally = Chat(folder, tally.left_out), units, tally
+        # Columns that were taken for text by their names, under the length that they might hold instead.
+        self.text_columns: dict[str, str] = {}
+
+    def rows(self, row: Row, fields: Fields) -> list[Row]:
+        """Several, if its prompt is a list of them. None, if it has neither text nor a length."""
+        asked = self._asked(fields, has_other=row.input_tokens is not None or "messages" in fields or "turns" in fields)
+        row = replace(row, reply=self._reply(fields))
+        value = asked.value if asked else None
+        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            is_parts = not any("role" in item or "call_id" in item or "from" in item for item in value)
+            given = [{"role": "user", "content": value}] if is_parts else value
+            return [self._chatting(row, self._chat.messages(given), fields)]
+        if asked and isinstance(value, list):
+            return self._batch(row, asked, fields)
+        if "turns" in fields:
+            return [self._turns(row, fields)]
+        if transcript := fields.take_cell("messages"):
+            messages = self._chat.messages(transcript.value)
+            if asked and (asked.meaning.rank < 0 or not any(asked.value.strip() in each.text for each in messages)):
+                if transcript.meaning.rank >= 0 and asked.meaning.rank >= 0:
+                    raise InputError(
+                        f"both {asked.column} and {transcript.column} could be the request. "
+                        "Say which is not, with --columns prompt=none or --columns messages=none."
+                    )
+                messages.append(Message("user", (asked.value,)))
+            is_transcript = transcript.meaning.spelling != "messages" and not asked
+            return [self._chatting(row, messages, fields, is_transcript)] if messages else []
+        documents = fields.take_cell("documents")
+        if documents and (not asked or asked.meaning.spelling in _QUERIES or documents.meaning.rank < 0):
+            return [replace(row, prompt=value, documents=_texts(documents))]
+        if value is None and "images" not in fields:
+            return [row] if row.input_tokens is not None else []
+        prompt = _joined(value or "", [*_context(fields), *(_texts(documents) if documents else ())])
+        if not any(name in fields for name in ("system", "tools", "images", "history")):
+            return [replace(row, prompt=prompt)]
+        history = self._chat.messages(fields.take("history") or [])
+        return [self._chatting(row, [*history, Message("user", (prompt,) if prompt else ())], fields)]
+
+    def _asked(self, fields: Fields, has_other: bool) -> Cell | None:
+        """The column of the prompt. Alpaca's is its instruction and its input together."""
+        instruction = fields.take_cell("instruction")
+        for cell in list(fields.cells("prompt")):
+            is_weak = cell.meaning.rank > 0 and (has_other or instruction)
+            if is_weak or isinstance(cell.value, dict):
+                fields.ignore(cell)
+            elif instruction and cell.meaning.rank == 0:
+                if cell.meaning.spelling in ("input", "question"):
+                    instruction = instruction._replace(value=_joined(str(instruction.value), [str(cell.value)]))
+                elif str(instruction.value).partition("\n")[0].strip() not in str(cell.value):
+                    raise ambiguous("prompt", instruction, cell)
+                fields.drop(cell)
+        asked = fields.take_cell("prompt") or instruction
+        if asked and not isinstance(asked.value, str | list):
+            raise InputError(
+                f"a prompt must be text, and {asked.column} is {asked.value!r:.40}. "
+                f"If that is its length, add --columns input_tokens={asked.column}."
+            )
+        if asked and asked.meaning.rank >= 0:
+            self.text_columns["input_tokens"] = asked.column
+        return asked
+
+    def _reply(self, fields: Fields) -> str | None:
+        if answer := fields.take("answer"):
+            return self._chat.answer(answer) or None
+        for cell in list(fields.cells("reply")):
+            if not isinstance(cell.value, str):
+                fields.ignore(cell)
+        reply = fields.take_cell("reply")
+        if reply and reply.meaning.rank >= 0:
+            self.text_columns["output_tokens"] = reply.column
+        return reply.value if reply else None
+
+    def _batch(self, row: Row, asked: Cell, fields: Fields) -> list[Row]:
+        """Token ids, texts to embed together, or the several prompts of one completion."""
+        items = [asked.value] if is_ids(asked.value) else asked.value
+        if all(isinstance(item, list) and item and is_ids(item) for item in items):
+            self._tally.left_out.add("the token ids, of which only the number is used")
+            return [replace(row, input_tokens=len(item)) for item in items]
+        if asked.meaning.spelling in ("input", "inputs", "text"):
+            return [replace(row, documents=_texts(asked))]
+        documents = fields.take_cell("documents")
+        return [replace(row, prompt=text, documents=_texts(documents) if documents else ()) for text in _texts(asked)]
+
+    def _turns(self, row: Row, fields: Fields) -> Row:
+        """MT-Bench's questions, or AIPerf's, each of which is like a record."""
+        turns = nested(fields.take("turns"))
+        if not isinstance(turns, list) or not all(isinstance(turn, str | dict) for turn in turns):
+            raise InputError("turns must be a list of questions.")
+        if any(isinstance(turn, dict) and (turn.get("from") or turn.get("role") == "assistant") for turn in turns):
+            return self._chatting(row, self._chat.messages(turns), fields, is_transcript=True)
+        messages: list[Message] = []
+        lengths: list[int] = []
+        delays = []
+        for turn in turns:
+            own = Fields(turn if isinstance(turn, dict) else {"text": turn}, Columns())
+            self._units.look_at(turn if isinstance(turn, dict) else {})
+            text = own.take("prompt") or "".join(_texts(texts) if (texts := own.take_cell("documents")) else ())
+            parts = (*self._chat.pictures(own.take("images")), *self._chat.parts(text or None))
+            if not parts:
+                raise InputError("one of its turns has no text. Give each a text, or make each turn a record.")
+            role = "system" if own.take("role") == "system" else "user"
+            messages += [Message(role, parts), *([Message("assistant", None)] if role == "user" else [])]
+            lengths += filter(None, [count(own.take("output_tokens") or own.take("cap"))])
+            delays.append(self._units.delay(own.take_cell("delay")))
+            row = replace(row, at_s=self._units.time(own.take_cell("timestamp"))) if row.at_s is None else row
+            self._tally.rest_of(own)
+        pauses = [delay or 0 for delay in delays[1:]]
+        if len(set(lengths)) > 1 or len(set(pauses)) > 1:
+            self._tally.remarks.add("give each turn its own length or delay, and each gets its conversation's mean")
+        row = replace(row, output_tokens=round(statistics.fmean(lengths))) if lengths else row
+        row = replace(row, think_s=statistics.fmean(pauses)) if any(pauses) else row
+        return self._chatting(row, messages, fields, is_transcript=True)
+
+    def _chatting(self, row: Row, messages: list[Message], fields: Fields, is_transcript: bool = False) -> Row:
+        system = self._chat.parts(fields.take("system"))
+        if system and not (messages and messages[0].parts == system):
+            messages = [Message("system", system), *messages]
+        if "images" in fields:
+            messages = with_pictures(messages, self._chat.pictures(fields.take("images")))
+        tools = []
+        for cell in list(fields.cells("tools")):
+            tools += self._chat.tools(cell.value)
+            fields.drop(cell)
+        answers = []
+        while messages and messages[-1].role == "assistant":
+            answers.append(messages.pop())
+        roles = [message.role for message in messages if message.role != "system"]
+        # A greeting answers nothing.
+        has_earlier = any(role != "assistant" and after == "assistant" for role, after in pairwise(roles))
+        # A count of the prompt's tokens is that of one request.
+        is_conversation = has_earlier and (is_transcript or bool(answers)) and row.input_tokens is None
+        reply = written(answers[::-1]) or row.reply
+        return replace(row, messages=tuple(messages), reply=reply, tools=tuple(tools), is_conversation=is_conversation)
+
+
+def _context(fields: Fields) -> list[str]:
+    texts = []
+    for cell in list(fields.cells("context")):
+        items = cell.value if isinstance(cell.value, list) else [cell.value]
+        if all(isinstance(item, str) for item in items):
+            texts += items
+            fields.drop(cell)
+    return texts
+
+
+def _joined(prompt: str, more: list[str]) -> str:
+    return "\n\n".join(filter(None, [prompt, *(text for text in more if text not in prompt)]))
+
+
+def _texts(cell: Cell) -> tuple[str, ...]:
+    value = nested(cell.value)
+    items = value if isinstance(value, list) else [cell.value]
+    texts = [item.get("text") or item.get("content") if isinstance(item, dict) else item for item in items]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"{cell.column} must be text, or a list of texts.")
+    return tuple(map(str, texts))

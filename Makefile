@@ -9,6 +9,8 @@ PACKAGES := catatonit chromium docker-compose iproute2 nginx-light podman postgr
 TOOLS := catatonit chromium docker-compose ip nginx pg_createcluster podman runc strace systemd-analyze zsh
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):/usr/sbin
+# The tests start autotune many times, and each start would compile all of it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test check lint verify gpu engines tools requirements
 

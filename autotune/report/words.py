@@ -9,12 +9,15 @@ MISSING = "\N{EN DASH}"
 _METRICS = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "end-to-end latency", "user_tok_per_s": "time per token of a user"}
 # Those causes whose names do not speak for themselves.
 _CAUSES = {
+    "bad_environment_variable": "variable refused",
     "bad_checkpoint": "checkpoint does not load",
     "bad_flag": "flag refused",
     "bad_image": "image does not work",
     "backend_fallback": "backend not available",
     "context_truncated": "context too short",
+    "cuda_before_fork": "CUDA started before a fork",
     "gpu_busy": "GPU in use",
+    "gpu_fault": "GPU fault",
     "hang": "engine hung",
     "host_out_of_memory": "host out of memory",
     "kv_too_small": "KV cache too small",
@@ -24,9 +27,11 @@ _CAUSES = {
     "out_of_time": "budget ran out",
     "quality": "answers differ too much",
     "repetition": "answers repeat themselves",
+    "rendezvous": "workers did not connect",
     "setting_changed": "setting ignored",
     "short_output": "answers cut short",
     "unknown": "unknown error",
+    "unsupported_gpu": "unsupported GPU",
 }
 
 

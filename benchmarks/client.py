@@ -1,17 +1,16 @@
 """Our client beside vLLM's against one fast server; 2,000 streams; and the memory that a 1 GB workload takes."""
 
 import argparse
-import json
 import os
-import random
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import files
 
 from autotune.measure.endpoint import Endpoint
 from autotune.measure.prober import Prober
@@ -74,36 +73,6 @@ def many_streams() -> None:
     )
 
 
-def large_file(model: str) -> None:
-    rng, words = random.Random(0), (HERE / "client.py").read_text().split()
-    texts = [" ".join(rng.choices(words, k=rng.randrange(50, 600))) for _ in range(2000)]
-    for suffix, opening, between, closing in (".jsonl", "", "\n", ""), (".json", "[", ",", "]"):
-        with tempfile.NamedTemporaryFile("w", suffix=suffix) as file:
-            file.write(opening + json.dumps({"prompt": "first"}))
-            size = 0
-            while size < 1e9:
-                size += file.write(between + json.dumps({"messages": [{"role": "user", "content": rng.choice(texts)}]}))
-            file.write(closing)
-            file.flush()
-            began = time.monotonic()
-            command = [
-                sys.executable,
-                "-m",
-                "autotune",
-                "plan",
-                "--model",
-                model,
-                "--gpu-type",
-                "L4",
-                "--workload",
-                file.name,
-            ]
-            with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-                _, status, usage = os.wait4(process.pid, 0)
-            assert status == 0
-            print(f"1 GB of {suffix}: {usage.ru_maxrss / 1000:.0f} MB at most, {time.monotonic() - began:.0f} s")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["speed", "streams", "file"], help="speed, streams or file")
@@ -115,7 +84,8 @@ def main() -> None:
     if "streams" in arguments.parts:
         many_streams()
     if "file" in arguments.parts:
-        large_file(arguments.model)
+        for form in files.FORMS:
+            files.measure(form, arguments.model)
 
 
 if __name__ == "__main__":

@@ -109,6 +109,12 @@ class TrafficSpec(BaseModel):
         return format_limits(parse_limits(text)) or None
 
     @model_validator(mode="after")
+    def _columns_of_a_file(self) -> Self:
+        if self.columns and (self.workload in PRESETS or self.workload_url):
+            raise InputError(f"--columns says how to read a file, and {self.workload} is none. Add --workload FILE.")
+        return self
+
+    @model_validator(mode="after")
     def _one_load(self) -> Self:
         if self.concurrency and self.pattern != "closed":
             raise InputError("A concurrency is a closed loop, and a rate or arrivals an open one. Give one of them.")

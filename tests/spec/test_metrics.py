@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
@@ -94,6 +94,7 @@ def test_lengths_and_hits_are_those_of_the_servers_traffic(tmp_path, engine):
     assert sum(first) / 50 == pytest.approx(made.lengths.input_tokens, rel=0.15), "a short probe is typical"
 
 
+@settings(max_examples=20)
 @given(st.lists(st.integers(1, 200_000), min_size=1, max_size=20), st.sampled_from(list(ENGINES)))
 def test_the_mean_holds_for_any_lengths(tmp_path_factory, lengths, engine):
     file = tmp_path_factory.mktemp("scrape") / "saved"

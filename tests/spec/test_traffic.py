@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pyarrow
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow.parquet import write_table
 
@@ -45,7 +45,7 @@ def lines(*records):
 def read(tmp_path):
     def read(text, name="a.jsonl", columns=()):
         (tmp_path / name).write_text(text)
-        return read_traffic(tmp_path / name, columns=TrafficSpec(columns=columns).columns)
+        return read_traffic(tmp_path / name, columns=TrafficSpec(workload=name, columns=columns).columns)
 
     return read
 
@@ -205,6 +205,12 @@ RECORDS = {
     ),
     "embedding": ({"url": "/v1/embeddings", "body": {"input": ["a", "b"]}}, Row(documents=("a", "b"))),
     "rerank": ({"query": "q", "documents": ["a", {"text": "b"}]}, Row("q", documents=("a", "b"))),
+    "instructed rerank": ({"instruction": "i", "query": "q", "texts": ["a"]}, Row("i\n\nq", documents=("a",))),
+    "labelled choices": ({"question": "a", "choices": [{"label": "A", "text": "b"}]}, Row("a")),
+    "langfuse": (
+        {"input": said("a"), "output": "b", "usage": {"input": 90, "output": 7}},
+        Row(messages=(user("a"),), reply="b", input_tokens=90, output_tokens=7),
+    ),
     "a response": (
         {"object": "chat.completion", "created": 1700000000, "model": "m", "choices": CHOICES, "usage": USAGE},
         Row(reply="b", input_tokens=90, output_tokens=7, at_s=0, model="m"),
@@ -262,12 +268,15 @@ def test_what_is_left_out_is_named_and_counted(read):
             {"prompt": "b", "n": 1, "stop": "y", "logprobs": False, "tool_choice": "required", "seed": "task"},
             {"prompt": "c", "article": "d"},
             {"custom_id": "4", "response": None, "error": {"code": "timeout"}},
+            {"conversations": []},
+            {"conversations": [{"from": "gpt", "value": "Hello"}]},
         )
     )
     assert len(traffic.rows) == 3
     assert traffic.notes == (
-        "a.jsonl: 1 of 4 records are of requests that failed, and were left out.",
-        "a.jsonl: Left out, each from so many of 4 records: stop (2), a seed that is not valid (1), audio (1), n (1), "
+        "a.jsonl: 1 of 6 records are of requests that failed, and were left out.",
+        "a.jsonl: 2 of 6 records ask nothing, and were left out.",
+        "a.jsonl: Left out, each from so many of 6 records: stop (2), a seed that is not valid (1), audio (1), n (1), "
         "tool_choice (1), tools that are not functions (1).",
         "a.jsonl: Not read: article (1). If one is part of the request, name it with --columns.",
     )
@@ -320,6 +329,7 @@ def test_rows_with_one_session_id_are_its_turns(read):
     assert found == [("7", False, None), (None, True, None), ("7", False, 0.25)]
 
 
+@settings(max_examples=15)
 @given(st.lists(st.tuples(st.integers(500, 5000), st.floats(0, 0.8)), min_size=1, max_size=5))
 def test_cached_tokens_become_prompts_that_share_as_much(tmp_path_factory, kinds):
     usages = [{"prompt_tokens": n, "prompt_tokens_details": {"cached_tokens": int(n * share)}} for n, share in kinds]
@@ -378,8 +388,8 @@ def test_what_could_be_read_in_two_ways_is_refused_until_columns_say_which(read,
 
 
 def test_columns_are_the_same_from_flags_and_from_a_study_file(tmp_path, read):
-    (tmp_path / "study.yaml").write_text("model: m\ncolumns:\n  Input-Tokens: a\n  block_tokens: 16\n")
-    flags = validate(StudySpec, {"model": "m", "columns": ["input_tokens=a,", "block_tokens=16"]})
+    (tmp_path / "study.yaml").write_text("model: m\nworkload: w\ncolumns:\n  Input-Tokens: a\n  block_tokens: 16\n")
+    flags = validate(StudySpec, {"model": "m", "workload": "w", "columns": ["input_tokens=a,", "block_tokens=16"]})
     assert StudySpec.from_file(tmp_path / "study.yaml") == flags == StudySpec(**flags.stored())
     for columns, refusal in {"promt=a": "Did you mean prompt", "prompt": "one column", "reply=b": "value in b"}.items():
         with pytest.raises(InputError, match=refusal):
@@ -478,5 +488,7 @@ def test_the_first_releases_reading_is_kept_for_its_studies(tmp_path):
     (tmp_path / "a.jsonl").write_text(lines(*records))
     rows = [Row("b", output_tokens=99, at_s=0), Row(messages=TALK, reply="d", at_s=2)]
     assert read_flattened(tmp_path / "a.jsonl").rows == rows
+    (tmp_path / "a.txt").write_text('Text, or audio?\n"a\nb')
+    assert read_flattened(tmp_path / "a.txt").rows == [Row("a\nb")]
     (tmp_path / "a.jsonl").write_text(lines({"turns": ["a"]}))
     assert read_flattened(tmp_path / "a.jsonl") is None

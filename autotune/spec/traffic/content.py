@@ -60,15 +60,17 @@ class Content:
 
     def _asked(self, fields: Fields, has_other: bool) -> Cell | None:
         """The column of the prompt. Alpaca's is its instruction and its input together."""
-        instruction = fields.take_cell("instruction")
-        for cell in list(fields.cells("prompt")):
-            is_weak = cell.meaning.rank > 0 and (has_other or instruction)
-            if is_weak or isinstance(cell.value, dict):
+        cells = list(fields.cells("prompt"))
+        instruction = None if any(isinstance(cell.value, list) for cell in cells) else fields.take_cell("instruction")
+        for cell in cells:
+            if instruction and cell.meaning.spelling in ("input", "question", "query"):
+                instruction = cell._replace(value=_joined(str(instruction.value), [str(cell.value)]))
+                fields.drop(cell)
+            elif isinstance(cell.value, dict) or (cell.meaning.rank > 0 and (has_other or instruction)):
                 fields.ignore(cell)
             elif instruction and cell.meaning.rank == 0:
-                if cell.meaning.spelling in ("input", "question"):
-                    instruction = instruction._replace(value=_joined(str(instruction.value), [str(cell.value)]))
-                elif str(instruction.value).partition("\n")[0].strip() not in str(cell.value):
+                # Beside its parts, a data set may have the whole.
+                if str(instruction.value).partition("\n")[0].strip() not in str(cell.value):
                     raise ambiguous("prompt", instruction, cell)
                 fields.drop(cell)
         asked = fields.take_cell("prompt") or instruction

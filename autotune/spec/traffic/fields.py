@@ -66,11 +66,12 @@ _SPELLINGS = {
         "chattemplate chattemplatekwargs continuefinalmessage guidedjson guidedregex guidedchoice guidedgrammar "
         "structuredoutputs jsonschema regex ebnf grammar usebeamsearch badwords allowedtokenids mintokens "
         "truncateprompttokens mmprocessorkwargs priority cachesalt previousresponseid dimensions encodingformat "
-        "thoughtstokencount",
+        "thoughtstokencount numimages",
     ),
     # Objects whose own columns are read.
     "request": (
-        "body request requestbody payload extra extrabody parameters params samplingparams options generationconfig",
+        "body request requestbody payload extra extrabody parameters params samplingparams options generationconfig "
+        "modelparameters",
     ),
     "usage": ("usage usagemetadata tokenusage prompttokensdetails inputtokensdetails",),
 }
@@ -82,8 +83,8 @@ _MEANINGS = {
 }
 _COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_read", "cache_written")
 # All that is read of a response. Its other columns repeat the request, or describe the result.
-_OF_A_RESPONSE = (*_COUNTS, "usage", "timestamp", "model", "error", "status", "answer")
-_ANSWERS = ("choices", "output", "content", "message")
+_OF_A_RESPONSE = (*_COUNTS, "usage", "timestamp", "model", "error", "status", "answer", "reply", "object")
+_ANSWERS = ("choices", "output", "content", "message", "text")
 _HARMLESS = re.compile(
     r".*(id|ids|index|latency|duration|ttft|cost|totaltokens|totaltokencount|details|reason)|idx|type|logtype|turn"
     r"|category|source|language|url|method|endpoint|status|stream|streamoptions|user|metadata|store|ignoreeos"
@@ -199,7 +200,9 @@ class Fields:
                 if isinstance(inner, dict) and not is_answer and within.count(".") < _MAX_WRAPPERS:
                     self._collect(inner, f"{within}{column}.", meaning.field != "request" or is_response)
                     continue
-            if column in _ANSWERS and (is_response or _holds_answer(column, value)):
+            if is_response and column in ("input", "output") and isinstance(value, int):
+                meaning = meaning_of(f"{column}_tokens")
+            elif column in _ANSWERS and (is_response or _holds_answer(column, value)):
                 meaning = Meaning("answer", _ANSWERS.index(column), column)
             if not is_response or meaning.field in _OF_A_RESPONSE:
                 # What was asked for counts before what the server calls it.
@@ -232,7 +235,9 @@ def _is_response(record: Any) -> bool:
 
 
 def _holds_answer(column: str, value: Any) -> bool:
-    return column in ("choices", "output") and isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+    marks = {"choices": ("message", "delta", "finish_reason", "index"), "output": ("type",)}.get(column, ())
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and any(mark in first for mark in marks)
 
 
 def _look_up(record: Any, path: str) -> Any:

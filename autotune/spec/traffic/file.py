@@ -12,7 +12,7 @@ from autotune.spec.columns import Columns
 from autotune.spec.traffic.fields import names_a_request
 from autotune.spec.traffic.hits import with_hits
 from autotune.spec.traffic.records import MAX_DEPTH, TOO_DEEP, read_records
-from autotune.spec.traffic.rows import Entry, Reader
+from autotune.spec.traffic.rows import Entry, Reader, has_text
 from autotune.spec.traffic.selection import in_order, select
 from autotune.spec.workload import Row, Traffic
 
@@ -34,9 +34,9 @@ def read_file(path: Path, seed: int, columns: Columns) -> Traffic:
     rows = [replace(row, think_s=row.think_s * delay_s) if row.think_s else row for row in rows]
     if any(row.blocks for row in rows):
         notes.append(f"Each of its hash_ids stands for {block_tokens} tokens. --columns block_tokens=N says otherwise.")
-    elif any(cached := [0 if _has_text(entry.row) else entry.cached_tokens for entry in entries]):
+    elif any(cached := [0 if has_text(entry.row) else entry.cached_tokens for entry in entries]):
         rows, block_tokens = with_hits(rows, cached)
-        rows = [replace(row, blocks=()) if _has_text(row) else row for row in rows]
+        rows = [replace(row, blocks=()) if has_text(row) else row for row in rows]
     if alone := sum(bool(row.session and row.prompt) for row in rows):
         notes.append(f"{alone:,} turns of sessions are plain prompts. Each is sent as it is, with no history added.")
     notes += [*units.notes, *reader.tally.notes()]
@@ -51,11 +51,7 @@ def _entries(path: Path, reader: Reader, columns: Columns) -> Iterator[Entry]:
             raise InputError(f"{place}: {error}") from None
         except RecursionError:
             raise InputError(f"{place}: {TOO_DEEP}") from None
-        yield from (entry for entry in entries if _has_text(entry.row) or entry.row.input_tokens)
-
-
-def _has_text(row: Row) -> bool:
-    return bool(row.prompt or row.messages or row.documents)
+        yield from entries
 
 
 def _check(reader: Reader, rows: list[Row]) -> None:
@@ -64,7 +60,7 @@ def _check(reader: Reader, rows: list[Row]) -> None:
     # A column named `input` or `output` may hold lengths.
     texts = {
         "input_tokens": [row.prompt for row in rows],
-        "output_tokens": [None if _has_text(row) or row.output_tokens else row.reply for row in rows],
+        "output_tokens": [None if has_text(row) or row.output_tokens else row.reply for row in rows],
     }
     for field, column in reader.content.text_columns.items():
         if all(text and text.strip().isdecimal() for text in texts[field]):

@@ -36,7 +36,7 @@ _NOTE = (
 def read_flattened(path: Path, seed: int = 0) -> Traffic | None:
     """None if that release could not read it."""
     try:
-        entries, _ = select(_entries(path), seed, lambda row: row.characters)
+        entries, _ = select(_entries(path.expanduser()), seed, lambda row: row.characters)
     except (InputError, RecursionError):
         return None
     is_trace = bool(entries) and (entries[0].row.at_s is not None or not entries[0].row.characters)
@@ -45,7 +45,10 @@ def read_flattened(path: Path, seed: int = 0) -> Traffic | None:
 
 
 def _entries(path: Path) -> Iterator[Entry]:
-    for _, record in read_records(path, lambda name: _FIELDS.get(_spelling(name)) in ("prompt", "input_tokens")):
+    def is_column(name: str) -> bool:
+        return _FIELDS.get(_spelling(name)) in ("prompt", "input_tokens")
+
+    for _, record in read_records(path, is_column, lenient=True):
         row = _row(record)
         if row.input_tokens != 0 and row.output_tokens != 0 and (row.prompt or row.messages or row.input_tokens):
             yield Entry(row)

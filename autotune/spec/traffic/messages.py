@@ -158,7 +158,7 @@ class Chat:
             kind = "jpeg" if source.startswith(b"\xff\xd8") else "png"
             return Picture(f"data:image/{kind};base64,{base64.b64encode(source).decode()}")
         if not isinstance(source, str):
-            raise InputError("an image must be a data URL or the path of a file.")
+            raise InputError("an image must be a data URL or a file's path. --columns images=none ignores the column.")
         source = source.strip()
         if source[:5].lower() != "data:":
             return _file(self._folder, source)

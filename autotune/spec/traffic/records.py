@@ -39,7 +39,8 @@ def is_parquet(path: Path) -> bool:
     return False
 
 
-def read_records(path: Path, is_column: IsColumn) -> Records:
+def read_records(path: Path, is_column: IsColumn, lenient: bool = False) -> Records:
+    """If `lenient`, whatever may be a table is taken for one, and its faults are let pass."""
     if is_parquet(path):
         yield from _parquet(path)
         return
@@ -48,6 +49,7 @@ def read_records(path: Path, is_column: IsColumn) -> Records:
         file.seek(0)
         first_line = head.partition("\n")[0].rstrip()
         suffixes = [suffix.lower() for suffix in path.suffixes]
+        is_text = [suffix for suffix in suffixes if suffix != ".gz"][-1:] == [".txt"]
         if head.startswith(("PK\x03\x04", "PAR1")) or "\0" in head:
             raise InputError("This is a binary file. Export it as CSV, JSONL or Parquet.")
         if wrapper := _wrapper(head, is_column):
@@ -60,10 +62,10 @@ def read_records(path: Path, is_column: IsColumn) -> Records:
             yield from _json(file, "")
         elif head.startswith("{") or ".jsonl" in suffixes:
             yield from _json_lines(file)
-        elif ".txt" in suffixes[-2:] and ".csv" not in suffixes[-1:] and not _is_plain_header(first_line, is_column):
+        elif is_text and not (_header if lenient else _is_plain_header)(first_line, is_column):
             yield from ((f"line {n}", line.strip()) for n, line in enumerate(_lines(file), 1) if line.strip())
         else:
-            yield from _table(file, is_column)
+            yield from _table(file, is_column, lenient)
 
 
 def _wrapper(head: str, is_column: IsColumn) -> str | None:
@@ -164,7 +166,7 @@ def _is_plain_header(line: str, is_column: IsColumn) -> bool:
     return len(known) >= min(2, len(header[1])) or " " not in line
 
 
-def _table(file: IO[str], is_column: IsColumn) -> Records:
+def _table(file: IO[str], is_column: IsColumn, lenient: bool) -> Records:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     lines = _lines(file)
     headers = enumerate((_header(line, is_column) for line in itertools.islice(lines, _LINES_BEFORE_HEADER)), 1)
@@ -175,16 +177,17 @@ def _table(file: IO[str], is_column: IsColumn) -> Records:
             "or name yours, as in --columns prompt=NAME."
         )
     mark, names = header
-    if twice := next((name for name in names if names.count(name) > 1 and meaning_of(name).field), None):
+    twice = next((name for name in names if meaning_of(name).field and names.count(name) > 1), None)
+    if twice and not lenient:
         raise InputError(f"line {skipped}: two columns are named {twice}. Rename the one that is not meant.")
-    for number, cells in _rows(lines, mark, skipped):
+    for number, cells in _rows(lines, mark, skipped, lenient):
         if any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(f"line {number} has more cells than the header. Quote values that hold {mark!r}.")
         if any(cell.strip() for cell in cells) and cells != names:
             yield f"line {number}", dict(zip(names, cells, strict=False))
 
 
-def _rows(lines: Iterator[str], mark: str, number: int) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: Iterator[str], mark: str, number: int, lenient: bool) -> Iterator[tuple[int, list[str]]]:
     """Each with the number of its first line. A stray quote is let pass, unless it swallows a line's end."""
     held: list[str] = []
 
@@ -196,7 +199,7 @@ def _rows(lines: Iterator[str], mark: str, number: int) -> Iterator[tuple[int, l
 
     try:
         for cells in csv.reader(holding(), delimiter=mark, skipinitialspace=True):
-            if len(held) > 1:
+            if len(held) > 1 and not lenient:
                 next(csv.reader(map(str.rstrip, held), delimiter=mark, skipinitialspace=True, strict=True))
             yield number + 1, cells
             number += len(held)

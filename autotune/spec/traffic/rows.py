@@ -9,7 +9,7 @@ from autotune.errors import InputError
 from autotune.spec.client_request import SETTINGS
 from autotune.spec.columns import Columns
 from autotune.spec.traffic.content import Content
-from autotune.spec.traffic.fields import Fields
+from autotune.spec.traffic.fields import Fields, names_a_request
 from autotune.spec.traffic.tally import Tally
 from autotune.spec.traffic.units import Units
 from autotune.spec.traffic.values import count, is_ids, nested, number
@@ -36,11 +36,13 @@ class Reader:
         self.missing = {field: source for field, source in columns.sources.items() if source}
 
     def read(self, record: Any) -> list[Entry]:
-        entries = [Entry(Row(record))] if isinstance(record, str) else self._entries(record)
+        entries = [Entry(Row(record))] if isinstance(record, str) and record else self._entries(record)
         self.tally.end_record()
         return entries
 
     def _entries(self, record: Any) -> list[Entry]:
+        if record == "":
+            return []
         if not isinstance(record, dict):
             record = {"messages" if isinstance(record, list) else "prompt": record}
         fields = Fields(record, self._columns)
@@ -51,7 +53,7 @@ class Reader:
         self.units.look_at(record)
         entry, cap = self._entry(fields), count(_unless_unlimited(fields.take("cap")))
         rows = self.content.rows(entry.row, fields)
-        if not rows:
+        if not rows and not any(names_a_request(name, self._columns) for name in record if record[name] == []):
             found = ", ".join(list(record)[:8])
             raise InputError(
                 f"no prompt, messages or input_tokens has a value (found: {found:.200}). "
@@ -60,6 +62,8 @@ class Reader:
         if entry.row.input_tokens == 0 or entry.row.output_tokens == 0 or cap == 0:
             self.tally.remarks.add("have no tokens, as a failed request has, and were left out")
             return []
+        if not (rows := [row for row in rows if has_text(row) or row.input_tokens]):
+            self.tally.remarks.add("ask nothing, and were left out")
         self.tally.rest_of(fields)
         return [replace(entry, row=self._capped(row, cap)) for row in rows]
 
@@ -107,6 +111,10 @@ class Reader:
             return row
         self.tally.remarks.add("have only max_tokens for the answer's length, and all of it is generated")
         return replace(row, output_tokens=cap)
+
+
+def has_text(row: Row) -> bool:
+    return bool(row.prompt or row.messages or row.documents)
 
 
 def _no_request(fields: Fields) -> str | None:

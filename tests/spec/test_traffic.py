@@ -206,6 +206,11 @@ RECORDS = {
     "embedding": ({"url": "/v1/embeddings", "body": {"input": ["a", "b"]}}, Row(documents=("a", "b"))),
     "rerank": ({"query": "q", "documents": ["a", {"text": "b"}]}, Row("q", documents=("a", "b"))),
     "instructed rerank": ({"instruction": "i", "query": "q", "texts": ["a"]}, Row("i\n\nq", documents=("a",))),
+    "logged rerank": (
+        {"query": "q", "documents": ["a"], "usage": {"prompt_tokens": 9}},
+        Row("q", documents=("a",), input_tokens=9),
+    ),
+    "a count of turns": ({"instruction": "a b", "input": "b", "turns": 1}, Row("a b\n\nb")),
     "labelled choices": ({"question": "a", "choices": [{"label": "A", "text": "b"}]}, Row("a")),
     "langfuse": (
         {"input": said("a"), "output": "b", "usage": {"input": 90, "output": 7}},
@@ -246,7 +251,11 @@ RECORDS = {
         Row(reply="b", input_tokens=90, output_tokens=7),
     ),
     "embeddings' response": (
-        {"data": [{"embedding": [0.5], "index": 0}], "object": "list", "usage": {"prompt_tokens": 9}},
+        {
+            "data": [{"embedding": [0.5], "index": 0}],
+            "object": "list",
+            "usage": {"prompt_tokens": 9, "completion_tokens": 0},
+        },
         Row(input_tokens=9),
     ),
 }

@@ -25,8 +25,13 @@ class Content:
 
     def rows(self, row: Row, fields: Fields) -> list[Row]:
         """Several, if its prompt is a list of them. None, if it has neither text nor a length."""
-        asked = self._asked(fields, has_other=row.input_tokens is not None or "messages" in fields or "turns" in fields)
-        row = replace(row, reply=self._reply(fields))
+        for cell in *fields.cells("turns"), *fields.cells("history"):
+            if not isinstance(nested(cell.value), list):
+                fields.ignore(cell)
+        has_length = row.input_tokens is not None and "documents" not in fields
+        asked = self._asked(fields, has_other=has_length or "messages" in fields or "turns" in fields)
+        if reply := self._reply(fields):
+            row = replace(row, reply=reply)
         value = asked.value if asked else None
         if isinstance(value, list) and all(isinstance(item, dict) for item in value):
             is_parts = not any("role" in item or "call_id" in item or "from" in item for item in value)
@@ -52,7 +57,8 @@ class Content:
             return [replace(row, prompt=value, documents=_texts(documents))]
         if value is None and "images" not in fields:
             return [row] if row.input_tokens is not None else []
-        prompt = _joined(value or "", [*_context(fields), *(_texts(documents) if documents else ())])
+        prompt, context = value or "", "\n\n".join([*_context(fields), *(_texts(documents) if documents else ())])
+        prompt = prompt if context in prompt else f"{prompt}\n\n{context}"
         if not any(name in fields for name in ("system", "tools", "images", "history")):
             return [replace(row, prompt=prompt)]
         history = self._chat.messages(fields.take("history") or [])
@@ -64,7 +70,7 @@ class Content:
         instruction = None if any(isinstance(cell.value, list) for cell in cells) else fields.take_cell("instruction")
         for cell in cells:
             if instruction and cell.meaning.spelling in ("input", "question", "query"):
-                instruction = cell._replace(value=_joined(str(instruction.value), [str(cell.value)]))
+                instruction = cell._replace(value=f"{instruction.value}\n\n{cell.value}")
                 fields.drop(cell)
             elif isinstance(cell.value, dict) or (cell.meaning.rank > 0 and (has_other or instruction)):
                 fields.ignore(cell)
@@ -108,7 +114,7 @@ class Content:
     def _turns(self, row: Row, fields: Fields) -> Row:
         """MT-Bench's questions, or AIPerf's, each of which is like a record."""
         turns = nested(fields.take("turns"))
-        if not isinstance(turns, list) or not all(isinstance(turn, str | dict) for turn in turns):
+        if not all(isinstance(turn, str | dict) for turn in turns):
             raise InputError("turns must be a list of questions.")
         if any(isinstance(turn, dict) and (turn.get("from") or turn.get("role") == "assistant") for turn in turns):
             return self._chatting(row, self._chat.messages(turns), fields, is_transcript=True)
@@ -165,10 +171,6 @@ def _context(fields: Fields) -> list[str]:
             texts += items
             fields.drop(cell)
     return texts
-
-
-def _joined(prompt: str, more: list[str]) -> str:
-    return "\n\n".join(filter(None, [prompt, *(text for text in more if text not in prompt)]))
 
 
 def _texts(cell: Cell) -> tuple[str, ...]:

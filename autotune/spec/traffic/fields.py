@@ -81,9 +81,9 @@ _MEANINGS = {
     for rank, names in enumerate(groups)
     for name in names.split()
 }
-_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_read", "cache_written")
+COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_read", "cache_written")
 # All that is read of a response. Its other columns repeat the request, or describe the result.
-_OF_A_RESPONSE = (*_COUNTS, "usage", "timestamp", "model", "error", "status", "answer", "reply", "object")
+_OF_A_RESPONSE = (*COUNTS, "usage", "timestamp", "model", "error", "status", "answer", "reply", "object")
 _ANSWERS = ("choices", "output", "content", "message", "text")
 _HARMLESS = re.compile(
     r".*(id|ids|index|latency|duration|ttft|cost|totaltokens|totaltokencount|details|reason)|idx|type|logtype|turn"
@@ -121,7 +121,7 @@ def meaning_of(column: str) -> Meaning:
     bare = "".join(words).lower().removesuffix("in")
     if (unit := unit_of(last)) and _MEANINGS.get(bare, ("",))[0] in ("timestamp", "delay"):
         return Meaning(*_MEANINGS[bare], bare, unit)
-    if "." in column and (inner := meaning_of(column.rpartition(".")[2])).field in _COUNTS:
+    if "." in column and (inner := meaning_of(column.rpartition(".")[2])).field in COUNTS:
         return inner
     return Meaning("", 0, exact)
 
@@ -150,6 +150,9 @@ class Fields:
     def __contains__(self, field: str) -> bool:
         return bool(self._cells.get(field))
 
+    def has_any(self, fields: frozenset[str]) -> bool:
+        return not fields.isdisjoint(self._cells)
+
     def cells(self, field: str) -> list[Cell]:
         return self._cells.get(field, [])
 
@@ -164,6 +167,8 @@ class Fields:
     def take_cell(self, field: str) -> Cell | None:
         if not (cells := self._cells.pop(field, None)):
             return None
+        if len(cells) == 1:
+            return cells[0]
         best, *others = sorted(cells, key=lambda cell: (cell.meaning.rank, not cell.within))
         for other in others:
             if other.value == best.value:
@@ -175,7 +180,7 @@ class Fields:
         return best
 
     def take(self, field: str) -> Any:
-        return cell.value if (cell := self.take_cell(field)) else None
+        return cell.value if field in self._cells and (cell := self.take_cell(field)) else None
 
     def left_out(self) -> Iterator[str]:
         """Columns that are known to change the load."""

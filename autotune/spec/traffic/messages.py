@@ -85,6 +85,9 @@ class Chat:
         return written(self.messages(items))
 
     def _message(self, item: Any) -> list[Message]:
+        match item:  # Nearly all are of this form.
+            case {"role": "user" | "assistant" | "system" as role, "content": str(text)} if len(item) == 2:
+                return [Message(role, (text,))]
         if isinstance(item, list) and len(item) == 2:
             return [Message("user", self.parts(item[0])), Message("assistant", self.parts(item[1]))]
         given = {_lower(key): value for key, value in item.items() if value is not None} if type(item) is dict else {}

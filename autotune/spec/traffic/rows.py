@@ -9,7 +9,7 @@ from autotune.errors import InputError
 from autotune.spec.client_request import SETTINGS
 from autotune.spec.columns import Columns
 from autotune.spec.traffic.content import Content
-from autotune.spec.traffic.fields import Fields, names_a_request
+from autotune.spec.traffic.fields import COUNTS, Fields, names_a_request
 from autotune.spec.traffic.tally import Tally
 from autotune.spec.traffic.units import Units
 from autotune.spec.traffic.values import count, is_ids, nested, number
@@ -24,6 +24,14 @@ class Entry:
     cached_tokens: int = 0
     chat: str | None = None
     parent: str | None = None
+
+
+# Most records of a large file have nothing but their text.
+_BARE = Entry(Row())
+_BESIDE_THE_TEXT = frozenset(
+    (*COUNTS, *SETTINGS, "hash_ids", "block_tokens", "model", "session", "chat", "parent", "timestamp", "delay")
+)
+_SIGNS_OF_NO_REQUEST = frozenset(("error", "status", "object", "role"))
 
 
 class Reader:
@@ -47,7 +55,9 @@ class Reader:
             record = {"messages" if isinstance(record, list) else "prompt": record}
         fields = Fields(record, self._columns)
         self.missing = {field: source for field, source in self.missing.items() if field not in fields}
-        if why := _no_request(fields):
+        if any(cell.value == "list" for cell in fields.cells("object")):
+            fields.take("output_tokens")  # Embeddings, whose 0 is no failure.
+        if fields.has_any(_SIGNS_OF_NO_REQUEST) and (why := _no_request(fields)):
             self.tally.remarks.add(why)
             return []
         self.units.look_at(record)
@@ -65,10 +75,12 @@ class Reader:
         if not (rows := [row for row in rows if has_text(row) or row.input_tokens]):
             self.tally.remarks.add("ask nothing, and were left out")
         self.tally.rest_of(fields)
-        return [replace(entry, row=self._capped(row, cap)) for row in rows]
+        return [Entry(self._capped(row, cap), entry.cached_tokens, entry.chat, entry.parent) for row in rows]
 
     def _entry(self, fields: Fields) -> Entry:
         """All but the text."""
+        if not fields.has_any(_BESIDE_THE_TEXT):
+            return _BARE
         input_tokens, read = count(fields.take("input_tokens")), count(fields.take("cache_read")) or 0
         cached, written_now = count(fields.take("cached_tokens")), count(fields.take("cache_written")) or 0
         if input_tokens is not None and cached is None:

@@ -211,6 +211,7 @@ RECORDS = {
         Row("q", documents=("a",), input_tokens=9),
     ),
     "a count of turns": ({"instruction": "a b", "input": "b", "turns": 1}, Row("a b\n\nb")),
+    "retyped ids": ({"input_length": 600, "hash_ids": ["1", 2.0]}, Row(input_tokens=600, blocks=(1, 2))),
     "labelled choices": ({"question": "a", "choices": [{"label": "A", "text": "b"}]}, Row("a")),
     "langfuse": (
         {"input": said("a"), "output": "b", "usage": {"input": 90, "output": 7}},

@@ -86,6 +86,8 @@ class Reader:
         if input_tokens is not None and cached is None:
             input_tokens += read + written_now
         blocks = nested(fields.take("hash_ids") or [])
+        if isinstance(blocks, list) and not is_ids(blocks):
+            blocks = [int(name) if re.fullmatch(r"[0-9]{1,40}", name := _name(each) or "") else None for each in blocks]
         if not isinstance(blocks, list) or not is_ids(blocks):
             raise InputError("hash_ids must be a list of whole numbers.")
         self.units.block_tokens = self.units.block_tokens or count(fields.take("block_tokens"))

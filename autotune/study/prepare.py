@@ -73,7 +73,13 @@ class Begun:
         revisions = {earlier.spec["model"]: earlier.model_revision} if same_revision else {}
         same_study = identity(earlier.spec) == identity(spec.stored())
         space = earlier.space if same_study else None
-        return cls(earlier.checkpoints | revisions, space, earlier.workload_digest, earlier.pins, earlier.served_at(spec.workload))
+        return cls(
+            earlier.checkpoints | revisions,
+            space,
+            earlier.workload_digest,
+            earlier.pins,
+            earlier.served_at(spec.workload),
+        )
 
     @classmethod
     def of_night(cls, earlier: Manifest | None, spec: StudySpec) -> "Begun":

@@ -82,6 +82,10 @@ def bench(
             workload = for_adapters(prepare(spec, traffic, tokens, task=task), endpoint.adapters, endpoint.model)
             for note in workload.notes:
                 log.warning(note)
+            if traffic.served and endpoint.context and (fitting := workload.within(endpoint.context)).items:
+                if too_long := len(workload.items) - len(fitting.items):
+                    log.warning(f"{too_long} estimated requests are longer than the context, and were left out.")
+                workload = fitting
             if endpoint.context and workload.longest_tokens > endpoint.context:
                 raise InputError(
                     f"The workload's longest request has {workload.longest_tokens:,} tokens, and the server's context "

@@ -18,7 +18,7 @@ from autotune.measure.image import WantedImage
 from autotune.measure.quality import quality_prompts
 from autotune.measure.server import FIXED_PORTS
 from autotune.measure.tokens import Tokens
-from autotune.measure.workload import Workload, read_rows
+from autotune.measure.workload import Workload
 from autotune.records import Image, Installed, Manifest, Served
 from autotune.search.domain import Domain
 from autotune.search.params import Axes, axes_of
@@ -32,7 +32,7 @@ from autotune.study.checkpoints import left_out, read_checkpoints
 from autotune.study.images import image_left_out, wanted_images, with_rivals
 from autotune.study.request import Request
 from autotune.study.setup import Setup
-from autotune.study.traffic import workload_of
+from autotune.study.traffic import traffic_of, workload_of
 from autotune.study.weights import as_loaded
 
 
@@ -93,13 +93,15 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     """Mistakes in the user's input are reported first, then the machine's faults, then a missing engine or weights."""
     spec, notes = request.spec, list(request.notes)
     images, about_images = wanted_images(request, begun.images)
-    traffic = read_rows(spec, begun.served)
+    traffic, refusal = traffic_of(spec, begun.served, bool(begun.workload_digest))
     request.stated_context()
     stated_card = card_of_type(spec.gpu_type) if spec.gpu_type else None
     source = locate(spec.model, begun.revisions.get(spec.model) or request.revision)
     derivatives, model = Derivatives(source), request.as_served(describe(source))
     tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source)
     workload = workload_of(request, traffic, tokens, model, begun.workload_digest)
+    if refusal and workload.digest != begun.workload_digest:
+        raise refusal
     notes += workload.notes
     context = request.context(model, workload.longest_tokens)
     checkpoints, unused = read_checkpoints(spec, source, model, context, begun.revisions)

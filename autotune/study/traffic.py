@@ -2,15 +2,29 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.measure.served import for_adapters, for_task
 from autotune.measure.tokens import Tokens
-from autotune.measure.workload import Workload, prepare
+from autotune.measure.workload import Workload, prepare, read_rows
+from autotune.records import Served
 from autotune.sizing.model import Model
 from autotune.spec.presets import PRESETS
-from autotune.spec.workload import Message, Row, Traffic
+from autotune.spec.study import StudySpec
+from autotune.spec.traffic.flattened import read_flattened
+from autotune.spec.workload import Traffic
 from autotune.study.request import Request
+
+
+def traffic_of(spec: StudySpec, served: Served | None, is_begun: bool) -> tuple[Traffic, InputError | None]:
+    """A file that is refused now may be one that a study began with. The refusal stands unless the digest agrees."""
+    try:
+        return read_rows(spec, served), None
+    except InputError as refusal:
+        if is_begun and (flat := _flattened(spec)):
+            return flat, refusal
+        raise
 
 
 def workload_of(
@@ -31,9 +45,11 @@ def _fitted(request: Request, traffic: Traffic, tokens: Tokens | None, model: Mo
     workload = for_adapters(
         prepare(spec, traffic, tokens, model.vocabulary, model.task), request.adapters(), spec.model
     )
-    if (spec.workload in PRESETS and model.task == "generate") or request.stated_context() or not model.max_context:
+    # Histograms do not show which answer belongs to which prompt, so an estimate may overrun a context that holds.
+    stated, is_preset = request.stated_context(), spec.workload in PRESETS and model.task == "generate"
+    if is_preset or (stated and not traffic.served) or not (context := stated or model.max_context):
         return workload
-    fitting = workload.within(model.max_context)
+    fitting = workload.within(context)
     if not 0 < (too_long := len(workload.items) - len(fitting.items)) < len(fitting.items):
         return workload
     note = f"{too_long} requests are longer than the model's context, and were left out."
@@ -45,11 +61,10 @@ def _as_once(
 ) -> Iterator[Workload]:
     """Presets were random tokens, and a record was one request of plain text."""
     yield replace(now, composer=None)
-    if request.spec.workload not in PRESETS:
-        note = "The study goes on as it began, with each record as one request of plain text. A new one would not."
-        yield _fitted(request, Traffic(list(map(_plain, traffic.rows)), notes=(note,)), tokens, model)
+    if flat := _flattened(request.spec):
+        yield _fitted(request, flat, tokens, model)
 
 
-def _plain(row: Row) -> Row:
-    messages = tuple(Message(each.role, (each.text,)) for each in row.messages)
-    return Row(row.prompt, messages, row.reply, row.input_tokens, row.output_tokens, row.at_s, row.blocks)
+def _flattened(spec: StudySpec) -> Traffic | None:
+    is_file = spec.workload not in PRESETS and not spec.workload_url
+    return read_flattened(Path(spec.workload), spec.seed) if is_file and not spec.columns else None

@@ -12,8 +12,9 @@ from autotune.sizing.hub import describe, locate
 from autotune.sizing.task import task_of
 from autotune.spec.study import StudySpec
 from autotune.study.request import Request
-from autotune.study.traffic import workload_of
+from autotune.study.traffic import traffic_of, workload_of
 from tests.browser import check_report
+from tests.spec.test_metrics import scrape
 from tests.standin.lab import write_model
 
 BERT = {"model_type": "bert", "architectures": ["BertModel"], "hidden_size": 384, "intermediate_size": 1536}
@@ -106,6 +107,23 @@ def test_a_study_goes_on_with_the_requests_that_it_began_with(tmp_path):
     assert not resumed(preset, input_tokens=32, output_tokens=12).real_text
     assert resumed("of another workload", input_tokens=32, output_tokens=12).real_text
     assert [len(resumed(digest, workload=str(file)).items) for digest in (chats, None)] == [1, 2]
+
+
+def test_a_file_that_is_read_otherwise_now_keeps_its_first_reading(tmp_path):
+    source = locate(str(write_model(tmp_path / "model")))
+    spec = StudySpec(model=source.name, workload=str(tmp_path / "a.jsonl"))
+    # The first release took the last of two columns, and the cap for the answer's length.
+    for record in {"instruction": "w001", "input": "w002"}, {"prompt": "w001", "text": "w002"}:
+        (tmp_path / "a.jsonl").write_text(json.dumps(record | {"output_tokens": 2, "max_tokens": 9}))
+        traffic, refusal = traffic_of(spec, None, is_begun=True)
+        workload = workload_of(Request.of(spec), traffic, Tokens.of(source), describe(source), "2588846d6b2d01dd")
+        assert (workload.digest, bool(refusal)) == ("2588846d6b2d01dd", "text" in record)
+
+
+def test_an_estimate_from_metrics_keeps_to_the_baselines_context(tmp_path):
+    (tmp_path / "saved").write_text(scrape([250, 480] * 50, [30, 45] * 50))
+    made = planned(tmp_path, {}, workload=str(tmp_path / "saved"), context=512)
+    assert 900 < made.traffic.requests < 1000
 
 
 @pytest.mark.slow

@@ -25,8 +25,13 @@ class Content:
 
     def rows(self, row: Row, fields: Fields) -> list[Row]:
         """Several, if its prompt is a list of them. None, if it has neither text nor a length."""
-        asked = self._asked(fields, has_other=row.input_tokens is not None or "messages" in fields or "turns" in fields)
-        row = replace(row, reply=self._reply(fields))
+        for cell in *fields.cells("turns"), *fields.cells("history"):
+            if not isinstance(nested(cell.value), list):
+                fields.ignore(cell)
+        has_length = row.input_tokens is not None and "documents" not in fields
+        asked = self._asked(fields, has_other=has_length or "messages" in fields or "turns" in fields)
+        if reply := self._reply(fields):
+            row = replace(row, reply=reply)
         value = asked.value if asked else None
         if isinstance(value, list) and all(isinstance(item, dict) for item in value):
             is_parts = not any("role" in item or "call_id" in item or "from" in item for item in value)
@@ -52,7 +57,8 @@ class Content:
             return [replace(row, prompt=value, documents=_texts(documents))]
         if value is None and "images" not in fields:
             return [row] if row.input_tokens is not None else []
-        prompt = _joined(value or "", [*_context(fields), *(_texts(documents) if documents else ())])
+        prompt, context = value or "", "\n\n".join([*_context(fields), *(_texts(documents) if documents else ())])
+        prompt = prompt if context in prompt else f"{prompt}\n\n{context}"
         if not any(name in fields for name in ("system", "tools", "images", "history")):
             return [replace(row, prompt=prompt)]
         history = self._chat.messages(fields.take("history") or [])
@@ -60,15 +66,17 @@ class Content:
 
     def _asked(self, fields: Fields, has_other: bool) -> Cell | None:
         """The column of the prompt. Alpaca's is its instruction and its input together."""
-        instruction = fields.take_cell("instruction")
-        for cell in list(fields.cells("prompt")):
-            is_weak = cell.meaning.rank > 0 and (has_other or instruction)
-            if is_weak or isinstance(cell.value, dict):
+        cells = list(fields.cells("prompt"))
+        instruction = None if any(isinstance(cell.value, list) for cell in cells) else fields.take_cell("instruction")
+        for cell in cells:
+            if instruction and cell.meaning.spelling in ("input", "question", "query"):
+                instruction = cell._replace(value=f"{instruction.value}\n\n{cell.value}")
+                fields.drop(cell)
+            elif isinstance(cell.value, dict) or (cell.meaning.rank > 0 and (has_other or instruction)):
                 fields.ignore(cell)
             elif instruction and cell.meaning.rank == 0:
-                if cell.meaning.spelling in ("input", "question"):
-                    instruction = instruction._replace(value=_joined(str(instruction.value), [str(cell.value)]))
-                elif str(instruction.value).partition("\n")[0].strip() not in str(cell.value):
+                # Beside its parts, a data set may have the whole.
+                if str(instruction.value).partition("\n")[0].strip() not in str(cell.value):
                     raise ambiguous("prompt", instruction, cell)
                 fields.drop(cell)
         asked = fields.take_cell("prompt") or instruction
@@ -106,7 +114,7 @@ class Content:
     def _turns(self, row: Row, fields: Fields) -> Row:
         """MT-Bench's questions, or AIPerf's, each of which is like a record."""
         turns = nested(fields.take("turns"))
-        if not isinstance(turns, list) or not all(isinstance(turn, str | dict) for turn in turns):
+        if not all(isinstance(turn, str | dict) for turn in turns):
             raise InputError("turns must be a list of questions.")
         if any(isinstance(turn, dict) and (turn.get("from") or turn.get("role") == "assistant") for turn in turns):
             return self._chatting(row, self._chat.messages(turns), fields, is_transcript=True)
@@ -163,10 +171,6 @@ def _context(fields: Fields) -> list[str]:
             texts += items
             fields.drop(cell)
     return texts
-
-
-def _joined(prompt: str, more: list[str]) -> str:
-    return "\n\n".join(filter(None, [prompt, *(text for text in more if text not in prompt)]))
 
 
 def _texts(cell: Cell) -> tuple[str, ...]:

@@ -66,11 +66,12 @@ _SPELLINGS = {
         "chattemplate chattemplatekwargs continuefinalmessage guidedjson guidedregex guidedchoice guidedgrammar "
         "structuredoutputs jsonschema regex ebnf grammar usebeamsearch badwords allowedtokenids mintokens "
         "truncateprompttokens mmprocessorkwargs priority cachesalt previousresponseid dimensions encodingformat "
-        "thoughtstokencount",
+        "thoughtstokencount numimages",
     ),
     # Objects whose own columns are read.
     "request": (
-        "body request requestbody payload extra extrabody parameters params samplingparams options generationconfig",
+        "body request requestbody payload extra extrabody parameters params samplingparams options generationconfig "
+        "modelparameters",
     ),
     "usage": ("usage usagemetadata tokenusage prompttokensdetails inputtokensdetails",),
 }
@@ -80,10 +81,10 @@ _MEANINGS = {
     for rank, names in enumerate(groups)
     for name in names.split()
 }
-_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_read", "cache_written")
+COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_read", "cache_written")
 # All that is read of a response. Its other columns repeat the request, or describe the result.
-_OF_A_RESPONSE = (*_COUNTS, "usage", "timestamp", "model", "error", "status", "answer")
-_ANSWERS = ("choices", "output", "content", "message")
+_OF_A_RESPONSE = (*COUNTS, "usage", "timestamp", "model", "error", "status", "answer", "reply", "object")
+_ANSWERS = ("choices", "output", "content", "message", "text")
 _HARMLESS = re.compile(
     r".*(id|ids|index|latency|duration|ttft|cost|totaltokens|totaltokencount|details|reason)|idx|type|logtype|turn"
     r"|category|source|language|url|method|endpoint|status|stream|streamoptions|user|metadata|store|ignoreeos"
@@ -120,7 +121,7 @@ def meaning_of(column: str) -> Meaning:
     bare = "".join(words).lower().removesuffix("in")
     if (unit := unit_of(last)) and _MEANINGS.get(bare, ("",))[0] in ("timestamp", "delay"):
         return Meaning(*_MEANINGS[bare], bare, unit)
-    if "." in column and (inner := meaning_of(column.rpartition(".")[2])).field in _COUNTS:
+    if "." in column and (inner := meaning_of(column.rpartition(".")[2])).field in COUNTS:
         return inner
     return Meaning("", 0, exact)
 
@@ -149,6 +150,9 @@ class Fields:
     def __contains__(self, field: str) -> bool:
         return bool(self._cells.get(field))
 
+    def has_any(self, fields: frozenset[str]) -> bool:
+        return not fields.isdisjoint(self._cells)
+
     def cells(self, field: str) -> list[Cell]:
         return self._cells.get(field, [])
 
@@ -163,6 +167,8 @@ class Fields:
     def take_cell(self, field: str) -> Cell | None:
         if not (cells := self._cells.pop(field, None)):
             return None
+        if len(cells) == 1:
+            return cells[0]
         best, *others = sorted(cells, key=lambda cell: (cell.meaning.rank, not cell.within))
         for other in others:
             if other.value == best.value:
@@ -174,7 +180,7 @@ class Fields:
         return best
 
     def take(self, field: str) -> Any:
-        return cell.value if (cell := self.take_cell(field)) else None
+        return cell.value if field in self._cells and (cell := self.take_cell(field)) else None
 
     def left_out(self) -> Iterator[str]:
         """Columns that are known to change the load."""
@@ -199,7 +205,9 @@ class Fields:
                 if isinstance(inner, dict) and not is_answer and within.count(".") < _MAX_WRAPPERS:
                     self._collect(inner, f"{within}{column}.", meaning.field != "request" or is_response)
                     continue
-            if column in _ANSWERS and (is_response or _holds_answer(column, value)):
+            if is_response and column in ("input", "output") and isinstance(value, int):
+                meaning = meaning_of(f"{column}_tokens")
+            elif column in _ANSWERS and (is_response or _holds_answer(column, value)):
                 meaning = Meaning("answer", _ANSWERS.index(column), column)
             if not is_response or meaning.field in _OF_A_RESPONSE:
                 # What was asked for counts before what the server calls it.
@@ -232,7 +240,9 @@ def _is_response(record: Any) -> bool:
 
 
 def _holds_answer(column: str, value: Any) -> bool:
-    return column in ("choices", "output") and isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+    marks = {"choices": ("message", "delta", "finish_reason", "index"), "output": ("type",)}.get(column, ())
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and any(mark in first for mark in marks)
 
 
 def _look_up(record: Any, path: str) -> Any:

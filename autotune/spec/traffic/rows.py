@@ -9,7 +9,7 @@ from autotune.errors import InputError
 from autotune.spec.client_request import SETTINGS
 from autotune.spec.columns import Columns
 from autotune.spec.traffic.content import Content
-from autotune.spec.traffic.fields import Fields
+from autotune.spec.traffic.fields import COUNTS, Fields, names_a_request
 from autotune.spec.traffic.tally import Tally
 from autotune.spec.traffic.units import Units
 from autotune.spec.traffic.values import count, is_ids, nested, number
@@ -26,6 +26,14 @@ class Entry:
     parent: str | None = None
 
 
+# Most records of a large file have nothing but their text.
+_BARE = Entry(Row())
+_BESIDE_THE_TEXT = frozenset(
+    (*COUNTS, *SETTINGS, "hash_ids", "block_tokens", "model", "session", "chat", "parent", "timestamp", "delay")
+)
+_SIGNS_OF_NO_REQUEST = frozenset(("error", "status", "object", "role"))
+
+
 class Reader:
     """Reads the records of one file."""
 
@@ -36,22 +44,26 @@ class Reader:
         self.missing = {field: source for field, source in columns.sources.items() if source}
 
     def read(self, record: Any) -> list[Entry]:
-        entries = [Entry(Row(record))] if isinstance(record, str) else self._entries(record)
+        entries = [Entry(Row(record))] if isinstance(record, str) and record else self._entries(record)
         self.tally.end_record()
         return entries
 
     def _entries(self, record: Any) -> list[Entry]:
+        if record == "":
+            return []
         if not isinstance(record, dict):
             record = {"messages" if isinstance(record, list) else "prompt": record}
         fields = Fields(record, self._columns)
         self.missing = {field: source for field, source in self.missing.items() if field not in fields}
-        if why := _no_request(fields):
+        if any(cell.value == "list" for cell in fields.cells("object")):
+            fields.take("output_tokens")  # Embeddings, whose 0 is no failure.
+        if fields.has_any(_SIGNS_OF_NO_REQUEST) and (why := _no_request(fields)):
             self.tally.remarks.add(why)
             return []
         self.units.look_at(record)
         entry, cap = self._entry(fields), count(_unless_unlimited(fields.take("cap")))
         rows = self.content.rows(entry.row, fields)
-        if not rows:
+        if not rows and not any(names_a_request(name, self._columns) for name in record if record[name] == []):
             found = ", ".join(list(record)[:8])
             raise InputError(
                 f"no prompt, messages or input_tokens has a value (found: {found:.200}). "
@@ -60,16 +72,22 @@ class Reader:
         if entry.row.input_tokens == 0 or entry.row.output_tokens == 0 or cap == 0:
             self.tally.remarks.add("have no tokens, as a failed request has, and were left out")
             return []
+        if not (rows := [row for row in rows if has_text(row) or row.input_tokens]):
+            self.tally.remarks.add("ask nothing, and were left out")
         self.tally.rest_of(fields)
-        return [replace(entry, row=self._capped(row, cap)) for row in rows]
+        return [Entry(self._capped(row, cap), entry.cached_tokens, entry.chat, entry.parent) for row in rows]
 
     def _entry(self, fields: Fields) -> Entry:
         """All but the text."""
+        if not fields.has_any(_BESIDE_THE_TEXT):
+            return _BARE
         input_tokens, read = count(fields.take("input_tokens")), count(fields.take("cache_read")) or 0
         cached, written_now = count(fields.take("cached_tokens")), count(fields.take("cache_written")) or 0
         if input_tokens is not None and cached is None:
             input_tokens += read + written_now
         blocks = nested(fields.take("hash_ids") or [])
+        if isinstance(blocks, list) and not is_ids(blocks):
+            blocks = [int(name) if re.fullmatch(r"[0-9]{1,40}", name := _name(each) or "") else None for each in blocks]
         if not isinstance(blocks, list) or not is_ids(blocks):
             raise InputError("hash_ids must be a list of whole numbers.")
         self.units.block_tokens = self.units.block_tokens or count(fields.take("block_tokens"))
@@ -107,6 +125,10 @@ class Reader:
             return row
         self.tally.remarks.add("have only max_tokens for the answer's length, and all of it is generated")
         return replace(row, output_tokens=cap)
+
+
+def has_text(row: Row) -> bool:
+    return bool(row.prompt or row.messages or row.documents)
 
 
 def _no_request(fields: Fields) -> str | None:

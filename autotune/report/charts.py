@@ -24,7 +24,6 @@ Reading = Callable[[Trial, Probe], float | None]
 _BLUE, _GREEN, _AMBER, _RED = "#3b76d9", "#159a62", "#dd8a12", "#d6493f"
 _GREY, _VIOLET, _TEAL, _SLATE = "#9aa3b0", "#8b5cd6", "#1aa3b8", "#6b7686"
 _UNLISTED = {"showlegend": False}
-_OUTLINE = {"color": "white", "width": 1}
 _STATES = {"measured": _BLUE, "relaunch": _GREEN, "failed": _RED, "running": _AMBER, "no result": _GREY}
 
 
@@ -89,14 +88,15 @@ def _results(facts: Facts, x: Reading, y: Reading) -> list[Json]:
         probes = [(each, probe) for each, probe in probes if None not in (x(each, probe), y(each, probe))]
         spots = [(x(each, probe), y(each, probe), _at(result, each, probe)) for each, probe in probes]
         symbols = ["square" if goal.meets(probe) else "square-open" for _, probe in probes]
-        marks = _marks(f"{name}, relaunched", spots, color=colour, size=8, symbol=symbols, opacity=0.7)
+        marks = _marks(f"{name}, relaunched", spots, color=colour, size=7, symbol=symbols)
         squares.append(marks | _UNLISTED)
         if deployment.probe and deployment.output_tok_per_s:
             trial = result.trial(deployment.trial)
             mean = replace(deployment.probe, output_tok_per_s=deployment.output_tok_per_s / deployment.replicas)
             spot = x(trial, mean), y(trial, mean), f"{name}, as in the table"
-            diamonds.append(_marks(name, [spot], color=colour, size=15, symbol="diamond", line=_OUTLINE))
-    return [*squares, *diamonds]
+            outline = {"color": colour, "width": 2}
+            diamonds.append(_marks(name, [spot], color=f"{colour}44", size=17, symbol="diamond", line=outline))
+    return [*diamonds, *squares]
 
 
 def _at(result: Result, launch: Trial, probe: Probe) -> str:
@@ -124,8 +124,8 @@ def _front(facts: Facts) -> Json:
     # Each label has a side of its own, since two diamonds may lie on one spot.
     for diamond, side in zip(reversed(diamonds), cycle(["top left", "middle right", "bottom left"])):
         speed = figure(facts.featured[diamond["name"]].output_tok_per_s)
-        diamond |= {"mode": "markers+text", "text": [f"<b>{speed}</b>"], "textposition": side}
-        diamond |= {"textfont": {"color": diamond["marker"]["color"], "size": 14}, "cliponaxis": False}
+        diamond |= {"mode": "markers+text", "text": [f"<b> {speed} </b>"], "textposition": side}
+        diamond |= {"textfont": {"color": diamond["marker"]["line"]["color"], "size": 14}, "cliponaxis": False}
     traces = [
         _marks("Search, over a limit", outside, color=_GREY, symbol="circle-open") | _UNLISTED,
         _marks("Search", within, color=_BLUE, opacity=0.4),
@@ -164,7 +164,7 @@ def _curves(facts: Facts) -> list[Json]:
             trial = result.trial(deployment.trial)
             spots = [(load(trial, probe), read(trial, probe), _at(result, trial, probe)) for probe in load_curve(trial)]
             line = _marks(f"{name}, in the search", spots, "lines+markers", color=colour, size=5)
-            searched.append(line | {"opacity": 0.6} | _UNLISTED)
+            searched.append(line | {"opacity": 0.6, "showlegend": deployment.probe is None})
         traces = searched + _results(facts, load, read)
         x = _axis(f"Load on all replicas, {result.load_unit}")
         return _figure(traces, x, _axis(title), shapes=_rule("y", limit_ms, "Limit"), height=320)

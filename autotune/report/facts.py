@@ -24,7 +24,7 @@ _HEADLINES = {
     "unfinished": "The study is unfinished",
 }
 _TIME_PARTS = {"starts": "starting engines", "probes": "measuring", "confirmation": "relaunches"}
-_ROUNDING, _SURPRISE = 0.01, 1.15
+_ROUNDING, _SURPRISE, _BURSTY = 0.01, 1.15, 1.1
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class Facts:
     def footnotes(self) -> list[str]:
         """Under the table, where its figures are not those that a reader saw elsewhere."""
         notes = [self._surprise(deployment) for deployment in self.contenders.values()]
+        notes += ["Of the trials that keep the precision, the baseline is the best."] * self._baseline_is_best_lossless
         return list(filter(None, [*notes, self._other_ratio()]))
 
     def _surprise(self, deployment: Deployment) -> str | None:
@@ -159,12 +160,22 @@ class Facts:
         result = self.result
         title = "Leader so far" if result.verdict == "unfinished" else "Winner"
         named = {"Baseline": result.baseline, title: result.winner, "Best lossless": result.best_lossless}
+        if self._baseline_is_best_lossless:
+            del named["Best lossless"]
         if result.winner and result.winner.trial == result.manifest.baseline:
             del named[title]
             rivals = (trial for trial in result.ranked if trial.number != result.manifest.baseline)
             rival = challenger(result) or next(rivals, None)
             named["Best candidate"] = result.deployment(rival) if rival else None
         return {name: deployment for name, deployment in named.items() if deployment}
+
+    @property
+    def _baseline_is_best_lossless(self) -> bool:
+        return bool((best := self.result.best_lossless) and best.trial == self.result.manifest.baseline)
+
+    @property
+    def has_figures(self) -> bool:
+        return any(deployment.probe for deployment in self.contenders.values())
 
     @property
     def compared(self) -> tuple[Deployment, Deployment] | None:
@@ -203,6 +214,12 @@ class Facts:
         table = {name: [column[name] for column in columns] for name in (columns[0] if columns else {})}
         return {name: cells for name, cells in table.items() if set(cells) != {MISSING}}
 
+    @property
+    def _has_bursts(self) -> bool:
+        """Otherwise the gap between chunks only repeats TPOT."""
+        probes = (each.probe for each in self.featured.values() if each.probe)
+        return any((probe.gap_ms.p95 or 0) > _BURSTY * (probe.tpot_ms.p95 or 0) for probe in probes)
+
     def latency_title(self, statistic: Statistic) -> str:
         limit_ms = self.tradeoff.limit_ms(statistic)
         return f"{statistic_name(statistic)}, ms" + (f" (limit {round(limit_ms, 3):,.7g})" if limit_ms else "")
@@ -222,7 +239,7 @@ class Facts:
             rate: figure(deployment.output_tok_per_s),
             f"Load per replica, {result.load_unit}": f"{probe.load:g}" if probe else MISSING,
             **latencies,
-            "p95 gap between chunks, ms": figure(probe.gap_ms.p95 if probe else None),
+            "p95 gap between chunks, ms": figure(probe.gap_ms.p95 if probe and self._has_bursts else None),
             "Draft tokens accepted": MISSING if seen.acceptance is None else f"{seen.acceptance:.0%}",
             "Tokens per step": figure(seen.tokens_per_step),
             energy: figure(deployment.tokens_per_joule),

@@ -78,7 +78,7 @@ def _verdict(facts: Facts) -> list[RenderableType]:
 
 def _figures(facts: Facts) -> list[RenderableType]:
     parts: list[RenderableType] = []
-    for deployments in filter(None, (facts.contenders, facts.engines)):
+    for deployments in filter(None, (facts.contenders if facts.has_figures else None, facts.engines)):
         rows = facts.side_by_side(deployments).items()
         parts += ["", table(["", *deployments], ([name, *cells] for name, cells in rows))]
         parts += map(Text, facts.footnotes if deployments is facts.contenders else [])

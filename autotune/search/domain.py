@@ -26,8 +26,8 @@ LADDER: Floats = np.unique(np.round(np.geomspace(1, 4096, 73)))
 # The longest that a stream interval of the search's choosing may keep a reader waiting between two chunks.
 MAX_GAP_MS = 250
 _IMAGES_NOTE = (
-    "The roofline has no image encoder, and guesses the tokens of an image. So its figures are rough, "
-    "and the encoder's knobs start from a flat prior."
+    "Estimates of speed leave out the image encoder, and guess the tokens of an image. So they are rough, "
+    "and the search starts with no favourite among the encoder's settings."
 )
 
 

@@ -86,7 +86,7 @@ def _without_a_race(journal: Journal, budget: Budget, stop: Stop, had_rivals: bo
     if (not had_rivals and (stop != "exhausted" or was_broken)) or (baseline and baseline.blame is Blame.ENVIRONMENT):
         return Outcome("unfinished", "Nothing has been compared with the baseline yet.", kept, needed_s=needed_s)
     if kept is None:
-        return Outcome("none_feasible", f"Even at the lowest load, every configuration broke a limit. {_LOOSEN}")
+        return Outcome("none_feasible", f"Every configuration broke the limits, at each load that it had. {_LOOSEN}")
     alone = "There is no other configuration that could run here."
     return Outcome("no_clear_gain", "No candidate beat the baseline in the search." if had_rivals else alone, kept)
 

@@ -49,7 +49,7 @@ def test_a_model_that_embeds_or_reranks_is_planned_as_one(tmp_path, config, task
     made = planned(tmp_path, config)
     assert (made.task, made.workload.startswith("embed:"), made.limits.startswith("e2e_p95=")) == (task, True, True)
     assert not made.space["vllm"].keys() & {"speculative-config", "kv-cache-dtype", "enable-prefix-caching"}
-    assert any("flat prior" in note for note in made.notes)
+    assert any("no favourite" in note for note in made.notes)
     assert {each.expected_tok_per_s for each in made.candidates} == {None}
     assert "no route" in planned(tmp_path, config, engine="lmdeploy").default.reason
     assert planned(tmp_path, config, engine="sglang").default.flags["is-embedding"]

@@ -69,7 +69,9 @@ def only_failures(result):
 def none_feasible(result):
     result.trials[:] = [replace(trial, best=None, score=None) for trial in result.trials]
     result.manifest.outcome, result.manifest.limits = Outcome("none_feasible", "Too slow."), "user_tok_per_s_p95=900"
-    return "Nothing met the limits", "no load met the limits", "outside"
+    for trial in result.trials:
+        trial.probes = [replace(probe, judged_ms={"user_tok_per_s_p95": probe.tpot_ms.p95}) for probe in trial.probes]
+    return "Nothing met the limits", "under its limit of 900 tokens/s", "outside"
 
 
 def no_clear_gain(result):

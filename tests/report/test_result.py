@@ -145,5 +145,8 @@ def test_a_gain_that_is_not_the_ratio_of_the_table_says_why(won):
 
 
 def test_a_study_of_the_first_release_reads_like_any_other(tmp_path):
-    text = printed(load(shutil.copytree(Path(__file__).parents[1] / "store/format-1", tmp_path / "study")))
-    assert "beat the baseline's" not in text and "2 relaunches" in text and "+   --kv-cache-dtype fp8" in text
+    result = load(shutil.copytree(Path(__file__).parents[1] / "store/format-1", tmp_path / "study"))
+    result.manifest.outcome = replace(result.outcome, reason="Its 2 fresh launches beat the baseline's 2.")
+    text = printed(result)
+    assert "Trial 1 stayed clearly ahead" in text and "2 relaunches" in text and "+   --kv-cache-dtype fp8" in text
+    assert "Best lossless" not in text and "keep the precision, the baseline is the best" in text

@@ -84,9 +84,7 @@ def test_the_result_says_where_the_time_went():
     assert spent["probes"] == 20 * sum(len(trial.probes) for trial in result.trials) / 4
     assert min(spent["confirmation"], spent["idle"]) > 0
     assert sum(spent.values()) == pytest.approx(result.manifest.spent_s)
-    assert f"relaunches {spent['confirmation'] / result.manifest.spent_s:.0%}, idle GPUs" in render(
-        result, "markdown"
-    )
+    assert f"relaunches {spent['confirmation'] / result.manifest.spent_s:.0%}, idle GPUs" in render(result, "markdown")
 
 
 def test_vllms_dials_hold_only_on_the_schedulers_word(tmp_path):

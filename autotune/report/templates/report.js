@@ -25,6 +25,7 @@ async function copy(button) {
     await navigator.clipboard.writeText(source.textContent);
   } catch {
     // A page served over plain HTTP has no clipboard interface.
+    source.closest("details").open = true;
     getSelection().selectAllChildren(source);
     document.execCommand("copy");
   }

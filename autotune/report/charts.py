@@ -122,7 +122,7 @@ def _front(facts: Facts) -> Json:
     results = _results(facts, _latency(statistic), _throughput)
     diamonds = sorted((each for each in results if each["name"] in facts.featured), key=lambda each: each["y"])
     # Each label has a side of its own, since two diamonds may lie on one spot.
-    for diamond, side in zip(reversed(diamonds), cycle(["top left", "middle right", "bottom left"])):
+    for diamond, side in zip(reversed(diamonds), cycle(["top left", "bottom right", "bottom left"])):
         speed = figure(facts.featured[diamond["name"]].output_tok_per_s)
         diamond |= {"mode": "markers+text", "text": [f"<b> {speed} </b>"], "textposition": side}
         diamond |= {"textfont": {"color": diamond["marker"]["line"]["color"], "size": 14}, "cliponaxis": False}

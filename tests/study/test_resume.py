@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import autotune
 from autotune.bench.loop import simulate
 from autotune.records import Blame
+from autotune.report.narration import Narrator
 from autotune.store.stored import StoredJournal
 from benchmarks.simulation import manifest_of, study
 from tests.standin.world import Scripted, by_flavour, setup_of
@@ -39,7 +40,7 @@ def run(setup, world, folder, interrupt_s=None, writes=None):
     async def until_interrupted():
         return await asyncio.wait_for(study(setup, world, journal), interrupt_s)
 
-    journal.save = save_until_killed
+    journal.save, journal.listener = save_until_killed, Narrator(journal.result, lambda: 0)
     try:
         with suppress(TimeoutError, Killed):
             simulate(until_interrupted())

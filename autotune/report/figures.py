@@ -155,6 +155,6 @@ class Figures:
         if abs(ratio / self.result.gain.ratio - 1) < _ROUNDING:
             return None
         return (
-            f"These figures alone give {ratio:.2f}x. The stated gain differs, since it also counts "
-            "relaunches at nearby loads, with any doubt in the baseline's favour."
+            f"These figures alone give {ratio:.2f}x. The stated gain differs, since it averages "
+            "all relaunches, those at nearby loads too."
         )

@@ -41,6 +41,11 @@ def breach(goal: Goal, probe: Probe) -> str | None:
     return f"too few requests were answered to judge {' and '.join(unknown)}" if unknown else "no request was answered"
 
 
+def first_miss(goal: Goal, probes: list[Probe]) -> Probe | None:
+    """Of a launch that met the limits at no load: the worst probe at its lowest one."""
+    return min(probes, key=lambda probe: (probe.load, -goal.excess(probe)), default=None)
+
+
 def bottleneck_words(bottleneck: str | None, goal: Goal, probe: Probe | None) -> str | None:
     """It was named at the search's load, and `probe` may be of a higher one that a relaunch reached."""
     if bottleneck == "too little load" and probe and goal.limits and goal.is_near_a_limit(probe):

@@ -9,7 +9,7 @@ import structlog
 
 from autotune.records import Finding, Probe, Trial
 from autotune.report.front import latency_ms
-from autotune.report.limits import bottleneck_words, breach, goal_of, limits_words
+from autotune.report.limits import bottleneck_words, breach, first_miss, goal_of, limits_words
 from autotune.report.measures import measures_of
 from autotune.report.relaunches import challenger, repeated_name
 from autotune.report.trials import changes
@@ -67,7 +67,7 @@ class Narrator(Listener):
                 f"{name} is done: {score} at {_load(result, launch, best)}{f'; bottleneck: {held}' * bool(held)}."
             )
         else:
-            lowest = min(launch.probes, key=lambda probe: probe.load, default=None)
+            lowest = first_miss(goal, launch.probes)
             why = f": at {_load(result, launch, lowest)}, {text}" if lowest and (text := breach(goal, lowest)) else ""
             self._say(f"{name} is done, without a load that kept to the limits{why}.")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from autotune.records import Knobs, Probe, Trial
-from autotune.report.limits import bottleneck_words, breach, goal_of
+from autotune.report.limits import bottleneck_words, breach, first_miss, goal_of
 from autotune.report.relaunches import probes_at, repeated, repeated_name, throughput
 from autotune.report.words import cause_words, in_units, setting
 from autotune.search.goal import Goal
@@ -58,7 +58,7 @@ def state_words(trial: Trial) -> str:
 def remark(trial: Trial, goal: Goal, probe: Probe | None) -> str:
     if trial.failure:
         return cause_words(trial.failure)
-    shown = probe or min(trial.probes, key=lambda each: each.load, default=None)
+    shown = probe or first_miss(goal, trial.probes)
     return (shown and breach(goal, shown)) or bottleneck_words(trial.bottleneck, goal, shown) or ""
 
 

@@ -18,7 +18,7 @@ _STOPS: dict[Stop, str] = {
     "converged": "no other looked promising enough to be worth its time",
     "exhausted": "none was left to try",
     "trials": "--trials allowed no more",
-    "budget": "the budget had no room for another",
+    "budget": "its part of the budget was used up",
     "no_gpu": "the GPUs that it needed were lost or taken by someone else",
     "environment": "launches kept failing for reasons outside the engine",
 }

@@ -12,7 +12,7 @@ export PATH := $(PATH):/usr/sbin
 # The tests start autotune many times, and each start would compile all of it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint verify gpu engines tools requirements
+.PHONY: demo test check quick-tests lint verify gpu engines tools requirements
 
 demo: .engines/vllm/README
 	$(BIN)/autotune run studies/demo.yaml
@@ -20,7 +20,11 @@ demo: .engines/vllm/README
 test: lint engines tools
 	$(BIN)/pytest -m "not verify and not gpu"
 
-check: lint
+# The linters take a second core while the tests begin.
+check: .venv/installed
+	$(MAKE) --no-print-directory -j2 lint quick-tests
+
+quick-tests: .venv/installed
 	$(BIN)/pytest -m "not slow and not real and not verify and not gpu"
 
 verify: engines tools

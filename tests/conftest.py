@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -9,6 +10,12 @@ from tests.standin.lab import Lab, until
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or every full collection of garbage would walk through all that the tests import."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import json
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 from wsgiref.util import setup_testing_defaults
 
 import optuna
@@ -12,6 +13,7 @@ import optuna_dashboard
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from sqlalchemy import Engine, event
 
 import autotune
 from autotune.bench.loop import simulate
@@ -26,6 +28,19 @@ CAUSES = [*Blame.ENVIRONMENT.value[:4], "crash", "hang", "out_of_memory", "reque
 
 class Killed(BaseException):
     """As by SIGKILL: nothing more is written."""
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_waiting_for_the_disk():
+    """These studies are cut off by exceptions, so what has reached the disk makes no difference."""
+
+    def relax(connection, _):
+        connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
+
+    event.listen(Engine, "connect", relax)
+    with mock.patch("os.fsync"):
+        yield
+    event.remove(Engine, "connect", relax)
 
 
 def run(setup, world, folder, interrupt_s=None, writes=None):

@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib import metadata
 from typing import Any
 
@@ -43,6 +43,7 @@ class Script:
         return self.text[start:end]
 
 
+@lru_cache(maxsize=32)  # A patch reads its file again after each change.
 def _parsed(data: bytes) -> tuple[list[Node], list[Node]]:
     """Its statements and its comments."""
     argv = [_shfmt(), "--language-dialect=bash", "--to-json"]

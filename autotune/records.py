@@ -133,6 +133,11 @@ class Probe(Struct, frozen=True):
     # The share of the output, in a sample of the answers, that repeats itself.
     repeated: float | None = None
 
+    @property
+    def requests_per_s(self) -> float:
+        """Its tokens over those of its mean answer, which is steadier than a count of the answers in a window."""
+        return self.output_tok_per_s * self.requests_ok / self.output_tokens if self.output_tokens else 0.0
+
 
 class Startup(Struct, frozen=True):
     """What an engine said about itself while it started."""

@@ -95,7 +95,8 @@ class _SimulatedReplica:
         ttft, tpot, e2e = (Percentiles(ms[name], ms[name], ms[name], ms[name]) for name in ("ttft", "tpot", "e2e"))
         judged: dict[str, float | None] = {each.name: ms[each.metric] for each in plan.statistics}
         probe = Probe(plan.load, figures.output_tok_per_s, ttft, tpot, e2e, judged, 1, window_s=answer.seconds)
-        probe = replace(probe, telemetry=Telemetry(tokens_per_step=figures.tokens_per_step))
+        telemetry = Telemetry(tokens_per_step=figures.tokens_per_step)
+        probe = replace(probe, output_tokens=round(tokens), telemetry=telemetry)
         return Measurement(probe, {name: [value] for name, value in ms.items()})
 
     async def adjust(self, knobs: Knobs) -> None:

@@ -20,6 +20,9 @@ Model = Annotated[str | None, _option("A hub id or a folder.", "X")]
 Revision = Annotated[str | None, _option("A branch, tag or commit of the model.", "REV")]
 Gpus = Annotated[int | None, _option("How many GPUs. Default: all that are visible, or with none the CPU.", "N")]
 GpuType = Annotated[str | None, _option("A card such as H100, or a YAML file that describes one.", "TYPE")]
+GpuTypes = Annotated[
+    str | None, _option("A card such as H100, or a YAML file that describes one. With --demand, several.", "TYPE,...")
+]
 Engine = Annotated[str | None, _option("vllm (default), lmdeploy, sglang, or several with commas.", "NAME")]
 EngineVersion = Annotated[str | None, _option("The engine's release.", "V")]
 Baseline = Annotated[
@@ -66,7 +69,10 @@ Latency = Annotated[str | None, _option("What the latency objective lowers. Defa
 QualityTolerance = Annotated[
     float | None, _option("The distance allowed from the baseline. Default: 0.05.", "D", "Goal")
 ]
-GpuPrice = Annotated[float | None, _option("The price of one GPU-hour.", "PRICE", "Goal")]
+GpuPrice = Annotated[
+    str | None, _option("The price of one GPU-hour, or of each card's, as in H100=2.5,L40S=1.", "PRICE", "Goal")
+]
+Demand = Annotated[float | None, _option("Requests per second that the deployment must serve.", "R", "Goal")]
 Name = Annotated[str | None, _option("The study's name. Default: made from its settings.", "NAME", "Storage")]
 StudyDir = Annotated[Path | None, _option("Where studies are kept. Default: runs.", "DIR", "Storage")]
 Storage = Annotated[str | None, _option("Keep the study in PostgreSQL too.", "URL", "Storage")]

@@ -43,7 +43,8 @@ def bench(
     set_up_logging()
     spec = validate(TrafficSpec, o.given(context_.params, TrafficSpec.model_fields))
     probe, meets = bench(spec, url, command, model, requests)
-    print_json(asdict(probe) | {"meets_limits": meets}) if json else show(probe_summary(probe, meets))
+    fields = asdict(probe) | {"requests_per_s": probe.requests_per_s, "meets_limits": meets}
+    print_json(fields) if json else show(probe_summary(probe, meets))
     raise Exit(FAILED if not probe.requests_ok else NONE_FEASIBLE if meets is False else 0)
 
 

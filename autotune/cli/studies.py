@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from autotune.cli import options as o
 from autotune.errors import REGRESSION, InputError
@@ -85,15 +85,26 @@ def export(
     write(text, output)
 
 
-def compare(before: o.Study, after: o.Study, dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
-    """Say whether a later study's winner is faster or slower than an earlier one's."""
-    from autotune.cli.output import print_json
-    from autotune.jobs.compare import compare
+def compare(
+    before: o.Study,
+    after: Annotated[list[str], Argument(help="One or more studies to hold against it.", show_default=False)],
+    demand: o.Demand = None,
+    gpu_price: o.GpuPrice = None,
+    dir: o.Dir = Path("runs"),
+    json: o.Json = False,
+) -> None:
+    """Say whether a later study's winner is faster or slower, or on another card or checkpoint, cheaper."""
+    from autotune.cli.output import print_json, show
+    from autotune.cli.tables import comparison_parts
+    from autotune.jobs.compare import compare_all
+    from autotune.spec.files import validate
+    from autotune.spec.study import StudySpec
     from autotune.store.result import load
 
-    found = compare(load(before, dir), load(after, dir))
-    lines = [f"{found.verdict}: {found.reason}", *(f"Changed: {change}" for change in found.what_changed)]
-    print_json(found) if json else print(*lines, sep="\n")
+    asked = validate(StudySpec, {"model": "any", "demand": demand, "gpu_price": gpu_price})
+    settings = asked.model_dump(include={"demand", "gpu_price"}, exclude_none=True)
+    found = compare_all([load(study, dir) for study in (before, *after)], settings)
+    print_json(found) if json else show(*comparison_parts(found))
     raise Exit(REGRESSION if found.verdict == "regression" else 0)
 
 

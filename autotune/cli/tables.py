@@ -1,18 +1,87 @@
-"""A plan, laid out for the terminal."""
+"""A plan and a comparison, laid out for the terminal."""
 
 from rich.console import RenderableType
 from rich.text import Text
 
+from autotune.jobs.compare import Comparison, Cost
+from autotune.jobs.fleet import Estimate
 from autotune.jobs.plan import Entry, Plan
+from autotune.report.fleet import counted, layout, money
 from autotune.report.summary import pairs, table
-from autotune.report.words import figure
+from autotune.report.words import MISSING, figure, statistic_name
+from autotune.spec.limits import Statistic
 
 
 def plan_parts(plan: Plan) -> list[RenderableType]:
-    def label(entry: Entry) -> str:
-        same = entry.engine == plan.default.engine
-        moved = {name: value for name, value in entry.knobs.items() if plan.default.knobs.get(name) != value}
-        return (pairs(moved) or "the default") if same else f"{entry.engine} {pairs(entry.flags)}"
+    return [*_advice(plan), *_fleet(plan), *_setting(plan), *_candidates(plan), "", *map(Text, plan.notes)]
+
+
+def _advice(plan: Plan) -> list[RenderableType]:
+    if not (advice := plan.recommendation):
+        if plan.demand:
+            return [Text(f"Nothing is expected to serve {plan.demand:g} requests/s within the limits.", "bold red")]
+        return [Text(f"Nothing fits on {_hardware(plan)}. Try more GPUs, or a quantized checkpoint.", "bold red")]
+    choice = advice.choice
+    if plan.fleet:
+        best = plan.fleet[0]
+        what = f"{best.gpus:,} x {best.gpu}, as " if best.gpus else ""
+        what += f"{layout(best.replicas, best.gpus)}, for {plan.demand:g} requests/s"
+        what += f" at {money(best.price_per_hour)} an hour" if best.price_per_hour else ""
+    else:
+        what = layout(choice.replicas, choice.replicas * choice.gpus_per_replica if plan.gpus else 0)
+        what += f", for about {figure(speed)} output tokens/s" if (speed := choice.expected_tok_per_s) else ""
+    caveats = ["It lowers precision, so its answers can differ."] * choice.lossy
+    caveats += [f"Its {choice.reason}."] * (choice.reason != "fits")
+    return [
+        Text(f"Recommended: {what}.", "bold"),
+        Text(" ".join([*caveats, "A replica starts with:"])),
+        Text(f"  {advice.command}"),
+        Text("This is an estimate. To measure it, and to search for better:"),
+        Text(f"  {advice.run}"),
+    ]
+
+
+def _fleet(plan: Plan) -> list[RenderableType]:
+    def row(each: Estimate) -> list[object]:
+        checkpoint = each.knobs.get("checkpoint")
+        shape = ", ".join(filter(None, [layout(each.replicas, each.gpus), checkpoint and str(checkpoint)]))
+        shape += (f", on {each.engine}" if len(plan.space) > 1 else "") + ", lossy" * each.lossy
+        latencies = map(figure, each.latencies_ms.values())
+        size = f"{each.gpus:,}" if each.gpus else MISSING
+        return [each.gpu, size, shape, money(each.price_per_hour), *latencies, figure(each.max_requests_per_s)]
+
+    parts: list[RenderableType] = []
+    if plan.fleet:
+        names = [f"{statistic_name(Statistic.parse(name))}, ms" for name in plan.fleet[0].latencies_ms]
+        header = ["Card", "GPUs", "Layout", "Price an hour", *names, "Most requests/s"]
+        parts += ["", table(header, map(row, plan.fleet))]
+    return parts + [Text(f"{card} cannot serve it: {reason}.") for card, reason in plan.cannot_serve.items()]
+
+
+def _hardware(plan: Plan) -> str:
+    return f"{plan.gpus} x {plan.gpu.name}" if plan.gpus else "the CPU"
+
+
+def _setting(plan: Plan) -> list[RenderableType]:
+    card = plan.gpu
+    return [
+        Text(f"\n{plan.model} ({plan.parameters / 1e9:.3g}B parameters) in a study on {_hardware(plan)}", "bold"),
+        Text(
+            f"{card.memory_gib:.1f} GiB and {card.bandwidth_gb_s:,.0f} GB/s each; a context of {plan.context:,} tokens"
+        ),
+        Text(f"Workload {plan.workload}; limits {plan.limits or 'none'}"),
+        *([Text("\nThe baseline, as understood", "bold")] if plan.baseline else []),
+        *(Text(f"  {name}: {value}") for name, value in (plan.baseline.facts() if plan.baseline else {}).items()),
+    ]
+
+
+def _candidates(plan: Plan) -> list[RenderableType]:
+    def line(number: int, entry: Entry) -> Text:
+        moved = {name: value for name, value in entry.knobs.items() if default.knobs.get(name) != value}
+        same = entry.engine == default.engine
+        label = (pairs(moved) or "the default") if same else f"{entry.engine} {pairs(entry.flags)}"
+        reason = "" if entry.reason == "fits" else f": {entry.reason}"
+        return Text(f"{number}. {label}{' (tried first)' * entry.tried_first}{reason}")
 
     def row(number: int, entry: Entry) -> list[object]:
         other = entry.activations_gib + entry.graphs_gib + entry.runtime_gib
@@ -22,37 +91,47 @@ def plan_parts(plan: Plan) -> list[RenderableType]:
         size = f"{entry.replicas}x{entry.gpus_per_replica}"
         return [number, "yes" if entry.fits else "NO", size, *memory, f"{entry.kv_cache_tokens:,}", *speeds]
 
-    card, default = plan.gpu, plan.default
-    entries = list(enumerate(plan.candidates, 1))
+    default, entries = plan.default, list(enumerate(plan.candidates, 1))
     header = ["#", "Fits", "GPUs", "Weights", "Other", "KV", "KV tokens", "Decode", "Prefill", "Link", "Total"]
-    lines = [
-        Text(f"{number}. {label(entry)}" + ("" if entry.reason == "fits" else f": {entry.reason}"))
-        for number, entry in entries
-    ]
-    hardware = f"{plan.gpus} x {card.name}" if plan.gpus else "the CPU"
     return [
-        Text(f"{plan.model} ({plan.parameters / 1e9:.3g}B parameters) on {hardware}", "bold"),
-        Text(
-            f"{card.memory_gib:.1f} GiB and {card.bandwidth_gb_s:,.0f} GB/s each; a context of {plan.context:,} tokens"
-        ),
-        Text(f"Workload {plan.workload}; limits {plan.limits or 'none'}"),
-        *([Text("\nThe baseline, as understood", "bold")] if plan.baseline else []),
-        *(Text(f"  {name}: {value}") for name, value in (plan.baseline.facts() if plan.baseline else {}).items()),
-        Text(
-            f"\nThe default: {default.reason}. GiB for each GPU: weights {default.weights_gib:.1f}, activations "
-            f"{default.activations_gib:.1f}, graphs {default.graphs_gib:.1f}, runtime {default.runtime_gib:.1f}, "
-            f"KV cache {default.kv_cache_gib:.1f}."
-        ),
-        *([Text("\nTried first, after the baseline", "bold")] if plan.first_trials else []),
-        *lines[: plan.first_trials],
-        *([Text("\nThe default in each parallel layout", "bold")] if lines[plan.first_trials :] else []),
-        *lines[plan.first_trials :],
+        Text("\nCandidates, the most promising first", "bold"),
+        *(line(*entry) for entry in entries),
         "",
         table(header, (row(*entry) for entry in entries)),
         Text(
             "\nAll figures are estimates. GPUs is replicas x size, and memory is GiB for each GPU. "
             "Decode (one stream), Prefill and Link are the ceilings in tokens/s that memory bandwidth, compute and "
-            "the interconnect set. Total is the output tokens/s expected of all replicas."
+            "the interconnect set. Total is the output tokens/s expected of all replicas under a steady load."
         ),
-        *map(Text, plan.notes),
+        Text(
+            f"\nThe default: {default.reason}. GiB for each GPU: weights {default.weights_gib:.1f}, activations "
+            f"{default.activations_gib:.1f}, graphs {default.graphs_gib:.1f}, runtime {default.runtime_gib:.1f}, "
+            f"KV cache {default.kv_cache_gib:.1f}."
+        ),
+    ]
+
+
+def comparison_parts(found: Comparison) -> list[RenderableType]:
+    def column(cost: Cost) -> dict[str, str]:
+        fleet = cost.fleet
+        return {
+            "Card": cost.gpu,
+            "Checkpoint": cost.checkpoint,
+            "Precision": "lowered by the study" if cost.lossy else MISSING,
+            "A replica": counted(cost.gpus_per_replica, "GPU") if cost.gpus_per_replica else MISSING,
+            "Output tokens/s for each GPU": figure(cost.output_tok_per_s_per_gpu),
+            "Requests/s for each GPU": figure(cost.requests_per_s_per_gpu),
+            "Price of a GPU-hour": money(cost.gpu_price),
+            "Cost per million tokens": figure(cost.cost_per_million_tokens),
+            f"For {found.demand or 0:g} requests/s": layout(fleet.replicas, fleet.gpus) if fleet else MISSING,
+            "Their price an hour": money(fleet.price_per_hour if fleet else None),
+        }
+
+    columns = list(map(column, found.costs))
+    rows = [[name, *(each[name] for each in columns)] for name in (columns[0] if columns else {})]
+    costs = table(["", *(each.study for each in found.costs)], (row for row in rows if set(row[1:]) != {MISSING}))
+    return [
+        Text(f"{found.verdict}: {found.reason}"),
+        *(Text(f"Changed: {change}") for change in found.what_changed),
+        *(["", costs] if columns else []),
     ]

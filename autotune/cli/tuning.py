@@ -46,6 +46,7 @@ def run(
     latency: o.Latency = None,
     context: o.Context = None,
     quality_tolerance: o.QualityTolerance = None,
+    demand: o.Demand = None,
     gpu_price: o.GpuPrice = None,
     workload: o.Workload = None,
     input_tokens: o.InputTokens = None,
@@ -90,7 +91,7 @@ def plan(
     model: o.Model = None,
     revision: o.Revision = None,
     gpus: o.Gpus = None,
-    gpu_type: o.GpuType = None,
+    gpu_type: o.GpuTypes = None,
     engine: o.Engine = None,
     engine_version: o.EngineVersion = None,
     baseline: o.Baseline = None,
@@ -102,6 +103,8 @@ def plan(
     lossless: o.Lossless = None,
     objective: o.Objective = None,
     slo: o.Slo = None,
+    demand: o.Demand = None,
+    gpu_price: o.GpuPrice = None,
     context: o.Context = None,
     workload: o.Workload = None,
     input_tokens: o.InputTokens = None,
@@ -109,12 +112,12 @@ def plan(
     tokenizer: o.Tokenizer = None,
     json: o.Json = False,
 ) -> None:
-    """Show what fits, where the memory goes and the speed ceilings. Needs no GPU."""
+    """Recommend a launch, or with --demand a card and its number, and show what fits. Needs no GPU."""
     spec = _spec(file, context_.params)
     from autotune.cli.output import print_json, show
     from autotune.jobs.plan import plan
 
-    made = plan(spec, engine_version)
+    made = plan(spec, engine_version, _for_run(file, context_.params, spec))
     if json:
         return print_json(made)
     from autotune.cli.tables import plan_parts
@@ -154,3 +157,16 @@ def _spec(file: Path | None, flags: dict[str, Any]) -> "StudySpec":
     if token := private.get("HF_TOKEN") or private.get("HUGGING_FACE_HUB_TOKEN"):
         os.environ.setdefault("HF_TOKEN", token)  # autotune downloads the model in the engine's place.
     return spec
+
+
+def _for_run(file: Path | None, flags: dict[str, Any], spec: "StudySpec") -> list[str]:
+    """A plan's settings as `run` takes them, without secrets, and without those that the plan itself chooses."""
+    from autotune.secrets import redact
+
+    words = [str(file)] if file else []
+    for name, value in o.given(flags, type(spec).model_fields.keys() - {"gpus", "gpu_type", "gpu_price"}).items():
+        for each in value if isinstance(value, list | tuple) else [value]:
+            flag, text = f"--{name.replace('_', '-')}", f"{each:.12g}" if isinstance(each, float) else str(each)
+            words += [flag] if each is True else [flag, text]
+    private = spec.deployed.private.values() if spec.deployed else ()
+    return [redact(word, also=private) for word in words]

@@ -43,6 +43,7 @@ def export(
 
     `baseline` is the file for a patch, if that is not where the study read it.
     """
+    deployment = deployment.for_the_demand()
     if format == "patch":
         if host != LOOPBACK or port is not None:
             raise InputError("A patch keeps the file's own address. Drop --host and --port.")

@@ -113,7 +113,10 @@ def _changed(recipe: Recipe, draft: Draft, notes: list[str]) -> Draft:
 
 
 def _placed(recipe: Recipe, before: Draft, draft: Draft, notes: list[str]) -> Draft:
-    """With the winner's GPUs and replicas. A deployment that is larger than the study keeps its number of GPUs."""
+    """With the winner's GPUs and replicas. A deployment that is larger than the study keeps its number of GPUs.
+
+    A demand sets the number of replicas, whatever the file had.
+    """
     result, site, engine = recipe.result, before.site, recipe.engine
     size, replicas = recipe.deployment.gpus_per_replica, recipe.deployment.replicas
     if not size:
@@ -128,13 +131,15 @@ def _placed(recipe: Recipe, before: Draft, draft: Draft, notes: list[str]) -> Dr
                 f"It starts {len(draft.sites)} engines one by one, and the winner is {replicas} of {size} GPUs each. "
                 "--format shell or compose writes those anew."
             )
+        if recipe.deployment.fleet and len(draft.sites) != replicas:
+            notes.append(f"To do: this file starts {len(draft.sites)} engines, and the demand takes {replicas}.")
         return draft
     if site.set_replicas is None:
         if replicas > 1:
             notes.append(f"To do: this file starts 1 replica of {replicas}. Start the others on GPUs of their own.")
         return draft.with_gpus(size) if is_resized else draft
     held = size_today * (1 if site.replicas is None else site.replicas)
-    count = max(replicas, held // size)
+    count = replicas if recipe.deployment.fleet else max(replicas, held // size)
     if count * size != held or count != replicas:
         notes.append(f"The file took {held} GPUs and now takes {count * size}. The study had {result.manifest.gpus}.")
     return draft.with_gpus(size).with_replicas(count)

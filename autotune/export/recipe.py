@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK, Engine
 from autotune.errors import InputError
+from autotune.export.fleet import demand_notes
 from autotune.records import Config, Installed, Knobs
 from autotune.search.goal import Goal
 from autotune.spec.command import parse_command
@@ -167,6 +168,7 @@ class Recipe:
             f"{deployment.replicas} replica{'s' * (deployment.replicas > 1)} "
             + (f"with {size} x {manifest.device} per replica." if size else "on the CPU."),
             self._capacity(),
+            *demand_notes(deployment, self.machines if one_machine else []),
         ]
         if image := self.installed.image:
             notes.append(f"It was measured in the image {image.name}.")
@@ -180,7 +182,7 @@ class Recipe:
             notes.append("This configuration is lossy: it lowers precision, so its answers can differ.")
         if side := self.engine.side_ports(self.flags):
             notes.append(f"A replica also takes the loopback ports {side[0]} to {side[-1]} above its own.")
-        if one_machine and len(machines := self.machines) > 1:
+        if one_machine and len(machines := self.machines) > 1 and not deployment.fleet:
             notes.append(f"The study used {len(machines)} machines. Run this on each, and spread requests over them.")
             if machines[-1] < machines[0]:
                 notes.append(f"They hold {', '.join(map(str, machines))} replicas, so start fewer on the smaller ones.")

@@ -1,24 +1,48 @@
-"""`autotune compare`: whether one study's winner is faster or slower than another's."""
+"""`autotune compare`: whether one study's winner is faster than another's, or on other cards or weights cheaper."""
 
-from typing import Literal
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from autotune.records import Gain, Manifest, Trial
 from autotune.store.changes import upgrades
+from autotune.store.fleet import Fleet
 from autotune.store.result import Result
 from autotune.study.verdict import LEAST_GAIN, change, is_regression
 
 _QUESTION = ("model", "objective", "slo", "latency", "arrivals", "concurrency", "rate")
 
 
+class Cost(Struct):
+    """Of one study's winner. A CPU's machine counts as one GPU."""
+
+    study: str
+    gpu: str
+    checkpoint: str
+    lossy: bool
+    gpus_per_replica: int
+    output_tok_per_s_per_gpu: float
+    requests_per_s_per_gpu: float | None
+    gpu_price: float | None
+    cost_per_million_tokens: float | None
+    fleet: Fleet | None
+
+
 class Comparison(Struct):
-    verdict: Literal["better", "no_clear_change", "regression", "not_comparable"]
+    verdict: Literal["better", "no_clear_change", "regression", "cheaper", "dearer", "not_comparable"]
     reason: str
-    # The later score over the earlier, for each GPU.
+    # The later score over the earlier, for each GPU. In a comparison by cost, the tokens for the same money.
     change: Gain | None
     # Engine, driver, model revision and GPU, each as `what: before -> now`.
     what_changed: list[str]
+    # Of studies that measured the same traffic under the same limits, cheapest first.
+    costs: list[Cost] = []
+    demand: float | None = None
 
 
 def other_question(old: Manifest, new: Manifest) -> list[str]:
@@ -54,10 +78,113 @@ def compare(old: Result, new: Result, trial: Trial | None = None) -> Comparison:
     if old.objective in ("goodput", "throughput"):
         after = [score * max(old.manifest.gpus, 1) / max(new.manifest.gpus, 1) for score in after]
     moved = change(before, after)
-    reason = f"It scores {moved.ratio:.2f}x as much (95% interval {moved.low:.2f}x to {moved.high:.2f}x)."
-    if old.manifest.limits != new.manifest.limits:
-        reason += f" Each derived its own limits ({old.manifest.limits}, then {new.manifest.limits}); --slo fixes them."
+    reason = f"It scores {moved.ratio:.2f}x as much {_interval(moved)}.{_own_limits(old, new)}"
     better = moved.low > 1 and moved.ratio >= LEAST_GAIN
     return Comparison(
         "regression" if is_regression(moved) else "better" if better else "no_clear_change", reason, moved, changed
     )
+
+
+def compare_all(results: Sequence[Result], settings: dict[str, Any]) -> Comparison:
+    """The first study against the cheapest of the others. `settings` may have a `gpu_price` and a `demand` for all."""
+    demands = {each.demand for each in results} - {None}
+    demand = settings.get("demand") or (demands.pop() if len(demands) == 1 else None)
+    old, *others = results = [_with(each, settings | {"demand": demand}) for each in results]
+    reasons = [reason for new in others for reason in _other_traffic(old.manifest, new.manifest)]
+    reasons += [f"{each.study.name} is unfinished" for each in results if each.was_cut_short]
+    costs = [None if reasons else _cost(each) for each in results]
+    prices = _prices(results)
+    # Where the cards' prices are not all known, their GPUs count alike for the order.
+    ranks = [_rank(cost, price) for cost, price in zip(costs, prices or [1] * len(costs), strict=True)]
+    order = sorted(range(len(results)), key=ranks.__getitem__)
+    place = next(place for place in order if place)
+    new, mine, theirs = results[place], costs[0], costs[place]
+
+    if reasons and others[1:]:
+        found = Comparison("not_comparable", f"The studies are not comparable ({'; '.join(reasons)}).", None, [])
+    elif (old.model, old.manifest.device) == (new.model, new.manifest.device) or reasons:
+        found = compare(old, new)
+    elif prices and mine and theirs:
+        found = _by_cost(old, new, prices[0] / prices[place])
+    else:
+        found = compare(old, new)
+        found.reason += "" if prices else " To compare the cards by cost, add --gpu-price CARD=PRICE,CARD=PRICE."
+    found.reason = (f"{new.study.name} is the best of the later studies. " if others[1:] and theirs else "") + found.reason
+    return replace(found, costs=[cost for place in order if (cost := costs[place])], demand=demand)
+
+
+def _by_cost(old: Result, new: Result, price_ratio: float) -> Comparison:
+    before, after = _speeds(old), [speed * price_ratio for speed in _speeds(new)]
+    moved = change(before, after)
+    money = "money" if old.gpu_price and new.gpu_price else "GPU time"
+    reason = f"For the same {money}, {new.study.name} serves {moved.ratio:.2f}x as much as {old.study.name}"
+    reason += f" {_interval(moved)}.{_own_limits(old, new)}"
+    changed = upgrades(old.manifest, new.manifest)
+    if old.model != new.model:
+        reason += " Their answers were not compared."
+        changed = [f"model: {old.model} -> {new.model}", *changed]
+    verdict: Literal["cheaper", "dearer"] = "cheaper" if moved.ratio > 1 else "dearer"
+    return Comparison(verdict if moved.low > 1 or moved.high < 1 else "no_clear_change", reason, moved, changed)
+
+
+def _with(result: Result, settings: dict[str, Any]) -> Result:
+    """A study keeps its own price where the new ones name none for its card."""
+    changed = dataclasses.replace(result, manifest=replace(result.manifest, spec=result.manifest.spec | settings))
+    changed.manifest.spec["gpu_price"] = changed.gpu_price or result.gpu_price
+    return changed
+
+
+def _other_traffic(old: Manifest, new: Manifest) -> list[str]:
+    """Another tokenizer makes other tokens of the same workload, so between models its description is enough."""
+    is_same = old.spec["model"] != new.spec["model"] and old.workload == new.workload
+    digest = old.workload_digest if is_same else new.workload_digest
+    return other_question(old, replace(new, spec=new.spec | {"model": old.spec["model"]}, workload_digest=digest))
+
+
+def _prices(results: Sequence[Result]) -> list[float] | None:
+    """On one kind of card, GPU time is as good as money."""
+    prices = [price for each in results if (price := each.gpu_price)]
+    if len(prices) == len(results):
+        return prices
+    return [1.0] * len(results) if len({each.manifest.device for each in results}) == 1 else None
+
+
+def _cost(result: Result) -> Cost | None:
+    if not ((winner := result.winner) and winner.output_tok_per_s):
+        return None
+    gpus = winner.replicas * max(winner.gpus_per_replica, 1)
+    return Cost(
+        study=result.study.name,
+        gpu=result.manifest.device,
+        checkpoint=winner.checkpoint,
+        lossy=winner.lossy,
+        gpus_per_replica=winner.gpus_per_replica,
+        output_tok_per_s_per_gpu=winner.output_tok_per_s / gpus,
+        requests_per_s_per_gpu=winner.requests_per_s and winner.requests_per_s / gpus,
+        gpu_price=result.gpu_price,
+        cost_per_million_tokens=winner.cost_per_million_tokens,
+        fleet=winner.fleet,
+    )
+
+
+def _rank(cost: Cost | None, price: float) -> tuple[float, float]:
+    """By the price of its fleet if there is a demand, and then by that of a token."""
+    if cost is None:
+        return math.inf, math.inf
+    return price * (cost.fleet.gpus or cost.fleet.replicas) if cost.fleet else 0, price / cost.output_tok_per_s_per_gpu
+
+
+def _speeds(result: Result) -> list[float]:
+    """The winner's output tokens/s for each GPU, as often as it was launched and with the scatter of its scores."""
+    cost, scored = _cost(result), scores(result, winning_trial(result)) or [1]
+    assert cost
+    return [cost.output_tok_per_s_per_gpu * score / statistics.geometric_mean(scored) for score in scored]
+
+
+def _interval(moved: Gain) -> str:
+    return f"(95% interval {moved.low:.2f}x to {moved.high:.2f}x)"
+
+
+def _own_limits(old: Result, new: Result) -> str:
+    before, now = old.manifest.limits, new.manifest.limits
+    return f" Each derived its own limits ({before}, then {now}); --slo fixes them." if before != now else ""

@@ -2,24 +2,28 @@
 
 import math
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct
 
 from autotune.engines.base import Engine, Setting
 from autotune.engines.fit import assess
+from autotune.engines.launch import render
 from autotune.engines.space import Space
 from autotune.errors import InputError
+from autotune.jobs.fleet import Estimate, rank
+from autotune.jobs.refusals import check_knobs
 from autotune.jobs.understood import Understood, tagged_version
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import prepare, read_rows
-from autotune.records import Config, Knobs, Percentiles, Probe, Value
+from autotune.records import CHECKPOINT, IMAGE, Config, Installed, Knobs, Percentiles, Probe, Value
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
 from autotune.search.optimizer import Optimizer
 from autotune.sizing import roofline
-from autotune.sizing.cards import Card, card_of_type
+from autotune.sizing.cards import Card, cards_of_types, price_of
 from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import describe, locate
@@ -61,6 +65,18 @@ class Entry(Struct):
     max_interconnect_tok_per_s: float | None
     # Of all replicas, near the limits.
     expected_tok_per_s: float | None
+    lossy: bool = False
+    # Whether it is among a study's first trials.
+    tried_first: bool = False
+
+
+class Recommendation(Struct):
+    # With a demand, the first of the fleet. Else the candidate of which most is expected.
+    choice: Entry
+    # Starts one replica, in a shell.
+    command: str
+    # The study that would put it to the test.
+    run: str
 
 
 class Plan(Struct):
@@ -73,7 +89,7 @@ class Plan(Struct):
     limits: str
     # The engine's defaults plus --set, whether or not they fit.
     default: Entry
-    # What the search would try first, then each parallel size with the other knobs left alone.
+    # What the search would try first, and each parallel size with the other knobs left alone. The best come first.
     candidates: list[Entry]
     first_trials: int
     # For each engine, each knob that a study would vary and its values; and those that it moves together.
@@ -81,9 +97,16 @@ class Plan(Struct):
     bundles: dict[str, dict[str, list[Knobs]]]
     notes: list[str]
     baseline: Understood | None = None
+    # None if nothing fits, or nothing can serve the demand.
+    recommendation: Recommendation | None = None
+    demand: float | None = None
+    # For each card that can serve the demand, cheapest first; and why each of the others cannot.
+    fleet: list[Estimate] | None = None
+    cannot_serve: dict[str, str] = {}
 
 
-def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
+def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str] = ()) -> Plan:
+    """`words` say the same settings to `autotune run`, but for the GPUs and their price."""
     request, rows = Request.of(spec), read_rows(spec)
     if engine_version and not re.fullmatch(r"v?\d+(\.\d+)*[\w.+-]*", engine_version):
         raise InputError(f"{engine_version!r} is not a version. Write it as {request.engines[0].version}.")
@@ -93,7 +116,7 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         engine.name: {each.name: _tagged(engine, each.name) for each in wanted if each.engine == engine.name}
         for engine in request.engines
     }
-    card, gpus = _hardware(request)
+    cards, gpus = _hardware(request)
     source = locate(spec.model, request.revision)
     derivatives, model = Derivatives(source), describe(source)
     has_text = any(row.characters for row in rows)
@@ -109,30 +132,48 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
     }
     # A study gives a preset text of the same lengths, so a plan need not fetch the tokenizer.
     real_text = workload.real_text or spec.workload in PRESETS
-    nodes = [min(card.per_node, gpus - taken) for taken in range(0, gpus, card.per_node)] or [0]
-    spaces = request.spaces(model, card, nodes[0], context, versions, {}, real_text, checkpoints)
-    spaces = [with_images(space, dict(list(images[space.engine.name].items())[1:])) for space in spaces]
-    domain = Domain(spaces, workload.lengths, nodes)
+
+    def domain_on(card: Card, gpus: int) -> Domain:
+        nodes = [min(card.per_node, gpus - taken) for taken in range(0, gpus, card.per_node)] or [0]
+        spaces = request.spaces(model, card, nodes[0], context, versions, {}, real_text, checkpoints)
+        spaces = [with_images(space, dict(list(images[space.engine.name].items())[1:])) for space in spaces]
+        return Domain(spaces, workload.lengths, nodes)
+
+    # A fleet may be of any size, so its replicas are bounded only by a node, or by the GPUs that the user has named.
+    is_open = spec.demand and spec.gpu_type and not spec.gpus
+    domains = {name: domain_on(card, card.per_node if is_open else gpus) for name, card in cards.items()}
+    spelling, domain = next(iter(domains.items()))
+    unchecked = _check(request, domain, real_text, installed=not engine_version and not wanted)
+    goal = _goal(spec, domain)
+    ranking = rank(list(domains.values()), workload, goal.limits or (), spec) if spec.demand else None
+    cheapest = ranking.fleet[0] if ranking and ranking.fleet else None
+    if cheapest:
+        spelling = next(name for name, card in cards.items() if card.name == cheapest.gpu)
+    card = cards[spelling]
+    if is_open:
+        gpus = min(max(cheapest.gpus, gpus) if cheapest else card.per_node, card.per_node)
+    domain = domain_on(card, gpus) if is_open else domains[spelling]
+    spaces = list(domain.spaces.values())
 
     default = domain.candidate(next(spaces[0].first_configs()))
-    layouts = sorted(map(domain.candidate, domain.layouts()), key=lambda each: (bool(each.ruled_out), each.gpus))
-    goal = Goal.of(spec, spec.slo)
-    if goal.limits is None:
-        unloaded = layouts[0].roofline(np.ones(1))
-        goal = goal.derived_from(
-            Probe(1, ttft_ms=Percentiles(unloaded.ttft_ms[0]), tpot_ms=Percentiles(unloaded.tpot_ms[0]))
-        )
+    layouts = _layouts(domain)
     optimizer = Optimizer(domain, goal, spec.seed)
     named = first_launches(optimizer, owed_layouts(domain, [], lambda _: True))
     first = list(dict.fromkeys([*named, *optimizer.proposals(insist=True)]))[:_FIRST_TRIALS]
-    wider = request.spaces(model, card, gpus, context, versions, {}, real_text, checkpoints) if len(nodes) > 1 else []
+    is_wide = len(domain.nodes) > 1
+    wider = request.spaces(model, card, gpus, context, versions, {}, real_text, checkpoints) if is_wide else []
     spanning = [domain.candidate(config) for config in _spanning(wider)]
-    ranked = {each.key: each for each in [*first, *layouts, *spanning]}
+    ranked = _best_first(optimizer, list({each.key: each for each in [*first, *layouts, *spanning]}.values()))
+    if ranking:
+        choice = cheapest and domain.candidate(Config(cheapest.engine, cheapest.knobs))
+    else:
+        fitting = [each for each in ranked if not each.ruled_out]
+        choice = min(fitting, key=lambda each: not each.fit.is_roomy, default=None)
 
     notes = [f"For {name} {version}. --engine-version names another release." for name, version in versions.items()]
     if any(map(domain.is_lossy, [*first, *layouts])):
         notes.append("Candidates that quantize must pass the quality gate in a study. --lossless leaves them out.")
-    notes += [note for space in spaces for note in space.notes] + unused + about_images
+    notes += [note for space in spaces for note in space.notes] + unused + about_images + unchecked
     notes += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
     if not any(each.fit.is_roomy for each in [*first, *layouts]):
         notes += _beyond_one_node(request.spaces(model, card, _MANY_GPUS, context, versions, {}))
@@ -151,6 +192,10 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         notes.append(
             f"The context is longer than the model's {model.max_context:,} tokens, which an engine may refuse."
         )
+    hardware = [*(["--gpu-type", spelling] if spec.gpu_type else []), "--gpus", str(gpus)]
+    hardware += ["--gpu-price", f"{price:g}"] if (price := price_of(card.name, spec.gpu_price)) else []
+    limits = format_limits(list(goal.limits or ()))
+    run = ["autotune", "run", *words, *(["--slo", limits] if ranking and limits and not spec.slo else []), *hardware]
     return Plan(
         model=spec.model,
         parameters=model.parameters,
@@ -158,18 +203,63 @@ def plan(spec: StudySpec, engine_version: str | None = None) -> Plan:
         gpus=gpus,
         context=context,
         workload=str(workload),
-        limits=format_limits(list(goal.limits or ())),
+        limits=limits,
         default=_entry(optimizer, default),
-        candidates=[_entry(optimizer, each) for each in ranked.values()],
+        candidates=[_entry(optimizer, each, each in first) for each in ranked],
         first_trials=len(first),
         space={space.engine.name: space.searched for space in spaces},
         bundles={
             space.engine.name: {name: list(map(members, space.knobs[name].values)) for name in space.bundles}
             for space in spaces
         },
-        notes=request.notes + notes,
+        notes=request.notes + (ranking.notes if ranking else []) + notes,
         baseline=Understood.of(spec.deployed) if spec.deployed else None,
+        recommendation=choice
+        and Recommendation(_entry(optimizer, choice), _command(request, domain, choice), shlex.join(run)),
+        demand=spec.demand,
+        fleet=ranking.fleet if ranking else None,
+        cannot_serve=ranking.cannot_serve if ranking else {},
     )
+
+
+def _check(request: Request, domain: Domain, real_text: bool, installed: bool) -> list[str]:
+    spaces = domain.spaces.values()
+    if not real_text and any(space.engine.shape(space.fixed, space.setting).speculative for space in spaces):
+        raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
+    return [note for space in spaces for note in check_knobs(request, space, installed)]
+
+
+def _layouts(domain: Domain) -> list[Candidate]:
+    return sorted(map(domain.candidate, domain.layouts()), key=lambda each: (bool(each.ruled_out), each.gpus))
+
+
+def _goal(spec: StudySpec, domain: Domain) -> Goal:
+    """Limits that a study would derive from its baseline are derived from the roofline."""
+    goal = Goal.of(spec, spec.slo)
+    if goal.limits is not None:
+        return goal
+    unloaded = _layouts(domain)[0].roofline(np.ones(1))
+    ttft, tpot = Percentiles(unloaded.ttft_ms[0]), Percentiles(unloaded.tpot_ms[0])
+    return goal.derived_from(Probe(1, ttft_ms=ttft, tpot_ms=tpot))
+
+
+def _best_first(optimizer: Optimizer, candidates: list[Candidate]) -> list[Candidate]:
+    """By the score that is expected of each. What does not fit comes last, as it was."""
+    fitting = [each for each in candidates if not each.ruled_out]
+    scores = dict(zip(fitting, optimizer.predict(fitting), strict=True))
+    return sorted(candidates, key=lambda each: -scores.get(each, -math.inf))
+
+
+def _command(request: Request, domain: Domain, candidate: Candidate) -> str:
+    config, spec = candidate.config, request.spec
+    engine, flags = domain.spaces[config.engine].engine, domain.spaces[config.engine].flags_of(config)
+    flags = {name: value for name, value in flags.items() if name not in (CHECKPOINT, IMAGE)}
+    flags = ({engine.served_name_flag: spec.model} if config.checkpoint else {}) | flags
+    installed = Installed(engine.name, "", environment=request.own_environment if engine is request.engines[0] else {})
+    model, revision = (config.checkpoint, None) if config.checkpoint else (spec.model, request.revision)
+    launch = render(engine.name, flags, model, revision, installed)
+    variables = [f"{name}={shlex.quote(value)}" for name, value in launch.environment.items()]
+    return " ".join([*variables, shlex.join(launch.argv(engine.name))])
 
 
 def _spanning(spaces: list[Space]) -> Iterator[Config]:
@@ -198,20 +288,24 @@ def _needs_nodes(gpus: int, card: Card) -> str:
     return f"it needs {nodes} nodes of {card.per_node} x {card.name}, and autotune launches a replica on one node only"
 
 
-def _hardware(request: Request) -> tuple[Card, int]:
+def _hardware(request: Request) -> tuple[dict[str, Card], int]:
+    """Each card by the user's spelling of it, and how many a study would have."""
     spec, engine = request.spec, request.engines[0]
     if spec.gpu_type:
-        card = card_of_type(spec.gpu_type)
+        cards = cards_of_types(spec.gpu_type)
+        if len(cards) > 1 and not spec.demand:
+            raise InputError("Several cards are ranked by what a demand costs on each. Add --demand R, or name one.")
         if spec.gpus or not (request.own and spec.deployed):
-            return card, spec.gpus or 1
-        size = engine.shape(request.own.knobs, Setting(read_model({}), card, engine.version)).gpus
-        return card, min(max(size, spec.deployed.gpus or 0) * (spec.deployed.replicas or 1), _MANY_GPUS)
+            return cards, spec.gpus or 1
+        setting = Setting(read_model({}), next(iter(cards.values())), engine.version)
+        size = max(engine.shape(request.own.knobs, setting).gpus, spec.deployed.gpus or 0)
+        return cards, min(size * (spec.deployed.replicas or 1), _MANY_GPUS)
     machine = survey()
     if spec.gpus and not machine.gpus:
         raise InputError(f"There is no GPU here. Say which {spec.gpus} to plan for, as in --gpu-type H100.")
     gpus = len(machine.gpus) if spec.gpus is None else spec.gpus
     card = machine.card(machine.gpus[0] if gpus else None)
-    return card.model_copy(update={"per_node": max(card.per_node, len(machine.gpus))}), gpus
+    return {card.name: card.model_copy(update={"per_node": max(card.per_node, len(machine.gpus))})}, gpus
 
 
 def _version(engine: Engine, request: Request, given: str | None, images: dict[str, str]) -> str:
@@ -224,7 +318,7 @@ def _tagged(engine: Engine, image: str) -> str:
     return tagged_version(engine.name, image) or engine.version
 
 
-def _entry(optimizer: Optimizer, candidate: Candidate) -> Entry:
+def _entry(optimizer: Optimizer, candidate: Candidate, tried_first: bool = False) -> Entry:
     counts_tokens = optimizer.goal.objective in ("goodput", "throughput") and not candidate.ruled_out
     space, fit = optimizer.domain.spaces[candidate.config.engine], candidate.fit
     model, card, memory = optimizer.domain.setting_of(candidate.config).model, space.setting.card, fit.memory
@@ -252,4 +346,6 @@ def _entry(optimizer: Optimizer, candidate: Candidate) -> Entry:
         max_prefill_tok_per_s=roofline.max_prefill_tok_per_s(model, card, fit.shape),
         max_interconnect_tok_per_s=roofline.max_link_tok_per_s(model, card, fit.shape),
         expected_tok_per_s=optimizer.predict([candidate])[0] if counts_tokens else None,
+        lossy=optimizer.domain.is_lossy(candidate),
+        tried_first=tried_first,
     )

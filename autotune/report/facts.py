@@ -8,6 +8,7 @@ from autotune.export.recipe import Recipe
 from autotune.export.shell import one_replica
 from autotune.records import Memory, Startup, Telemetry, Trial
 from autotune.report.effects import Effects, effects
+from autotune.report.fleet import fleet_rows, fleet_sentences
 from autotune.report.front import Point, Tradeoff, latency_ms
 from autotune.report.words import MISSING, figure, statistic_name
 from autotune.spec.limits import format_seconds
@@ -39,6 +40,10 @@ class Facts:
         # Without a clear gain the winner is the baseline, and the ratio is that of its closest rival.
         whose = {"better": "", "unfinished": ", unconfirmed"}.get(self.result.verdict, ", for the best challenger")
         return f"the baseline's {_GAINS[self.result.objective]}{whose}"
+
+    @property
+    def fleet(self) -> str:
+        return " ".join(fleet_sentences(self.result))
 
     @property
     def device(self) -> str:
@@ -107,6 +112,7 @@ class Facts:
         basis = f"{launches} relaunch{'es' * (launches > 1)}" if launches else "unconfirmed"
         return {
             "Output tokens/s": figure(deployment.output_tok_per_s),
+            "Requests/s": figure(deployment.requests_per_s),
             f"Load per replica, {self.result.load_unit}": f"{probe.load:g}" if probe else MISSING,
             **latencies,
             "p95 gap between chunks, ms": figure(probe.gap_ms.p95 if probe else None),
@@ -115,6 +121,7 @@ class Facts:
             "Tokens per joule": figure(deployment.tokens_per_joule),
             "Cost per million tokens": figure(deployment.cost_per_million_tokens),
             "Replicas": f"{deployment.replicas}" + (f" of {size} GPU{'s' * (size > 1)}" if size else ""),
+            **fleet_rows(deployment),
             "Bottleneck": self.result.trial(deployment.trial).bottleneck or MISSING,
             "Precision": "lossy" if deployment.lossy else "lossless",
             "Figures": basis if probe else "met the limits at no load",

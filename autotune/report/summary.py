@@ -59,6 +59,7 @@ def summarise(result: Result) -> list[RenderableType]:
     parts.append(Text.assemble((f"{facts.headline}. ", f"bold {_COLOURS[result.verdict]}"), result.outcome.reason))
     if gain:
         parts.append(Text(f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)"))
+    parts += [Text(facts.fleet, "bold")] if facts.fleet else []
     parts.append(Text(f"Limits: {result.manifest.limits or 'none'}"))
     parts.append(Text(f"Time: {format_seconds(round(result.manifest.spent_s))} ({facts.time_spent})"))
     for deployments in filter(None, (facts.contenders, facts.engines)):
@@ -101,8 +102,9 @@ def probe_summary(probe: Probe, meets_limits: bool | None) -> RenderableType:
     if (acceptance := probe.telemetry.acceptance) is not None:
         lines.append(f"{acceptance:.0%} of the draft tokens were accepted.")
     counts = f"{probe.requests_ok} requests ok, {probe.requests_failed} failed, in a window of {probe.window_s:.1f} s"
+    speed = f"{figure(probe.output_tok_per_s)} output tokens/s, {figure(probe.requests_per_s)} requests/s"
     return Group(
-        Text.assemble((f"{figure(probe.output_tok_per_s)} output tokens/s", "bold"), f" ({counts})"),
+        Text.assemble((speed, "bold"), f" ({counts})"),
         table(["ms", "p50", "p95", "p99", "mean"], rows),
         *map(Text, lines),
     )

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from autotune.errors import InputError, suggest
 from autotune.spec.files import read_settings, validate
+from autotune.spec.prices import Prices
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 PCIE_GB_S = 32.0
@@ -125,13 +126,31 @@ def card_of_type(gpu_type: str) -> Card:
     if path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json"):
         return validate(Card, read_settings(path, "GPU file"), path)
     if sum(find_card(part) is not None for part in re.split(r"[,;]", gpu_type)) > 1:
-        raise InputError(f"--gpu-type takes one card, and {gpu_type!r} names several. Run it once for each.")
+        raise InputError(f"--gpu-type takes one card, and {gpu_type!r} names several. `autotune plan` ranks them.")
     if card := find_card(gpu_type):
         return card
     raise InputError(
         f"Unknown GPU type {gpu_type!r}. {suggest(gpu_type.upper(), (row[0] for row in _TABLE))} For another card, "
         "give a YAML file with name, memory_gib, bandwidth_gb_s, tflops and capability."
     )
+
+
+def cards_of_types(gpu_types: str) -> dict[str, Card]:
+    """Each card of a list, by its first spelling there. A size after a comma, as in `A100, 40GB`, is no card."""
+    is_file = Path(gpu_types).expanduser().is_file()
+    parts = [gpu_types] if is_file else re.split(r"(?i)[,;](?!\s*\d+\s*gi?b\b)", gpu_types)
+    spellings = [part.strip() for part in parts if part.strip()] or [gpu_types]
+    first = {card_of_type(spelling): spelling for spelling in reversed(spellings)}
+    return {spelling: card for card, spelling in sorted(first.items(), key=lambda each: spellings.index(each[1]))}
+
+
+def price_of(device: str, prices: Prices | None) -> float | None:
+    """A price is a card's under any of its spellings."""
+    if not isinstance(prices, dict):
+        return prices
+    named = (price for name, price in prices.items() if name.casefold() == device.casefold())
+    alike = (price for name, price in prices.items() if (card := find_card(name)) and card == find_card(device))
+    return next(named, None) or next(alike, None)
 
 
 def guessed_card(name: str, memory_gib: float, capability: float) -> Card:

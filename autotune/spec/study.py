@@ -16,15 +16,17 @@ from autotune.spec.deployed.read import file_of, read_deployed
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.files import field_names, read_settings, validate
 from autotune.spec.limits import Statistic, format_limits, parse_limits, parse_seconds
+from autotune.spec.prices import Prices, parse_prices
 from autotune.spec.space import Knob, parse_pins, parse_space
 from autotune.spec.workload import PRESETS
 
 MAX_LOAD = 20_000
+MAX_DEMAND = 1_000_000
 NAME = re.compile(r"\w[\w.-]{0,99}")
 
 # Settings that may change when a study resumes: they do not alter what a trial measures.
 _ADJUSTABLE = {"budget", "trials", "name", "dir", "storage", "ray_address", "gpu_price", "stall_timeout"}
-_ADJUSTABLE |= {"engine_path", "runtime", "prefetch"}
+_ADJUSTABLE |= {"engine_path", "runtime", "prefetch", "demand"}
 _LISTS_OF_MODELS = ("checkpoint", "draft")
 
 
@@ -115,7 +117,8 @@ class StudySpec(TrafficSpec):
     sampler: Annotated[Literal["guided", "tpe", "random", "grid"], Word] = "guided"
     lossless: bool = False
     quality_tolerance: Annotated[float, Field(ge=0)] = 0.05
-    gpu_price: Annotated[float, Field(gt=0)] | None = None
+    gpu_price: Prices | None = None
+    demand: Annotated[float, Field(gt=0, le=MAX_DEMAND)] | None = None
     name: str | None = None
     dir: Path = Path("runs")
     storage: Annotated[str | None, Field(repr=False, exclude=True)] = None
@@ -140,6 +143,24 @@ class StudySpec(TrafficSpec):
     @classmethod
     def _names(cls, value: object) -> list[str]:
         return list(dict.fromkeys(map(str, value if isinstance(value, list | tuple) else [value])))
+
+    @field_validator("gpu_type", mode="before")
+    @classmethod
+    def _cards(cls, value: object) -> object:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+    @field_validator("gpu_price", mode="before")
+    @classmethod
+    def _prices(cls, value: object) -> Prices | None:
+        return None if value is None else parse_prices(value)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _open_arrivals(cls, settings: Any) -> Any:
+        """A demand does not wait for answers, so it is measured in an open loop unless `arrivals` says otherwise."""
+        given = settings if isinstance(settings, dict) else {}
+        is_implied = given.get("demand") and not (given.get("arrivals") or given.get("concurrency"))
+        return settings | {"arrivals": "poisson"} if is_implied else settings
 
     @field_validator("latency")
     @classmethod
@@ -176,6 +197,11 @@ class StudySpec(TrafficSpec):
     @model_validator(mode="after")
     def _objective_fits(self) -> Self:
         has_load = bool(self.concurrency or self.rate)
+        if self.demand and (has_load or self.objective == "latency"):
+            raise InputError(
+                "For a demand, the study searches for the load that one replica can take. "
+                "Drop --rate, --concurrency and --objective latency, and give your limits with --slo."
+            )
         if self.objective == "latency" and not has_load:
             raise InputError("The latency objective needs the load to serve. Add --concurrency N or --rate R.")
         if self.objective != "latency" and has_load:

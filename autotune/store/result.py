@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from autotune.engines.launch import launch_of
 from autotune.errors import InputError, suggest
 from autotune.records import Blame, Gain, Knobs, Manifest, Outcome, Probe, Trial, Verdict
 from autotune.search.goal import Goal
+from autotune.sizing.cards import price_of
 from autotune.spec.limits import parse_limits
+from autotune.store.fleet import Fleet, fleet_for
 from autotune.store.folder import Folder
 
 
@@ -44,6 +46,17 @@ class Deployment:
     checkpoint: str
     # The image in which it was measured, with its digest.
     image: str | None = None
+    requests_per_s: float | None = None
+    # What the study's demand takes of it.
+    fleet: Fleet | None = None
+
+    def for_the_demand(self) -> "Deployment":
+        """With as many replicas as its fleet has."""
+        if not (self.fleet and self.output_tok_per_s and self.requests_per_s):
+            return self
+        scale = self.fleet.replicas / self.replicas
+        tokens, requests = scale * self.output_tok_per_s, scale * self.requests_per_s
+        return replace(self, replicas=self.fleet.replicas, output_tok_per_s=tokens, requests_per_s=requests)
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,14 @@ class Result:
     def load_unit(self) -> str:
         spec = self.manifest.spec
         return "requests/s" if spec.get("rate") or spec.get("arrivals", "closed") != "closed" else "users"
+
+    @property
+    def demand(self) -> float | None:
+        return self.manifest.spec.get("demand")
+
+    @property
+    def gpu_price(self) -> float | None:
+        return price_of(self.manifest.device, self.manifest.spec.get("gpu_price"))
 
     @property
     def gpu_minutes(self) -> float:
@@ -159,7 +180,13 @@ class Result:
         return [launch for launch in mine if launch.state == "complete" and launch.probes]
 
     def replicas_by_node(self, deployment: Deployment) -> list[int]:
-        """On each machine that has any, most first."""
+        """On each machine that has any, most first. A fleet fills machines like the study's largest."""
+        if not deployment.fleet:
+            return self._measured_by_node(deployment)
+        most = self._measured_by_node(replace(deployment, replicas=self.trial(deployment.trial).replicas))[0]
+        return [min(most, deployment.replicas - placed) for placed in range(0, deployment.replicas, most)]
+
+    def _measured_by_node(self, deployment: Deployment) -> list[int]:
         # The first release did not store its nodes, but it did name the devices of each launch.
         hosts = {device.rpartition(":")[0] for each in self.trials + self.confirmations for device in each.devices}
         if not self.manifest.nodes:
@@ -181,7 +208,10 @@ class Result:
         speed = statistics.geometric_mean(max(p.output_tok_per_s, 1e-9) for p in probes) if probes else None
         goal = Goal(limits=tuple(parse_limits(manifest.limits or "")))
         shown = min(probes, key=lambda p: (not goal.meets(p), abs(p.output_tok_per_s - (speed or 0))), default=None)
-        watts, price = shown and shown.telemetry.power_w, manifest.spec.get("gpu_price")
+        watts, price = shown and shown.telemetry.power_w, self.gpu_price
+        size, holds = trial.gpus_per_replica if manifest.gpus else 0, shown is not None and goal.meets(shown)
+        requests_per_s = statistics.fmean(p.requests_per_s for p in probes) * trial.replicas if probes else None
+        open_loop = self.load_unit != "users"
         launch = launch_of(trial, manifest)
         starts = [each.startup.seconds for each in (trial, *relaunches) if each.startup]
         return Deployment(
@@ -192,7 +222,7 @@ class Result:
             knobs=trial.config.knobs,
             flags=launch.flags,
             replicas=trial.replicas,
-            gpus_per_replica=trial.gpus_per_replica if manifest.gpus else 0,
+            gpus_per_replica=size,
             lossy=trial.lossy,
             startup_s=max(starts, default=None),
             confirmations=sum(any(each in probes for each in relaunch.probes) for relaunch in relaunches),
@@ -203,6 +233,8 @@ class Result:
             probe=shown,
             checkpoint=launch.model,
             image=installed.image.pinned if installed.image else None,
+            requests_per_s=requests_per_s or None,
+            fleet=fleet_for(self.demand, probes, open_loop, size, price) if self.demand and holds else None,
         )
 
     def _at_its_load(self, trial: Trial, relaunches: list[Trial]) -> list[Probe]:
@@ -240,6 +272,7 @@ class Result:
             "images": {name: image.pinned for name, image in manifest.pins.items()},
             "objective": self.objective,
             "limits": manifest.limits,
+            "demand": self.demand,
             "gpu_minutes": self.gpu_minutes,
             "seconds": manifest.spent_s,
             "time_spent_s": self.time_spent_s,

@@ -1,0 +1,63 @@
+"""What a result says of its demand: the GPUs and the money that it takes, beside the baseline's."""
+
+from autotune.report.words import MISSING, figure
+from autotune.store.fleet import Fleet
+from autotune.store.result import Deployment, Result
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def money(price: float | None) -> str:
+    """In the user's own currency, whichever that is."""
+    return MISSING if price is None else f"{price:,.2f}"
+
+
+def layout(replicas: int, gpus: int) -> str:
+    """Of a fleet with this many GPUs in all."""
+    each = f"{counted(gpus // replicas, 'GPU')}{' each' * (replicas > 1)}" if gpus else "the CPU"
+    return f"{counted(replicas, 'replica')} on {each}"
+
+
+def fleet_rows(deployment: Deployment) -> dict[str, str]:
+    """For the table that puts deployments side by side."""
+    fleet = deployment.fleet
+    return {
+        "Replicas for the demand": f"{fleet.replicas:,}" if fleet else MISSING,
+        "GPUs for the demand": f"{fleet.gpus:,}" if fleet and fleet.gpus else MISSING,
+        "Their price an hour": money(fleet.price_per_hour if fleet else None),
+    }
+
+
+def fleet_sentences(result: Result) -> list[str]:
+    """None without a demand, or without a winner to serve it."""
+    winner, baseline = result.winner, result.baseline
+    if not (winner and (fleet := winner.fleet)):
+        return []
+    rival = baseline if baseline and baseline.trial != winner.trial else None
+    before = rival.fleet if rival else None
+    size = counted(_size(fleet), "GPU" if fleet.gpus else "machine")
+    if before:
+        size += f" in place of {_size(before):,}" if _size(before) != _size(fleet) else ", as many as with the baseline"
+    said = [f"Serving {fleet.demand:g} requests/s takes {size}: {layout(fleet.replicas, fleet.gpus)}."]
+    if fleet.price_per_hour:
+        is_other = before and before.price_per_hour != fleet.price_per_hour
+        instead = f", in place of {money(before.price_per_hour)}" if before and is_other else ""
+        said.append(f"That costs {money(fleet.price_per_hour)} an hour{instead}.")
+    elif result.manifest.spec.get("gpu_price"):
+        said.append(f"--gpu-price has no price for {result.manifest.device}.")
+    said.append(f"A replica can take {figure(fleet.max_load_per_replica)} requests/s, which keeps some in reserve.")
+    if rival and not before:
+        said.append("No number of the baseline's replicas would do, since it met the limits at no load.")
+    if rival and before and _size(before) < _size(fleet):
+        said.append(f"At this demand the baseline takes fewer. To keep it, export with --trial {rival.trial}.")
+    if result.load_unit == "users":
+        said.append("The study ran a closed loop, so the allowance for queueing is an estimate.")
+    if not winner.confirmations:
+        said.append("This rests on one launch in the search, and no fresh one.")
+    return said
+
+
+def _size(fleet: Fleet) -> int:
+    return fleet.gpus or fleet.replicas

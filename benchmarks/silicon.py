@@ -8,11 +8,14 @@ import argparse
 import csv
 import json
 import statistics
+import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.problems import TP, with_moved_limit
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # So that it runs from a bare checkout.
+
+from problems import TP, with_moved_limit
 
 Row = dict[str, str]
 _TABLE = ("model_path", "system", "backend", "precision", "isl", "osl")
@@ -22,8 +25,6 @@ _WEIGHTS = {"": "bfloat16", "bf16": "bfloat16", "fp8": "fp8", "fp4": "nvfp4", "i
 _CONFIGS = {
     "meta-llama/Llama-3.1-70B": "meta-llama/Meta-Llama-3.1-70B",
     "meta-llama/Llama-3.1-8B-Instruct": "meta-llama/Meta-Llama-3.1-8B",
-    "nvidia/Llama-3.1-8B-Instruct-FP8": "meta-llama/Meta-Llama-3.1-8B",
-    "zhipuai/GLM-5": "zai-org/GLM-5",
 }
 
 
@@ -57,6 +58,7 @@ def table(package: Path, rows: list[Row]) -> dict[str, Any] | None:
         "kind": "measured",
         "model": model,
         "model_config": json.loads(config.read_text()),
+        "engine": backend,
         "weights": _WEIGHTS[precision],
         "gpu": gpu,
         "gpus": 8,

@@ -6,6 +6,7 @@ from rich.text import Text
 from autotune.jobs.compare import Comparison, Cost
 from autotune.jobs.fleet import Estimate
 from autotune.jobs.plan import Entry, Plan
+from autotune.records import CHECKPOINT
 from autotune.report.fleet import counted, layout, money
 from autotune.report.summary import pairs, table
 from autotune.report.words import MISSING, figure, statistic_name
@@ -42,20 +43,31 @@ def _advice(plan: Plan) -> list[RenderableType]:
 
 
 def _fleet(plan: Plan) -> list[RenderableType]:
-    def row(each: Estimate) -> list[object]:
-        checkpoint = each.knobs.get("checkpoint")
-        shape = ", ".join(filter(None, [layout(each.replicas, each.gpus), checkpoint and str(checkpoint)]))
-        shape += (f", on {each.engine}" if len(plan.space) > 1 else "") + ", lossy" * each.lossy
-        latencies = map(figure, each.latencies_ms.values())
-        size = f"{each.gpus:,}" if each.gpus else MISSING
-        return [each.gpu, size, shape, money(each.price_per_hour), *latencies, figure(each.max_requests_per_s)]
+    def row(each: Estimate) -> dict[str, str]:
+        latencies = {statistic_name(Statistic.parse(name)): ms for name, ms in each.latencies_ms.items()}
+        return {
+            "Card": each.gpu,
+            "GPUs": f"{each.gpus:,}" if each.gpus else MISSING,
+            "Layout": layout(each.replicas, each.gpus) + ", lossy" * each.lossy,
+            "Engine": each.engine if len(plan.space) > 1 else MISSING,
+            "Checkpoint": str(each.knobs.get(CHECKPOINT) or MISSING),
+            "Price an hour": money(each.price_per_hour),
+            **{f"{name}, ms": figure(ms) for name, ms in latencies.items()},
+            "Most requests/s": figure(each.max_requests_per_s),
+            "GPUs if quantized": f"{each.gpus_if_quantized:,}" if each.gpus_if_quantized else MISSING,
+        }
 
-    parts: list[RenderableType] = []
-    if plan.fleet:
-        names = [f"{statistic_name(Statistic.parse(name))}, ms" for name in plan.fleet[0].latencies_ms]
-        header = ["Card", "GPUs", "Layout", "Price an hour", *names, "Most requests/s"]
-        parts += ["", table(header, map(row, plan.fleet))]
-    return parts + [Text(f"{card} cannot serve it: {reason}.") for card, reason in plan.cannot_serve.items()]
+    columns = _filled(list(map(row, plan.fleet or [])))
+    parts: list[RenderableType] = ["", table(list(columns), zip(*columns.values(), strict=True))]
+    parts.append(Text(plan.fleet_accuracy or ""))
+    refusals = [Text(f"{card} cannot serve it: {reason}.") for card, reason in plan.cannot_serve.items()]
+    return [*(parts if columns else []), *refusals]
+
+
+def _filled(records: list[dict[str, str]]) -> dict[str, list[str]]:
+    """Each field that any of them has, with the values of all."""
+    fields = {name: [each[name] for each in records] for name in (records[0] if records else {})}
+    return {name: cells for name, cells in fields.items() if set(cells) != {MISSING}}
 
 
 def _hardware(plan: Plan) -> str:
@@ -127,11 +139,9 @@ def comparison_parts(found: Comparison) -> list[RenderableType]:
             "Their price an hour": money(fleet.price_per_hour if fleet else None),
         }
 
-    columns = list(map(column, found.costs))
-    rows = [[name, *(each[name] for each in columns)] for name in (columns[0] if columns else {})]
-    costs = table(["", *(each.study for each in found.costs)], (row for row in rows if set(row[1:]) != {MISSING}))
+    rows = [[name, *cells] for name, cells in _filled(list(map(column, found.costs))).items()]
     return [
         Text(f"{found.verdict}: {found.reason}"),
         *(Text(f"Changed: {change}") for change in found.what_changed),
-        *(["", costs] if columns else []),
+        *(["", table(["", *(each.study for each in found.costs)], rows)] if rows else []),
     ]

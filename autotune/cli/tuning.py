@@ -164,9 +164,13 @@ def _for_run(file: Path | None, flags: dict[str, Any], spec: "StudySpec") -> lis
     from autotune.secrets import redact
 
     words = [str(file)] if file else []
-    for name, value in o.given(flags, type(spec).model_fields.keys() - {"gpus", "gpu_type", "gpu_price"}).items():
+    settings = o.given(flags, type(spec).model_fields.keys() - {"gpus", "gpu_type", "gpu_price"})
+    if "baseline" in settings and (deployed := spec.deployed):
+        # Pasted text can hold secrets anywhere, so it is repeated only where the engine's bare command says it all.
+        is_bare = not (deployed.image or deployed.parsed.withheld)
+        settings["baseline"] = deployed.given or (deployed.command if is_bare else "YOUR_COMMAND")
+    for name, value in settings.items():
         for each in value if isinstance(value, list | tuple) else [value]:
             flag, text = f"--{name.replace('_', '-')}", f"{each:.12g}" if isinstance(each, float) else str(each)
-            words += [flag] if each is True else [flag, text]
-    private = spec.deployed.private.values() if spec.deployed else ()
-    return [redact(word, also=private) for word in words]
+            words += [flag] if each is True else [flag, redact(text)]
+    return words

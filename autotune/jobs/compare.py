@@ -109,7 +109,9 @@ def compare_all(results: Sequence[Result], settings: dict[str, Any]) -> Comparis
     else:
         found = compare(old, new)
         found.reason += "" if prices else " To compare the cards by cost, add --gpu-price CARD=PRICE,CARD=PRICE."
-    found.reason = (f"{new.study.name} is the best of the later studies. " if others[1:] and theirs else "") + found.reason
+    found.reason = (
+        f"{new.study.name} is the best of the later studies. " if others[1:] and theirs else ""
+    ) + found.reason
     return replace(found, costs=[cost for place in order if (cost := costs[place])], demand=demand)
 
 

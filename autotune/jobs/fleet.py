@@ -1,7 +1,7 @@
 """The GPUs of each card that a demand would take. Every figure is an estimate."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from autotune.errors import InputError
 from autotune.measure.workload import Workload
 from autotune.records import Knobs
 from autotune.search.domain import Candidate, Domain
-from autotune.sizing.calibration import ACCURACY, queue_of
+from autotune.sizing.calibration import accuracy, queue_of
 from autotune.sizing.cards import Card, find_card, price_of
 from autotune.sizing.queueing import Queue
 from autotune.spec.limits import Limit, Statistic
@@ -38,18 +38,22 @@ class Estimate(Struct):
     max_requests_per_s: float
     # At the demand, by the name of each statistic.
     latencies_ms: dict[str, float]
+    # If fewer would do with weights that the engine quantizes, which only a study can check for quality.
+    gpus_if_quantized: int | None = None
 
 
 @dataclass(frozen=True)
 class Ranking:
     fleet: list[Estimate]
     cannot_serve: dict[str, str]
+    accuracy: str
     notes: list[str]
 
 
 def rank(domains: list[Domain], workload: Workload, limits: Sequence[Limit], spec: StudySpec) -> Ranking:
     """Each domain is one card's. Those without a price come last, by their number of GPUs."""
-    cards = [next(iter(domain.spaces.values())).setting.card for domain in domains]
+    settings = [next(iter(domain.spaces.values())).setting for domain in domains]
+    cards = [setting.card for setting in settings]
     for name in spec.gpu_price if isinstance(spec.gpu_price, dict) else ():
         if not find_card(name) and name.casefold() not in (card.name.casefold() for card in cards):
             raise InputError(f"gpu_price: {name!r} is no card. Name one of: {', '.join(card.name for card in cards)}.")
@@ -60,7 +64,7 @@ def rank(domains: list[Domain], workload: Workload, limits: Sequence[Limit], spe
     fleet = [each for each in found.values() if isinstance(each, Estimate)]
     fleet.sort(key=lambda each: (each.price_per_hour or math.inf, each.gpus, -each.max_requests_per_s))
     reasons = {name: each for name, each in found.items() if isinstance(each, str)}
-    return Ranking(fleet, reasons, list(_notes(fleet, cards, spec)))
+    return Ranking(fleet, reasons, accuracy(settings[0].model), list(_notes(fleet, cards, spec)))
 
 
 def _notes(fleet: list[Estimate], cards: list[Card], spec: StudySpec) -> Iterator[str]:
@@ -68,10 +72,9 @@ def _notes(fleet: list[Estimate], cards: list[Card], spec: StudySpec) -> Iterato
         yield f"With no --slo, the limits are those that a study would derive on {cards[0].name}. Give your own."
     if not fleet:
         return
-    yield ACCURACY
     if (unpriced := [each.gpu for each in fleet if each.price_per_hour is None]) and (len(fleet) > 1 or spec.gpu_price):
-        how = "the cards are ranked by their number" if len(unpriced) == len(fleet) else "it is ranked last"
-        yield f"With no price for {', '.join(unpriced)}, {how}. Add it, as in --gpu-price {unpriced[0]}=2.5."
+        how = "the fewest GPUs come first" if len(unpriced) == len(fleet) else "the priced cards come first"
+        yield f"With no price for {', '.join(unpriced)}, {how}. Add --gpu-price {unpriced[0]}=PRICE."
     if lossy := [each.gpu for each in fleet if each.lossy]:
         yield f"On {', '.join(lossy)} the fleet is quantized, which must pass the quality gate in a study."
     yield "The fleet counts on no gain from tuning. A study may find that fewer GPUs will do."
@@ -82,43 +85,45 @@ def _notes(fleet: list[Estimate], cards: list[Card], spec: StudySpec) -> Iterato
 def estimate(
     domain: Domain, workload: Workload, limits: Sequence[Limit], demand: float, price: float | None
 ) -> Estimate | str:
-    """The layout that takes the fewest GPUs, or why there is none."""
-    unserved: list[tuple[Candidate, Queue]] = []
-    for candidates in _by_certainty(domain):
-        queues = [(each, _queue(domain, each, workload)) for each in candidates]
-        rated = [(each, queue, rate) for each, queue in queues if (rate := queue.capacity(limits))]
-        if estimates := [_sized(domain, *each, limits, demand, price) for each in rated]:
-            return min(estimates, key=lambda each: (each.gpus, -each.max_requests_per_s))
-        unserved += queues
-    if not unserved:
-        largest = max(map(domain.candidate, domain.layouts()), key=lambda each: each.gpus)
-        return f"on {largest.gpus} GPU{'s' * (largest.gpus > 1)}, {largest.ruled_out}"
-    idle = [queue.latencies_ms(_LEAST_RATE, (limit.statistic for limit in limits)) for _, queue in unserved]
-    excess, limit = min((max(_excesses(each, limits), key=lambda e: e[0]) for each in idle), key=lambda e: e[0])
-    return f"even with no other request, its fastest layout would miss {limit}, taking {excess:.1f} times as long"
+    """The layout that takes the fewest GPUs, or why there is none.
 
-
-def _excesses(latencies_ms: dict[str, float], limits: Sequence[Limit]) -> Iterator[tuple[float, Limit]]:
-    return ((latencies_ms[limit.statistic.name] / limit.max_ms, limit) for limit in limits)
-
-
-def _by_certainty(domain: Domain) -> Iterator[list[Candidate]]:
-    """A purchase should not rest on a lever that only a study can prove, so those come in only if nothing else serves.
-
-    First the tensor parallel sizes of each checkpoint, then the other layouts, then those with quantized weights.
+    A purchase should not rest on a lever that only a study can prove, so those come in only if nothing else serves:
+    data-parallel attention, then quantized weights, then what may not even start.
     """
     layouts = list(map(domain.candidate, domain.layouts()))
-    quantized = [
-        domain.candidate(domain.changed(layout.config, {name: value}))
-        for layout in layouts
-        for name, knob in domain.spaces[layout.config.engine].knobs.items()
-        if name == domain.spaces[layout.config.engine].engine.roles.get("quantization")
-        for value in knob.values
-    ]
-    plain = [each for each in layouts if not each.fit.shape.dp_attention]
-    for candidates in plain, layouts, quantized:
-        yield [each for each in candidates if each.fit.is_roomy]
-    yield [each for each in [*layouts, *quantized] if not each.ruled_out]
+    quantized = [each for layout in layouts for each in _quantized(domain, layout)]
+    queues = {each: _queue(domain, each, workload) for each in [*layouts, *quantized] if not each.ruled_out}
+
+    def fewest(candidates: Iterable[Candidate]) -> Estimate | None:
+        rated = ((each, queues[each], queues[each].capacity(limits)) for each in candidates)
+        sized = (_sized(domain, each, queue, rate, limits, demand, price) for each, queue, rate in rated if rate)
+        return min(sized, key=lambda each: (each.gpus, -each.max_requests_per_s), default=None)
+
+    roomy = [each for each in layouts if each.fit.is_roomy]
+    as_stored = fewest(each for each in roomy if not each.fit.shape.dp_attention) or fewest(roomy)
+    smaller = fewest(each for each in quantized if each.fit.is_roomy)
+    if as_stored and smaller and smaller.gpus < as_stored.gpus:
+        as_stored.gpus_if_quantized = smaller.gpus
+    return as_stored or smaller or fewest(queues) or _why_not(layouts, queues.values(), limits)
+
+
+def _quantized(domain: Domain, layout: Candidate) -> list[Candidate]:
+    """The same with weights that the engine quantizes as it loads them, where the study may try that."""
+    space = domain.spaces[layout.config.engine]
+    name = space.engine.roles.get("quantization", "")
+    configs = (space.changed(layout.config, {name: value}) for value in space.searched.get(name, []))
+    return [domain.candidate(config) for config in configs if config != layout.config]
+
+
+def _why_not(layouts: list[Candidate], queues: Iterable[Queue], limits: Sequence[Limit]) -> str:
+    def worst(queue: Queue) -> tuple[float, str]:
+        idle_ms = queue.latencies_ms(_LEAST_RATE, (limit.statistic for limit in limits))
+        return max((idle_ms[limit.statistic.name] / limit.max_ms, str(limit)) for limit in limits)
+
+    if nearest := min(map(worst, queues), default=None):
+        return f"a lone request would miss {nearest[1]} in its best layout, taking {nearest[0]:.2f} times as long"
+    largest = max(layouts, key=lambda each: each.gpus)
+    return f"on {largest.gpus} GPU{'s' * (largest.gpus > 1)}, {largest.ruled_out}"
 
 
 def _queue(domain: Domain, candidate: Candidate, workload: Workload) -> Queue:

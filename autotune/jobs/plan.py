@@ -103,6 +103,8 @@ class Plan(Struct):
     # For each card that can serve the demand, cheapest first; and why each of the others cannot.
     fleet: list[Estimate] | None = None
     cannot_serve: dict[str, str] = {}
+    # How far off such estimates have been, in words.
+    fleet_accuracy: str | None = None
 
 
 def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str] = ()) -> Plan:
@@ -219,6 +221,7 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
         demand=spec.demand,
         fleet=ranking.fleet if ranking else None,
         cannot_serve=ranking.cannot_serve if ranking else {},
+        fleet_accuracy=ranking.accuracy if ranking else None,
     )
 
 

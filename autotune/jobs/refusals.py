@@ -41,7 +41,9 @@ def check_knobs(request: Request, space: Space, ask_the_engine: bool) -> list[st
         elif name not in known and (meant := get_close_matches(name, known, n=1, cutoff=_A_SLIP)):
             raise InputError(f"{engine.name} has no flag --{name}. Did you mean {meant[0]}?")
     unchecked = ", ".join(dict.fromkeys(f"{name}={value}" if name in known else name for name, value in doubtful))
-    note = f"Not checked, since this {engine.name} cannot be asked here: {unchecked}. `run` refuses what its help lacks."
+    note = (
+        f"Not checked, since this {engine.name} cannot be asked here: {unchecked}. `run` refuses what its help lacks."
+    )
     return [] if flags is not None else [note]
 
 

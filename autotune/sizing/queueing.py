@@ -15,7 +15,9 @@ from autotune.sizing.roofline import Floats
 from autotune.spec.limits import Limit, Statistic
 
 # Of what a replica can serve at the most. Nearer to that, a small error of the estimate is an endless queue.
-MOST_UTILIZATION = 0.9
+_MOST_UTILIZATION = 0.9
+# A request's TPOT is a mean over its life, so it strays less than the crowd that it met. Simulations gave 0.7 to 0.9.
+_SPREAD_KEPT = 0.88
 _SAMPLES = 4000
 _BISECTIONS = 16
 
@@ -36,7 +38,7 @@ class Queue:
 
     def capacity(self, limits: Sequence[Limit]) -> float:
         """The highest rate that meets the limits, or 0."""
-        low, high = 0.0, MOST_UTILIZATION * min(float(self.requests_per_s.max()), 1000 / self.prefill_ms)
+        low, high = 0.0, _MOST_UTILIZATION * min(float(self.requests_per_s.max()), 1000 / self.prefill_ms)
         for _ in range(_BISECTIONS):
             rate = (low + high) / 2
             expected = self.latencies_ms(rate, (limit.statistic for limit in limits))
@@ -51,7 +53,8 @@ class Queue:
         log_odds = np.cumsum(np.append(0, np.log(rate / self.requests_per_s[:-1])))
         below = np.cumsum(np.exp(log_odds - log_odds.max()))
         others = np.searchsorted(below / below[-1], crowd_quantiles)
-        tpot = self.tpot_ms[others]
+        at_arrival = self.tpot_ms[others]
+        tpot = at_arrival.mean() + _SPREAD_KEPT * (at_arrival - at_arrival.mean())
 
         busy = rate * self.prefill_ms / 1000
         mean_wait_if_busy = self.prefill_ms * np.mean(prompts**2) / (2 * (1 - busy))

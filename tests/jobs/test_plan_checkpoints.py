@@ -47,7 +47,8 @@ def test_a_quantized_checkpoint_has_its_own_size_and_fits_where_the_model_does_n
     assert made.space["vllm"]["checkpoint"] == [None, str(tmp_path / "other")]
     mine = min((each for each in made.candidates if each.knobs["checkpoint"]), key=lambda each: each.gpus_per_replica)
     assert (made.default.fits, mine.fits, mine.replicas) == (False, True, 2)
-    assert made.candidates[0].flags.keys() - {"tensor-parallel-size"} == {"checkpoint", "max-model-len"}, "it is first"
+    first = [each.flags.keys() - {"tensor-parallel-size"} for each in made.candidates if each.tried_first]
+    assert {"checkpoint", "max-model-len"} in first, "it is tried as it is"
     assert mine.weights_gib == pytest.approx(37, abs=1)
     assert mine.max_decode_tok_per_s > 3 * made.default.max_decode_tok_per_s
 

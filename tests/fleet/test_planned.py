@@ -1,0 +1,132 @@
+"""`plan`, as it recommends a launch or a fleet."""
+
+import json
+import shlex
+
+import pytest
+from typer.main import get_command
+
+from autotune.cli.main import app
+from autotune.errors import InputError
+from autotune.jobs.plan import plan
+from autotune.spec.files import validate
+from autotune.spec.study import StudySpec
+from benchmarks.fleet import BAND, ratios
+from tests.cli.test_main import invoke
+from tests.jobs.test_plan_checkpoints import LLAMA_70B
+from tests.standin.lab import CONFIG, write_model
+
+SLO = "ttft_p95=1s,tpot_p95=40ms"
+
+
+def planned(folder, config=None, **settings):
+    return plan(validate(StudySpec, {"model": str(write_model(folder, **config or {})), "slo": SLO} | settings))
+
+
+def test_cards_are_ranked_by_cost_and_the_first_has_a_command_that_run_takes(tmp_path):
+    arguments = ["plan", "--model", write_model(tmp_path), "--demand", 200, "--slo", SLO, "--lossless"]
+    arguments += ["--gpu-type", "H200, l40s,V100,H100", "--gpu-price", "h100=2.5,H200=9,L40S=$1,B200=5"]
+    made = json.loads(invoke(*arguments, "--json").stdout)
+    fleet, prices = made["fleet"], {"H100": 2.5, "H200": 9, "L40S": 1}
+    assert [each["price_per_hour"] for each in fleet] == sorted(prices[each["gpu"]] * each["gpus"] for each in fleet)
+    assert ([each["gpu"] for each in fleet], list(made["cannot_serve"])) == (["H100", "L40S", "H200"], ["V100-32GB"])
+    for each in fleet:
+        assert each["gpus"] == each["replicas"] * each["knobs"]["tensor-parallel-size"]
+        assert each["max_requests_per_s"] * (1 - 1 / each["replicas"]) < 200 <= each["max_requests_per_s"]
+        assert each["latencies_ms"]["tpot_p95"] <= 40
+
+    _, _, *words = shlex.split(made["recommendation"]["run"])
+    given = get_command(app).commands["run"].make_context("run", words).params
+    assert [given[name] for name in ("gpu_type", "gpu_price", "demand", "lossless")] == ["H100", "2.5", 200, True]
+    assert given["gpus"] == made["gpus"] == min(fleet[0]["gpus"], 8)
+    said = invoke(*arguments).stdout
+    assert said.startswith(f"Recommended: {fleet[0]['gpus']} x H100")
+    assert made["recommendation"]["run"] in said
+    assert made["fleet_accuracy"] in said
+
+
+def test_a_fleet_is_quantized_only_where_nothing_else_serves(tmp_path):
+    settings = {"gpu_type": ["H100", "A10"], "demand": 50, "slo": "tpot_p50=1s", "gpus": 8, "context": 32768}
+    config = LLAMA_70B | {"num_hidden_layers": 110, "max_position_embeddings": 32768}
+    roomy, tight = planned(tmp_path, config, **settings).fleet
+    assert (roomy.gpu, roomy.lossy, tight.lossy, tight.price_per_hour) == ("H100", False, True, None)
+    assert roomy.gpus_if_quantized < roomy.gpus
+    assert "weights take" in planned(tmp_path, config, **settings, lossless=True).cannot_serve["A10"]
+
+
+def test_a_demand_that_no_card_can_serve_has_no_recommendation(tmp_path):
+    arguments = ["plan", "--model", write_model(tmp_path), "--demand", 1, "--gpu-type", "L4", "--slo", "tpot_p50=1ms"]
+    said = invoke(*arguments).stdout
+    assert said.startswith("Nothing is expected to serve 1 requests/s")
+    assert "L4 cannot serve it: a lone request would miss tpot_p50=1ms" in said
+
+
+def test_cards_share_the_limits_that_are_derived(tmp_path):
+    made = planned(tmp_path, gpu_type="L40S,H100", demand=50, slo=None)
+    assert made.limits == planned(tmp_path, gpu_type="L40S", slo=None).limits
+    assert f"--slo {made.limits} --gpu-type H100" in made.recommendation.run
+
+
+def test_the_plan_is_near_a_real_run():
+    """Llama 3.1 70B in fp8 on H200s under vLLM, from aiconfigurator 0.12.0's silicon_sample.csv."""
+    points = [[16, 1011.1, 15.65, 189.85], [32, 1554.08, 20.35, 271.56], [64, 2771.48, 22.71, 417.03]]
+    table = {"model_config": CONFIG | LLAMA_70B, "weights": "fp8", "gpu": "H200", "slo_tpot_ms": 21}
+    table |= {"input_tokens": 1024, "output_tokens": 1024}
+    table["configs"] = [{"knobs": {"tensor-parallel-size": 2}, "points": points}]
+    assert BAND[0] < ratios(table, 50)[1] < BAND[1]
+
+
+def test_without_a_demand_it_opens_with_the_best_row_and_what_fails_comes_last(tmp_path):
+    made = planned(tmp_path, LLAMA_70B, gpu_type="H100", gpus=8)
+    expected = [each.expected_tok_per_s or 0 for each in made.candidates]
+    assert expected == sorted(expected, reverse=True)
+    assert (made.default.fits, made.candidates[-1].fits, made.fleet) == (False, False, None)
+    assert sum(each.tried_first for each in made.candidates) == made.first_trials
+    assert made.recommendation.choice.knobs == made.candidates[0].knobs
+    assert f"--tensor-parallel-size {made.candidates[0].gpus_per_replica} " in made.recommendation.command
+
+
+def test_the_commands_hold_no_secret(tmp_path):
+    baseline = f"MY_LOGIN=hunter2 vllm serve {write_model(tmp_path)} --api-key swordfish"
+    said = invoke("plan", "--baseline", baseline, "--gpu-type", "H100").stdout
+    assert "autotune run --baseline YOUR_COMMAND" in said
+    assert "hunter2" not in said
+    assert "swordfish" not in said
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"gpu_type": "H100,H200", "demand": None}, "Add --demand"),
+        ({"gpu_type": "H100,H2000"}, "Unknown GPU type 'H2000'"),
+        ({"gpu_price": "H10=2"}, "'H10' is no card"),
+        ({"gpu_price": "H100=2,5"}, "a price without its card"),
+        ({"gpu_price": "H100=2,h100=3"}, "priced twice"),
+        ({"gpu_price": "H100=nan"}, "not a positive price"),
+        ({"gpu_price": -1}, "not a positive price"),
+        ({"demand": 0}, "greater than 0"),
+        ({"objective": "latency", "rate": 3}, "Drop --rate"),
+        ({"set": ["max-num-seq=8"]}, "Did you mean max-num-seqs"),
+        ({"space": {"kv-cache-dtpye": ["auto", "fp8"]}}, "Did you mean kv-cache-dtype"),
+    ],
+)
+def test_bad_input(tmp_path, settings, said):
+    with pytest.raises(InputError, match=said):
+        planned(tmp_path, **{"gpu_type": "H100", "demand": 5, "engine_path": "nowhere"} | settings)
+
+
+def test_an_installed_engine_is_asked_about_other_knobs_and_without_one_they_are_named(lab, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_HOME", str(lab.path))
+    installed = {"gpu_type": "H100", "engine_path": str(lab.bin / "vllm")}
+    assert not any("Not checked" in note for note in planned(lab.model, set=["flavour=a"], **installed).notes)
+    with pytest.raises(InputError, match="vllm has no flag --turbo"):
+        planned(lab.model, space={"turbo": [1, 2]}, **installed)
+    notes = planned(lab.model, set=["turbo=1", "max-num-seqs=7"], gpu_type="H100", engine_path="nowhere").notes
+    assert any(note.startswith("Not checked") and ": turbo. " in note for note in notes)
+
+
+def test_speculation_on_random_tokens_is_refused_as_in_a_study(tmp_path):
+    (tmp_path / "lengths.csv").write_text("input_tokens,output_tokens\n100,10\n")
+    pins = ['speculative-config={"method":"ngram","num_speculative_tokens":3}']
+    with pytest.raises(InputError, match="random tokens"):
+        planned(tmp_path, gpu_type="H100", workload=str(tmp_path / "lengths.csv"), set=pins)

@@ -18,6 +18,7 @@ from typing import Any
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # So that it runs from a bare checkout.
 
 import numpy as np
+from problems import TP, read, size, with_moved_limit
 from scipy.optimize import least_squares
 
 from autotune.engines import ENGINES
@@ -29,7 +30,6 @@ from autotune.sizing.cards import card_of_type
 from autotune.sizing.model import read_model
 from autotune.sizing.roofline import PARTS, Floats, Lengths
 from autotune.spec.study import StudySpec
-from problems import TP, read, size, with_moved_limit
 
 Table = dict[str, Any]
 BAND = 0.8, 1.3

@@ -19,7 +19,7 @@ from problems import TP, with_moved_limit
 
 Row = dict[str, str]
 _TABLE = ("model_path", "system", "backend", "precision", "isl", "osl")
-_LEAST_LOADS, _LEAST_SIZES = 3, 2
+_LEAST_LOADS, _LEAST_SIZES, _LEAST_PACE = 3, 2, 0.8
 _WEIGHTS = {"": "bfloat16", "bf16": "bfloat16", "fp8": "fp8", "fp4": "nvfp4", "int4": "int4"}
 # Where the runs and the package's configs name a model differently.
 _CONFIGS = {
@@ -35,12 +35,17 @@ def is_plain(row: Row) -> bool:
 
 
 def points(rows: list[Row]) -> list[list[float]]:
-    """The medians of repeats. The runs record no throughput, so it follows from the latencies."""
-    found, tokens = [], int(rows[0]["osl"])
+    """The medians of repeats. The runs record no throughput, so it follows from the latencies.
+
+    A load that decodes much faster than a lower one did was run in another way, and is left out.
+    """
+    found: list[list[float]] = []
+    tokens = int(rows[0]["osl"])
     for users in sorted({int(row["batch_size"]) for row in rows}):
         repeats = [row for row in rows if int(row["batch_size"]) == users]
         tpot, ttft = (statistics.median(float(row[f"silicon_{of}_ms"]) for row in repeats) for of in ("tpot", "ttft"))
-        found.append([users, 1000 * users * tokens / (ttft + (tokens - 1) * tpot), tpot, ttft])
+        if all(tpot > _LEAST_PACE * lower[2] for lower in found):
+            found.append([users, 1000 * users * tokens / (ttft + (tokens - 1) * tpot), tpot, ttft])
     return found
 
 

@@ -140,8 +140,9 @@ def comparison_parts(found: Comparison) -> list[RenderableType]:
         }
 
     rows = [[name, *cells] for name, cells in _filled(list(map(column, found.costs))).items()]
+    costs: list[RenderableType] = ["", table(["", *(each.study for each in found.costs)], rows)] if rows else []
     return [
         Text(f"{found.verdict}: {found.reason}"),
         *(Text(f"Changed: {change}") for change in found.what_changed),
-        *(["", table(["", *(each.study for each in found.costs)], rows)] if rows else []),
+        *costs,
     ]

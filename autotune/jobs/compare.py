@@ -72,7 +72,7 @@ def compare(old: Result, new: Result, trial: Trial | None = None) -> Comparison:
     reasons += [f"{each.study.name} is unfinished" for each in (old, new) if each.was_cut_short and not trial]
     reasons += [] if before else [f"{old.study.name} has no winner"]
     if reasons:
-        return Comparison("not_comparable", f"The studies are not comparable ({'; '.join(reasons)}).", None, changed)
+        return _not_comparable(reasons, changed)
     if not after:
         return Comparison("regression", "It no longer starts, or meets the limits at no load.", None, changed)
     if old.objective in ("goodput", "throughput"):
@@ -95,24 +95,27 @@ def compare_all(results: Sequence[Result], settings: dict[str, Any]) -> Comparis
     costs = [None if reasons else _cost(each) for each in results]
     prices = _prices(results)
     # Where the cards' prices are not all known, their GPUs count alike for the order.
-    ranks = [_rank(cost, price) for cost, price in zip(costs, prices or [1] * len(costs), strict=True)]
-    order = sorted(range(len(results)), key=ranks.__getitem__)
+    priced = zip(costs, prices or [1.0] * len(costs), strict=True)
+    per_token = [price / cost.output_tok_per_s_per_gpu if cost else math.inf for cost, price in priced]
+    order = sorted(range(len(results)), key=per_token.__getitem__)
     place = next(place for place in order if place)
-    new, mine, theirs = results[place], costs[0], costs[place]
+    new = results[place]
 
-    if reasons and others[1:]:
-        found = Comparison("not_comparable", f"The studies are not comparable ({'; '.join(reasons)}).", None, [])
-    elif (old.model, old.manifest.device) == (new.model, new.manifest.device) or reasons:
-        found = compare(old, new)
-    elif prices and mine and theirs:
+    is_rerun = (old.model, old.manifest.device) == (new.model, new.manifest.device)
+    if reasons:
+        found = _not_comparable(list(dict.fromkeys(reasons)), upgrades(old.manifest, new.manifest))
+    elif prices and costs[0] and costs[place] and not is_rerun:
         found = _by_cost(old, new, prices[0] / prices[place])
     else:
         found = compare(old, new)
         found.reason += "" if prices else " To compare the cards by cost, add --gpu-price CARD=PRICE,CARD=PRICE."
-    found.reason = (
-        f"{new.study.name} is the best of the later studies. " if others[1:] and theirs else ""
-    ) + found.reason
+    if len(others) > 1 and costs[place]:
+        found.reason = f"{new.study.name} is the best of the later studies. {found.reason}"
     return replace(found, costs=[cost for place in order if (cost := costs[place])], demand=demand)
+
+
+def _not_comparable(reasons: list[str], changed: list[str]) -> Comparison:
+    return Comparison("not_comparable", f"The studies are not comparable ({'; '.join(reasons)}).", None, changed)
 
 
 def _by_cost(old: Result, new: Result, price_ratio: float) -> Comparison:
@@ -167,13 +170,6 @@ def _cost(result: Result) -> Cost | None:
         cost_per_million_tokens=winner.cost_per_million_tokens,
         fleet=winner.fleet,
     )
-
-
-def _rank(cost: Cost | None, price: float) -> tuple[float, float]:
-    """By the price of its fleet if there is a demand, and then by that of a token."""
-    if cost is None:
-        return math.inf, math.inf
-    return price * (cost.fleet.gpus or cost.fleet.replicas) if cost.fleet else 0, price / cost.output_tok_per_s_per_gpu
 
 
 def _speeds(result: Result) -> list[float]:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,20 +9,20 @@ from msgspec import Struct
 
 from autotune.engines.base import Engine, Setting
 from autotune.engines.fit import assess
-from autotune.engines.launch import render
 from autotune.engines.space import Space
 from autotune.errors import InputError
+from autotune.jobs.commands import launch_command, run_command
 from autotune.jobs.fleet import Estimate, rank
-from autotune.jobs.refusals import check_knobs
+from autotune.jobs.refusals import refuse_as_run_would
 from autotune.jobs.understood import Understood, tagged_version
 from autotune.measure.tokens import Tokens
 from autotune.measure.workload import prepare, read_rows
-from autotune.records import CHECKPOINT, IMAGE, Config, Installed, Knobs, Percentiles, Probe, Value
+from autotune.records import Config, Knobs, Percentiles, Probe, Value
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
 from autotune.search.optimizer import Optimizer
 from autotune.sizing import roofline
-from autotune.sizing.cards import Card, cards_of_types, price_of
+from autotune.sizing.cards import Card, cards_of_types
 from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import describe, locate
@@ -145,7 +144,7 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
     is_open = spec.demand and spec.gpu_type and not spec.gpus
     domains = {name: domain_on(card, card.per_node if is_open else gpus) for name, card in cards.items()}
     spelling, domain = next(iter(domains.items()))
-    unchecked = _check(request, domain, real_text, installed=not engine_version and not wanted)
+    unchecked = refuse_as_run_would(request, domain, real_text, ask_the_engine=not engine_version and not wanted)
     goal = _goal(spec, domain)
     ranking = rank(list(domains.values()), workload, goal.limits or (), spec) if spec.demand else None
     cheapest = ranking.fleet[0] if ranking and ranking.fleet else None
@@ -167,7 +166,7 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
     spanning = [domain.candidate(config) for config in _spanning(wider)]
     ranked = _best_first(optimizer, list({each.key: each for each in [*first, *layouts, *spanning]}.values()))
     if ranking:
-        choice = cheapest and domain.candidate(Config(cheapest.engine, cheapest.knobs))
+        choice = domain.candidate(Config(cheapest.engine, cheapest.knobs)) if cheapest else None
     else:
         fitting = [each for each in ranked if not each.ruled_out]
         choice = min(fitting, key=lambda each: not each.fit.is_roomy, default=None)
@@ -194,10 +193,10 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
         notes.append(
             f"The context is longer than the model's {model.max_context:,} tokens, which an engine may refuse."
         )
-    hardware = [*(["--gpu-type", spelling] if spec.gpu_type else []), "--gpus", str(gpus)]
-    hardware += ["--gpu-price", f"{price:g}"] if (price := price_of(card.name, spec.gpu_price)) else []
-    limits = format_limits(list(goal.limits or ()))
-    run = ["autotune", "run", *words, *(["--slo", limits] if ranking and limits and not spec.slo else []), *hardware]
+    limits, recommendation = format_limits(list(goal.limits or ())), None
+    if choice:
+        study = run_command(spec, words, limits, spelling, card, gpus)
+        recommendation = Recommendation(_entry(optimizer, choice), launch_command(request, domain, choice), study)
     return Plan(
         model=spec.model,
         parameters=model.parameters,
@@ -216,20 +215,12 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
         },
         notes=request.notes + (ranking.notes if ranking else []) + notes,
         baseline=Understood.of(spec.deployed) if spec.deployed else None,
-        recommendation=choice
-        and Recommendation(_entry(optimizer, choice), _command(request, domain, choice), shlex.join(run)),
+        recommendation=recommendation,
         demand=spec.demand,
         fleet=ranking.fleet if ranking else None,
         cannot_serve=ranking.cannot_serve if ranking else {},
         fleet_accuracy=ranking.accuracy if ranking else None,
     )
-
-
-def _check(request: Request, domain: Domain, real_text: bool, installed: bool) -> list[str]:
-    spaces = domain.spaces.values()
-    if not real_text and any(space.engine.shape(space.fixed, space.setting).speculative for space in spaces):
-        raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
-    return [note for space in spaces for note in check_knobs(request, space, installed)]
 
 
 def _layouts(domain: Domain) -> list[Candidate]:
@@ -251,18 +242,6 @@ def _best_first(optimizer: Optimizer, candidates: list[Candidate]) -> list[Candi
     fitting = [each for each in candidates if not each.ruled_out]
     scores = dict(zip(fitting, optimizer.predict(fitting), strict=True))
     return sorted(candidates, key=lambda each: -scores.get(each, -math.inf))
-
-
-def _command(request: Request, domain: Domain, candidate: Candidate) -> str:
-    config, spec = candidate.config, request.spec
-    engine, flags = domain.spaces[config.engine].engine, domain.spaces[config.engine].flags_of(config)
-    flags = {name: value for name, value in flags.items() if name not in (CHECKPOINT, IMAGE)}
-    flags = ({engine.served_name_flag: spec.model} if config.checkpoint else {}) | flags
-    installed = Installed(engine.name, "", environment=request.own_environment if engine is request.engines[0] else {})
-    model, revision = (config.checkpoint, None) if config.checkpoint else (spec.model, request.revision)
-    launch = render(engine.name, flags, model, revision, installed)
-    variables = [f"{name}={shlex.quote(value)}" for name, value in launch.environment.items()]
-    return " ".join([*variables, shlex.join(launch.argv(engine.name))])
 
 
 def _spanning(spaces: list[Space]) -> Iterator[Config]:

@@ -9,6 +9,7 @@ from autotune.engines.space import Space
 from autotune.engines.space.build import built_in
 from autotune.errors import AutotuneError, InputError
 from autotune.records import CHECKPOINT, IMAGE, Value
+from autotune.search.domain import Domain
 from autotune.spec.space import ENV
 from autotune.study.request import Request
 
@@ -16,11 +17,16 @@ from autotune.study.request import Request
 _A_SLIP = 0.9
 
 
-def check_knobs(request: Request, space: Space, ask_the_engine: bool) -> list[str]:
-    """Raises `InputError` as `run` would. Gives a note on the knobs that nothing could check.
+def refuse_as_run_would(request: Request, domain: Domain, real_text: bool, ask_the_engine: bool) -> list[str]:
+    """Raises `InputError`, or gives notes on the knobs that nothing could check."""
+    spaces = domain.spaces.values()
+    if not real_text and any(space.engine.shape(space.fixed, space.setting).speculative for space in spaces):
+        raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
+    return [note for space in spaces for note in _check_knobs(request, space, ask_the_engine)]
 
-    An engine takes many seconds to list its flags, so it is asked only about what its adapter does not know.
-    """
+
+def _check_knobs(request: Request, space: Space, ask_the_engine: bool) -> list[str]:
+    """An engine takes many seconds to list its flags, so it is asked only about what its adapter does not know."""
     engine, known = space.engine, _known(space)
     settings = [(name, value) for name, value in space.fixed.items() if (space.own or {}).get(name, ...) != value]
     settings += [

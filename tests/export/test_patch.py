@@ -149,6 +149,13 @@ def test_a_deployment_that_is_larger_than_the_study_keeps_its_gpus(result, tmp_p
     assert applied(file, patch_of(result, file, TODAY | {"tensor-parallel-size": 4})).replicas == 10
 
 
+def test_a_demand_sets_the_replicas_whatever_the_file_had(result, tmp_path):
+    file = saved(tmp_path, ALL["k8s-block"].replace("replicas: 4", "replicas: 20"))
+    patch_of(result, file, TODAY)
+    result.manifest.spec["demand"] = 1
+    assert applied(file, export(result, result.deployment(result.trials[1]), "patch")).replicas == 1
+
+
 @pytest.mark.parametrize(("options", "is_warned"), [("", True), ("--ipc=host", False), ("--shm-size 2g", False)])
 def test_a_container_with_less_shared_memory_than_its_trials_is_warned(result, tmp_path, options, is_warned):
     file = saved(tmp_path, f"docker run {options} vllm/vllm-openai org/model\n")

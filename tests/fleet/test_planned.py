@@ -11,10 +11,9 @@ from autotune.errors import InputError
 from autotune.jobs.plan import plan
 from autotune.spec.files import validate
 from autotune.spec.study import StudySpec
-from benchmarks.fleet import BAND, ratios
 from tests.cli.test_main import invoke
 from tests.jobs.test_plan_checkpoints import LLAMA_70B
-from tests.standin.lab import CONFIG, write_model
+from tests.standin.lab import write_model
 
 SLO = "ttft_p95=1s,tpot_p95=40ms"
 
@@ -67,13 +66,12 @@ def test_cards_share_the_limits_that_are_derived(tmp_path):
     assert f"--slo {made.limits} --gpu-type H100" in made.recommendation.run
 
 
-def test_the_plan_is_near_a_real_run():
-    """Llama 3.1 70B in fp8 on H200s under vLLM, from aiconfigurator 0.12.0's silicon_sample.csv."""
-    points = [[16, 1011.1, 15.65, 189.85], [32, 1554.08, 20.35, 271.56], [64, 2771.48, 22.71, 417.03]]
-    table = {"model_config": CONFIG | LLAMA_70B, "weights": "fp8", "gpu": "H200", "slo_tpot_ms": 21}
-    table |= {"input_tokens": 1024, "output_tokens": 1024}
-    table["configs"] = [{"knobs": {"tensor-parallel-size": 2}, "points": points}]
-    assert BAND[0] < ratios(table, 50)[1] < BAND[1]
+def test_the_plan_is_near_a_real_run(tmp_path):
+    """On two H200s, vLLM gave 32 users of Llama 3.1 70B in fp8 1,554 tokens/s at 20.35 ms (aiconfigurator 0.12.0)."""
+    config = LLAMA_70B | {"quantization_config": {"quant_method": "fp8"}}
+    settings = {"input_tokens": 1024, "output_tokens": 1024, "slo": "tpot_p50=20.35ms", "demand": 20 * 1554 / 1024}
+    (fleet,) = planned(tmp_path, config, gpu_type="H200", set=["tensor-parallel-size=2"], **settings).fleet
+    assert 0.8 <= fleet.replicas / 20 <= 1.3
 
 
 def test_without_a_demand_it_opens_with_the_best_row_and_what_fails_comes_last(tmp_path):

@@ -1,0 +1,36 @@
+"""The commands that a plan recommends."""
+
+import shlex
+from collections.abc import Sequence
+
+from autotune.engines.launch import render
+from autotune.records import CHECKPOINT, IMAGE, Installed
+from autotune.search.domain import Candidate, Domain
+from autotune.sizing.cards import Card, price_of
+from autotune.spec.study import StudySpec
+from autotune.study.request import Request
+
+
+def launch_command(request: Request, domain: Domain, candidate: Candidate) -> str:
+    """Starts one replica, in a shell."""
+    config, spec = candidate.config, request.spec
+    engine, flags = domain.spaces[config.engine].engine, domain.spaces[config.engine].flags_of(config)
+    flags = {name: value for name, value in flags.items() if name not in (CHECKPOINT, IMAGE)}
+    flags = ({engine.served_name_flag: spec.model} if config.checkpoint else {}) | flags
+    installed = Installed(engine.name, "", environment=request.own_environment if engine is request.engines[0] else {})
+    model, revision = (config.checkpoint, None) if config.checkpoint else (spec.model, request.revision)
+    launch = render(engine.name, flags, model, revision, installed)
+    variables = [f"{name}={shlex.quote(value)}" for name, value in launch.environment.items()]
+    return " ".join([*variables, shlex.join(launch.argv(engine.name))])
+
+
+def run_command(spec: StudySpec, words: Sequence[str], limits: str, spelling: str, card: Card, gpus: int) -> str:
+    """The study on one card. A fleet was planned for these limits, so its study may not derive others."""
+    chosen = {
+        "--slo": limits if spec.demand and not spec.slo else None,
+        "--gpu-type": spelling if spec.gpu_type else None,
+        "--gpus": str(gpus),
+        "--gpu-price": f"{price:g}" if (price := price_of(card.name, spec.gpu_price)) else None,
+    }
+    added = [word for flag, value in chosen.items() if value for word in (flag, value)]
+    return shlex.join(["autotune", "run", *words, *added])

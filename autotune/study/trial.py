@@ -1,6 +1,7 @@
 """One trial on a running replica: check its label, hold it against the standard, and search its load."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,7 @@ from autotune.study.speculation import refuse_if_flattered
 from autotune.study.standard import Standard, make_reference, needs_reference
 
 _LEAST_PROBES = 2
+_CPU_RATE_STEP = 2
 log = structlog.get_logger()
 
 
@@ -33,6 +35,7 @@ class Examiner:
     ) -> None:
         self._setup, self._journal, self._budget, self._sampler, self._save = setup, journal, budget, sampler, save
         self._fixed = asyncio.Event()
+        self._unloaded_rate = 0.0
         self.standard: Standard | None = None
         # The trial that is to fix the standard.
         self.calibrator: Trial | None = None
@@ -100,7 +103,17 @@ class Examiner:
         if trial.probes and not self._budget.allows_probe(reserve_s() if has_enough else 0):
             return None
         optimizer = self._journal.consult(self._sampler.read)
-        return optimizer.next_load(trial.config, thorough=trial is self._journal.baseline)
+        load = optimizer.next_load(trial.config, thorough=trial is self._journal.baseline)
+        return load and min(load, self._most_rate()) if self._climbs_rates else load
+
+    @property
+    def _climbs_rates(self) -> bool:
+        """A processor's speed is a guess, and a rate far over it piles up requests for minutes."""
+        return self._setup.on_cpu and self.goal.open_loop and not self.goal.load
+
+    def _most_rate(self) -> float:
+        held = (probe.load for each in self._journal.trials for probe in each.probes if self.goal.meets(probe))
+        return float(f"{max(self._unloaded_rate, _CPU_RATE_STEP * max(held, default=0)) or math.inf:.3g}")
 
     async def _calibrate(self, trial: Trial, replica: Replica) -> None:
         """Nothing is stored until all of it is known, so a launch that is lost half-way leaves no half standard."""
@@ -114,8 +127,10 @@ class Examiner:
                 self._journal.note(
                     f"No lossless launch started, so quality is held against trial {trial.number}, which is lossy."
                 )
-        unloaded = await self._probe(trial, replica, 1, "closed") if goal.limits is None else None
-        if unloaded:
+        is_wanted = goal.limits is None or self._climbs_rates
+        unloaded = await self._probe(trial, replica, 1, "closed") if is_wanted else None
+        self._unloaded_rate = unloaded.requests_per_s if unloaded else 0
+        if unloaded and goal.limits is None:
             if not unloaded.requests_ok:
                 raise LaunchError(request_failure(next(iter(unloaded.errors), "timed out")))
             goal = goal.derived_from(unloaded)

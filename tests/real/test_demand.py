@@ -10,7 +10,7 @@ from tests.real.test_vllm import exported
 TRAFFIC = ["--input-tokens", 32, "--output-tokens", 8]
 PINS = [f"--set={name}={value}" for name, value in (SMALL_VLLM | {"dtype": "float32"}).items()]
 RUN = ["run", "--model", MODEL, *TRAFFIC, *PINS, "--lossless", "--name", "sized", "--trials", 1]
-RUN += ["--budget", "4m30s", "--probe-time", "20s"]
+RUN += ["--budget", "4m30s", "--probe-time", "15s"]
 
 
 @pytest.mark.verify

@@ -19,6 +19,7 @@ from autotune.spec.study import StudySpec
 
 _ALWAYS_SHOWN = (Statistic("ttft", 95), Statistic("tpot", 95))
 _LEAST_RATE = 1e-6
+_MARGINAL = 0.85  # The roofline's latencies are often off by the rest.
 
 
 class Estimate(Struct):
@@ -38,6 +39,8 @@ class Estimate(Struct):
     max_requests_per_s: float
     # At the demand, by the name of each statistic.
     latencies_ms: dict[str, float]
+    # Whether even a lone request comes so near a limit that the number of GPUs could be far off.
+    marginal: bool
     # If fewer would do with weights that the engine quantizes, which only a study can check for quality.
     gpus_if_quantized: int | None = None
 
@@ -75,6 +78,8 @@ def _notes(fleet: list[Estimate], cards: list[Card], spec: StudySpec) -> Iterato
     if (unpriced := [each.gpu for each in fleet if each.price_per_hour is None]) and (len(fleet) > 1 or spec.gpu_price):
         how = "the fewest GPUs come first" if len(unpriced) == len(fleet) else "the priced cards come first"
         yield f"With no price for {', '.join(unpriced)}, {how}. Add --gpu-price {unpriced[0]}=PRICE."
+    if marginal := [each.gpu for each in fleet if each.marginal]:
+        yield f"On {', '.join(marginal)} even a lone request only just meets the limits, so that count may be far off."
     if lossy := [each.gpu for each in fleet if each.lossy]:
         yield f"On {', '.join(lossy)} the fleet is quantized, which must pass the quality gate in a study."
     yield "The fleet counts on no gain from tuning. A study may find that fewer GPUs will do."
@@ -116,14 +121,16 @@ def _quantized(domain: Domain, layout: Candidate) -> list[Candidate]:
 
 
 def _why_not(layouts: list[Candidate], queues: Iterable[Queue], limits: Sequence[Limit]) -> str:
-    def worst(queue: Queue) -> tuple[float, str]:
-        idle_ms = queue.latencies_ms(_LEAST_RATE, (limit.statistic for limit in limits))
-        return max((idle_ms[limit.statistic.name] / limit.max_ms, str(limit)) for limit in limits)
-
-    if nearest := min(map(worst, queues), default=None):
+    if nearest := min((_alone(queue, limits) for queue in queues), default=None):
         return f"a lone request would miss {nearest[1]} in its best layout, taking {nearest[0]:.2f} times as long"
     largest = max(layouts, key=lambda each: each.gpus)
     return f"on {largest.gpus} GPU{'s' * (largest.gpus > 1)}, {largest.ruled_out}"
+
+
+def _alone(queue: Queue, limits: Sequence[Limit]) -> tuple[float, str]:
+    """A lone request's latency over the limit that it comes nearest to, and that limit."""
+    idle_ms = queue.latencies_ms(_LEAST_RATE, (limit.statistic for limit in limits))
+    return max(((idle_ms[limit.statistic.name] / limit.max_ms, str(limit)) for limit in limits), default=(0, ""))
 
 
 def _queue(domain: Domain, candidate: Candidate, workload: Workload) -> Queue:
@@ -157,4 +164,5 @@ def _sized(
         price_per_hour=price and price * replicas * max(size, 1),
         max_requests_per_s=replicas * capacity,
         latencies_ms=queue.latencies_ms(demand / replicas, [*limited, *unlimited]),
+        marginal=_alone(queue, limits)[0] > _MARGINAL,
     )

@@ -31,10 +31,11 @@ def fleet_rows(deployment: Deployment) -> dict[str, str]:
 
 
 def fleet_sentences(result: Result) -> list[str]:
-    """None without a demand, or without a winner to serve it."""
     winner, baseline = result.winner, result.baseline
+    is_unpriced = result.manifest.spec.get("gpu_price") and not result.gpu_price
+    unpriced = [f"--gpu-price has no price for {result.manifest.device}."] if is_unpriced else []
     if not (winner and (fleet := winner.fleet)):
-        return []
+        return unpriced
     rival = baseline if baseline and baseline.trial != winner.trial else None
     before = rival.fleet if rival else None
     size = counted(_size(fleet), "GPU" if fleet.gpus else "machine")
@@ -45,8 +46,6 @@ def fleet_sentences(result: Result) -> list[str]:
         is_other = before and before.price_per_hour != fleet.price_per_hour
         instead = f", in place of {money(before.price_per_hour)}" if before and is_other else ""
         said.append(f"That costs {money(fleet.price_per_hour)} an hour{instead}.")
-    elif result.manifest.spec.get("gpu_price"):
-        said.append(f"--gpu-price has no price for {result.manifest.device}.")
     said.append(f"A replica can take {figure(fleet.max_load_per_replica)} requests/s, which keeps some in reserve.")
     if rival and not before:
         said.append("No number of the baseline's replicas would do, since it met the limits at no load.")
@@ -56,7 +55,7 @@ def fleet_sentences(result: Result) -> list[str]:
         said.append("The study ran a closed loop, so the allowance for queueing is an estimate.")
     if not winner.confirmations:
         said.append("This rests on one launch in the search, and no fresh one.")
-    return said
+    return said + unpriced
 
 
 def _size(fleet: Fleet) -> int:

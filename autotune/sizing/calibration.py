@@ -13,15 +13,16 @@ from autotune.sizing.roofline import PARTS, Curve, Floats, Lengths, load_curve
 # What each part of a step took in vLLM, over the roofline's figure. `benchmarks/fleet.py --fit` found these on the
 # tables that docs/fleet.md names. Factors for kinds of models or cards did worse on models that they had not seen.
 _FACTORS = {"weights": 0.94, "kv_cache": 0.97, "compute": 0.9, "interconnect": 1.45, "host": 1.16}
-# On those tables, the planned GPUs over the needed ones in the middle 80% of cases: without experts, and with them.
-_ERRORS = {False: (0.9, 1.6), True: (0.6, 2.7)}
+# On those tables, the planned GPUs over the needed ones in the middle 80% of cases, by either reading of what was
+# needed: without experts, and with them.
+_ERRORS = {False: (0.75, 1.5), True: (0.5, 2.3)}
 _QUEUED_BATCHES, _LEAST_QUEUE, _MOST_USERS = 4, 100, 20_000
 
 
 def accuracy(model: Model) -> str:
     kind, (low, high) = "mixtures of experts" if model.expert_count else "dense models", _ERRORS[model.expert_count > 0]
     return (
-        f"For {kind}, 80% of such estimates were between {low} and {high} times the GPUs that real runs needed. "
+        f"For {kind}, about 80% of such estimates were between {low} and {high} times the GPUs that real runs needed. "
         "Those were on H100s and newer, with a limit on the median TPOT."
     )
 

@@ -66,6 +66,12 @@ def test_cards_share_the_limits_that_are_derived(tmp_path):
     assert f"--slo {made.limits} --gpu-type H100" in made.recommendation.run
 
 
+def test_it_warns_where_a_lone_request_only_just_meets_the_limits(tmp_path):
+    made = planned(tmp_path, gpu_type="H100,H200", gpus=1, demand=50, slo="tpot_p50=7.5ms")
+    assert {each.gpu: each.marginal for each in made.fleet} == {"H200": False, "H100": True}
+    assert any(note.startswith("On H100 even a lone request") for note in made.notes)
+
+
 def test_the_plan_is_near_a_real_run(tmp_path):
     """On two H200s, vLLM gave 32 users of Llama 3.1 70B in fp8 1,554 tokens/s at 20.35 ms (aiconfigurator 0.12.0)."""
     config = LLAMA_70B | {"quantization_config": {"quant_method": "fp8"}}

@@ -51,7 +51,7 @@ def patch(recipe: Recipe, given: str | None = None) -> str:
                 f"To do: the trials had up to {SHARED_MEMORY_GIB} GiB of shared memory, and this file leaves /dev/shm "
                 "at its default, with which an engine may not start. Set its size, or mount an emptyDir there."
             )
-        if after.source != before.source:
+        if after.source != before.source or recipe.deployment.fleet:
             after = _placed(recipe, before, after, notes)
         return _written(recipe, file, before, after.source, list(dict.fromkeys(notes)))
 

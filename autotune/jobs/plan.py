@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 from msgspec import Struct
 
 from autotune.engines.base import Engine, Setting
@@ -16,8 +15,8 @@ from autotune.jobs.fleet import Estimate, rank
 from autotune.jobs.refusals import refuse_as_run_would
 from autotune.jobs.understood import Understood, tagged_version
 from autotune.measure.tokens import Tokens
-from autotune.measure.workload import prepare, read_rows
-from autotune.records import Config, Knobs, Percentiles, Probe, Value
+from autotune.measure.workload import Workload, read_rows
+from autotune.records import Config, Knobs, Task, Value
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
 from autotune.search.optimizer import Optimizer
@@ -30,11 +29,11 @@ from autotune.sizing.model import read_model
 from autotune.spec.limits import format_limits
 from autotune.spec.space import members
 from autotune.spec.study import StudySpec
-from autotune.spec.workload import PRESETS
 from autotune.study.checkpoint_trials import first_launches, owed_layouts
 from autotune.study.checkpoints import read_checkpoints
 from autotune.study.images import wanted_images, with_images
 from autotune.study.request import Request
+from autotune.study.traffic import workload_of
 
 _FIRST_TRIALS = 5
 _MANY_GPUS = 64
@@ -78,6 +77,33 @@ class Recommendation(Struct):
     run: str
 
 
+class TrafficFacts(Struct):
+    requests: int
+    # Of text: only the engine knows the tokens of an image.
+    mean_input_tokens: float
+    mean_output_tokens: float
+    shared_share: float
+    span_s: float | None
+    # In the mean request.
+    images: float
+    conversations: int
+    think_s: float
+
+    @classmethod
+    def of(cls, workload: Workload) -> "TrafficFacts":
+        lengths = workload.lengths
+        return cls(
+            requests=len(workload.items),
+            mean_input_tokens=workload.mean_input_tokens,
+            mean_output_tokens=lengths.output_tokens if workload.task == "generate" else 0,
+            shared_share=lengths.shared,
+            span_s=workload.items[-1].at_s,
+            images=workload.images,
+            conversations=len(workload.conversations),
+            think_s=lengths.think_s,
+        )
+
+
 class Plan(Struct):
     model: str
     parameters: float
@@ -96,6 +122,8 @@ class Plan(Struct):
     bundles: dict[str, dict[str, list[Knobs]]]
     notes: list[str]
     baseline: Understood | None = None
+    traffic: TrafficFacts | None = None
+    task: Task = "generate"
     # None if nothing fits, or nothing can serve the demand.
     recommendation: Recommendation | None = None
     demand: float | None = None
@@ -108,7 +136,7 @@ class Plan(Struct):
 
 def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str] = ()) -> Plan:
     """`words` say the same settings to `autotune run`, but for the GPUs and their price."""
-    request, rows = Request.of(spec), read_rows(spec)
+    request, traffic = Request.of(spec), read_rows(spec)
     if engine_version and not re.fullmatch(r"v?\d+(\.\d+)*[\w.+-]*", engine_version):
         raise InputError(f"{engine_version!r} is not a version. Write it as {request.engines[0].version}.")
     wanted, about_images = wanted_images(request, {})
@@ -119,10 +147,10 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
     }
     cards, gpus = _hardware(request)
     source = locate(spec.model, request.revision)
-    derivatives, model = Derivatives(source), describe(source)
-    has_text = any(row.characters for row in rows)
+    derivatives, model = Derivatives(source), request.as_served(describe(source))
+    has_text = any(row.characters for row in traffic.rows)
     tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source) if has_text else None
-    workload = prepare(spec, rows, tokens, model.vocabulary)
+    workload = workload_of(request, traffic, tokens, model)
     # Whether the workload fits the context is the study's concern: a plan is still of use without it.
     context = request.context(
         model, min(workload.longest_tokens, request.stated_context() or model.max_context or 10**9)
@@ -132,11 +160,11 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
         engine.name: _version(engine, request, engine_version, images[engine.name]) for engine in request.engines
     }
     # A study gives a preset text of the same lengths, so a plan need not fetch the tokenizer.
-    real_text = workload.real_text or spec.workload in PRESETS
+    facts = workload.facts | ({"real_text"} if traffic.genre else set())
 
     def domain_on(card: Card, gpus: int) -> Domain:
         nodes = [min(card.per_node, gpus - taken) for taken in range(0, gpus, card.per_node)] or [0]
-        spaces = request.spaces(model, card, nodes[0], context, versions, {}, real_text, checkpoints)
+        spaces = request.spaces(model, card, nodes[0], context, versions, {}, facts, checkpoints)
         spaces = [with_images(space, dict(list(images[space.engine.name].items())[1:])) for space in spaces]
         return Domain(spaces, workload.lengths, nodes)
 
@@ -144,7 +172,7 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
     is_open = spec.demand and spec.gpu_type and not spec.gpus
     domains = {name: domain_on(card, card.per_node if is_open else gpus) for name, card in cards.items()}
     spelling, domain = next(iter(domains.items()))
-    unchecked = refuse_as_run_would(request, domain, real_text, ask_the_engine=not engine_version and not wanted)
+    unchecked = refuse_as_run_would(request, domain, "real_text" in facts, not engine_version and not wanted)
     goal = _goal(spec, domain)
     ranking = rank(list(domains.values()), workload, goal.limits or (), spec) if spec.demand else None
     cheapest = ranking.fleet[0] if ranking and ranking.fleet else None
@@ -162,7 +190,7 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
     named = first_launches(optimizer, owed_layouts(domain, [], lambda _: True))
     first = list(dict.fromkeys([*named, *optimizer.proposals(insist=True)]))[:_FIRST_TRIALS]
     is_wide = len(domain.nodes) > 1
-    wider = request.spaces(model, card, gpus, context, versions, {}, real_text, checkpoints) if is_wide else []
+    wider = request.spaces(model, card, gpus, context, versions, {}, facts, checkpoints) if is_wide else []
     spanning = [domain.candidate(config) for config in _spanning(wider)]
     ranked = _best_first(optimizer, list({each.key: each for each in [*first, *layouts, *spanning]}.values()))
     if ranking:
@@ -213,7 +241,9 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
             space.engine.name: {name: list(map(members, space.knobs[name].values)) for name in space.bundles}
             for space in spaces
         },
-        notes=request.notes + (ranking.notes if ranking else []) + notes,
+        notes=[*request.notes, *workload.notes, *domain.notes, *(ranking.notes if ranking else []), *notes],
+        traffic=TrafficFacts.of(workload),
+        task=model.task,
         baseline=Understood.of(spec.deployed) if spec.deployed else None,
         recommendation=recommendation,
         demand=spec.demand,
@@ -230,11 +260,7 @@ def _layouts(domain: Domain) -> list[Candidate]:
 def _goal(spec: StudySpec, domain: Domain) -> Goal:
     """Limits that a study would derive from its baseline are derived from the roofline."""
     goal = Goal.of(spec, spec.slo)
-    if goal.limits is not None:
-        return goal
-    unloaded = _layouts(domain)[0].roofline(np.ones(1))
-    ttft, tpot = Percentiles(unloaded.ttft_ms[0]), Percentiles(unloaded.tpot_ms[0])
-    return goal.derived_from(Probe(1, ttft_ms=ttft, tpot_ms=tpot))
+    return goal.derived_from(domain.unloaded(_layouts(domain)[0])) if goal.limits is None else goal
 
 
 def _best_first(optimizer: Optimizer, candidates: list[Candidate]) -> list[Candidate]:
@@ -301,7 +327,11 @@ def _tagged(engine: Engine, image: str) -> str:
 
 
 def _entry(optimizer: Optimizer, candidate: Candidate, tried_first: bool = False) -> Entry:
-    counts_tokens = optimizer.goal.objective in ("goodput", "throughput") and not candidate.ruled_out
+    counts_tokens = (
+        optimizer.goal.objective in ("goodput", "throughput")
+        and not candidate.ruled_out
+        and not optimizer.domain.is_flat
+    )
     space, fit = optimizer.domain.spaces[candidate.config.engine], candidate.fit
     model, card, memory = optimizer.domain.setting_of(candidate.config).model, space.setting.card, fit.memory
     tight = "memory is tight, so it may not start" if fit.spare_gib < 0 else "fits"

@@ -19,7 +19,7 @@ from autotune.jobs.understood import announce
 from autotune.measure import hub_cache
 from autotune.records import Manifest
 from autotune.report import render
-from autotune.search.goal import DERIVED_LIMITS, Goal
+from autotune.search.goal import DERIVED_E2E_LIMIT, DERIVED_LIMITS, Goal
 from autotune.spec.limits import format_seconds
 from autotune.spec.study import StudySpec
 from autotune.store.folder import Folder, locked, write_atomically
@@ -48,8 +48,8 @@ class Tonight:
     # Its budget counts from here, downloads included, since the night must end on time.
     began: float
     recall: Callable[[Prepared], Prior | None]
-    # Of the job's earlier nights.
-    workload_digest: str | None = None
+    # Of an earlier night, whose workload the job keeps.
+    earlier: Manifest | None = None
 
 
 def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
@@ -68,7 +68,7 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
                 pass
         name = tonight.database_name if tonight else folder.path.name
         earlier = stored_manifest(folder.path, spec.storage, name)
-        begun = Begun(workload_digest=tonight.workload_digest) if tonight else Begun.of(earlier, spec)
+        begun = Begun.of_night(tonight.earlier, spec) if tonight else Begun.of(earlier, spec)
         prepared = prepare(request, cluster, begun)
         setup = replace(prepared.setup, prior=tonight.recall(prepared) if tonight else None)
         with locked(folder.path, "The study"):
@@ -162,7 +162,8 @@ def _announce(spec: StudySpec, manifest: Manifest, folder: Path, resumed: int) -
         engines=", ".join(f"{name} {installed.version}" for name, installed in manifest.engines.items()),
     )
     log.info("workload", requests=manifest.workload, arrivals=spec.pattern, context=manifest.context)
-    log.info("goal", objective=spec.objective, limits=DERIVED_LIMITS if derived else manifest.limits or "none")
+    rule = DERIVED_LIMITS if manifest.task == "generate" else DERIVED_E2E_LIMIT
+    log.info("goal", objective=spec.objective, limits=rule if derived else manifest.limits or "none")
     log.info("budget", total=format_seconds(spec.budget_s))
     if manifest.gpus and spec.budget_s < _LEAST_GPU_STUDY_S:
         log.warning(

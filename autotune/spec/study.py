@@ -11,16 +11,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 
 from autotune.errors import InputError
 from autotune.records import Knobs
+from autotune.spec.address import url_of, without_secrets
+from autotune.spec.columns import parse_columns
 from autotune.spec.command import parse_command
 from autotune.spec.deployed.read import file_of, read_deployed
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.files import field_names, read_settings, validate
 from autotune.spec.limits import Statistic, format_limits, parse_limits, parse_seconds
+from autotune.spec.presets import PRESETS
 from autotune.spec.prices import Prices, parse_prices
 from autotune.spec.space import Knob, parse_pins, parse_space
-from autotune.spec.workload import PRESETS
 
 MAX_LOAD = 20_000
+MAX_IMAGES, MAX_IMAGE_SIDE = 64, 8192
 MAX_DEMAND = 1_000_000
 NAME = re.compile(r"\w[\w.-]{0,99}")
 
@@ -52,8 +55,14 @@ class TrafficSpec(BaseModel):
     )
 
     workload: str = "chat"
+    # A server's address as it was given, of which `workload` keeps what is no secret.
+    workload_url: Annotated[str | None, Field(repr=False, exclude=True)] = None
+    columns: Annotated[dict[str, str], BeforeValidator(parse_columns)] = {}
     input_tokens: Tokens | None = None
     output_tokens: Tokens | None = None
+    think_time: str | None = None
+    image_size: str | None = None
+    images_per_request: Annotated[int, Field(ge=1, le=MAX_IMAGES)] | None = None
     arrivals: Annotated[Literal["closed", "poisson", "bursty", "trace"] | None, Word] = None
     concurrency: Annotated[int, Field(ge=1, le=MAX_LOAD)] | None = None
     rate: Annotated[float, Field(gt=0, le=MAX_LOAD)] | None = None
@@ -63,10 +72,35 @@ class TrafficSpec(BaseModel):
     probe_time: Duration | None = None
     stall_timeout: Duration = "5m"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_login_apart(cls, settings: Any) -> Any:
+        given = settings.get("workload") if isinstance(settings, dict) else None
+        url = url_of(given) if isinstance(given, str) else None
+        return settings | {"workload": without_secrets(url), "workload_url": url} if url else settings
+
     @field_validator("workload", mode="before")
     @classmethod
     def _workload(cls, value: object) -> str:
         return str(_lower(value) if _lower(value) in list(PRESETS) else value)
+
+    @field_validator("think_time")
+    @classmethod
+    def _think_time(cls, value: str | None) -> str | None:
+        if value is None or re.fullmatch(r"0+(\.0*)?\s*[a-z]*", value.strip().lower()):
+            return value and "0"
+        parse_seconds(value, "think_time")
+        return value
+
+    @field_validator("image_size")
+    @classmethod
+    def _image_size(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        sides = re.fullmatch(r"\s*(\d{1,5})(?:\s*[xX*,\N{MULTIPLICATION SIGN}]\s*(\d{1,5}))?\s*", value)
+        if not sides or not all(1 <= int(side) <= MAX_IMAGE_SIDE for side in sides.groups(sides[1])):
+            raise InputError(f"image_size: {value!r} is not a size. Write 1024x768, with sides up to {MAX_IMAGE_SIDE}.")
+        return "x".join(sides.groups(sides[1]))
 
     @field_validator("slo", mode="before")
     @classmethod
@@ -75,6 +109,12 @@ class TrafficSpec(BaseModel):
             value = [f"{name}={bound}" for name, bound in value.items()]
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value or "")
         return format_limits(parse_limits(text)) or None
+
+    @model_validator(mode="after")
+    def _columns_of_a_file(self) -> Self:
+        if self.columns and (self.workload in PRESETS or self.workload_url):
+            raise InputError(f"--columns says how to read a file, and {self.workload} is none. Add --workload FILE.")
+        return self
 
     @model_validator(mode="after")
     def _one_load(self) -> Self:
@@ -87,6 +127,17 @@ class TrafficSpec(BaseModel):
     @property
     def pattern(self) -> str:
         return self.arrivals or ("poisson" if self.rate else "closed")
+
+    @property
+    def think_s(self) -> float | None:
+        if self.think_time is None:
+            return None
+        return 0.0 if self.think_time == "0" else parse_seconds(self.think_time, "think_time")
+
+    @property
+    def image_pixels(self) -> tuple[int, int] | None:
+        width, _, height = (self.image_size or "").partition("x")
+        return (int(width), int(height)) if width else None
 
     @property
     def stall_s(self) -> float:

@@ -19,8 +19,8 @@ def plan_parts(plan: Plan) -> list[RenderableType]:
 
 def _advice(plan: Plan) -> list[RenderableType]:
     if not (advice := plan.recommendation):
-        if plan.demand:
-            return [Text(f"Nothing is expected to serve {plan.demand:g} requests/s within the limits.", "bold red")]
+        if plan.cannot_serve:
+            return [Text("No card is expected to serve this within the limits.", "bold red")]
         return [Text(f"Nothing fits on {_hardware(plan)}. Try more GPUs, or a quantized checkpoint.", "bold red")]
     choice = advice.choice
     if plan.fleet:

@@ -173,6 +173,7 @@ def _for_run(file: Path | None, flags: dict[str, Any], spec: "StudySpec") -> lis
 
     words = [str(file)] if file else []
     settings = o.given(flags, type(spec).model_fields.keys() - {"gpus", "gpu_type", "gpu_price"})
+    settings |= {"workload": spec.workload} if "workload" in settings else {}  # An address, less its login.
     if "baseline" in settings and (deployed := spec.deployed):
         # Pasted text can hold secrets anywhere, so it is repeated only where the engine's bare command says it all.
         is_bare = not (deployed.image or deployed.parsed.withheld)

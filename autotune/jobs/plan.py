@@ -174,12 +174,13 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
     spelling, domain = next(iter(domains.items()))
     unchecked = refuse_as_run_would(request, domain, "real_text" in facts, not engine_version and not wanted)
     goal = _goal(spec, domain)
-    ranking = rank(list(domains.values()), workload, goal.limits or (), spec) if spec.demand else None
+    is_sized = spec.demand and not domain.is_flat
+    ranking = rank(list(domains.values()), workload, goal.limits or (), spec) if is_sized else None
     cheapest = ranking.fleet[0] if ranking and ranking.fleet else None
     if cheapest:
         spelling = next(name for name, card in cards.items() if card.name == cheapest.gpu)
     card = cards[spelling]
-    if is_open:
+    if is_open and ranking:
         gpus = min(max(cheapest.gpus, gpus) if cheapest else card.per_node, card.per_node)
     domain = domain_on(card, gpus) if is_open else domains[spelling]
     spaces = list(domain.spaces.values())
@@ -192,7 +193,7 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
     is_wide = len(domain.nodes) > 1
     wider = request.spaces(model, card, gpus, context, versions, {}, facts, checkpoints) if is_wide else []
     spanning = [domain.candidate(config) for config in _spanning(wider)]
-    ranked = _best_first(optimizer, list({each.key: each for each in [*first, *layouts, *spanning]}.values()))
+    ranked = _best_first(optimizer, list({each.key: each for each in [*layouts, *first, *spanning]}.values()))
     if ranking:
         choice = domain.candidate(Config(cheapest.engine, cheapest.knobs)) if cheapest else None
     else:
@@ -215,6 +216,8 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
         notes.append(
             f"The architecture {model.family} is not known: the figures are rough, and nothing is ruled out for size."
         )
+    if spec.demand and not ranking:
+        notes.append("With no roofline, no fleet is planned. Use `run --demand` on each card, and then `compare`.")
     if not card.known:
         notes.append(f"The speeds of {card.name} are a guess, and nothing is ruled out for memory. See --gpu-type.")
     if model.max_context and context > model.max_context:
@@ -247,7 +250,7 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
         baseline=Understood.of(spec.deployed) if spec.deployed else None,
         recommendation=recommendation,
         demand=spec.demand,
-        fleet=ranking.fleet if ranking else None,
+        fleet=ranking.fleet if ranking else [] if spec.demand else None,
         cannot_serve=ranking.cannot_serve if ranking else {},
         fleet_accuracy=ranking.accuracy if ranking else None,
     )
@@ -264,7 +267,9 @@ def _goal(spec: StudySpec, domain: Domain) -> Goal:
 
 
 def _best_first(optimizer: Optimizer, candidates: list[Candidate]) -> list[Candidate]:
-    """By the score that is expected of each. What does not fit comes last, as it was."""
+    """By the score that is expected of each. What does not fit comes last, and equals stay as they were."""
+    if optimizer.domain.is_flat:
+        return sorted(candidates, key=lambda each: bool(each.ruled_out))
     fitting = [each for each in candidates if not each.ruled_out]
     scores = dict(zip(fitting, optimizer.predict(fitting), strict=True))
     return sorted(candidates, key=lambda each: -scores.get(each, -math.inf))

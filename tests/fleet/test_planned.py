@@ -56,7 +56,7 @@ def test_a_fleet_is_quantized_only_where_nothing_else_serves(tmp_path):
 def test_a_demand_that_no_card_can_serve_has_no_recommendation(tmp_path):
     arguments = ["plan", "--model", write_model(tmp_path), "--demand", 1, "--gpu-type", "L4", "--slo", "tpot_p50=1ms"]
     said = invoke(*arguments).stdout
-    assert said.startswith("Nothing is expected to serve 1 requests/s")
+    assert said.startswith("No card is expected to serve")
     assert "L4 cannot serve it: a lone request would miss tpot_p50=1ms" in said
 
 
@@ -88,6 +88,13 @@ def test_without_a_demand_it_opens_with_the_best_row_and_what_fails_comes_last(t
     assert sum(each.tried_first for each in made.candidates) == made.first_trials
     assert made.recommendation.choice.knobs == made.candidates[0].knobs
     assert f"--tensor-parallel-size {made.candidates[0].gpus_per_replica} " in made.recommendation.command
+
+
+def test_a_model_without_a_roofline_gets_its_default_and_no_fleet(tmp_path):
+    config = {"model_type": "bert", "architectures": ["BertModel"], "num_hidden_layers": 2}
+    made = planned(tmp_path, config, gpu_type="L4,H100", demand=50, slo=None, workload="embed")
+    assert (made.fleet, made.recommendation.choice.knobs) == ([], made.default.knobs)
+    assert "Use `run --demand` on each card" in " ".join(made.notes)
 
 
 def test_the_commands_hold_no_secret(tmp_path):

@@ -8,8 +8,8 @@ def demand_notes(deployment: Deployment, machines: list[int]) -> list[str]:
     if not (fleet := deployment.fleet):
         return []
     notes = [
-        f"The number of replicas is for a demand of {fleet.demand:g} requests/s. "
-        f"Spread that evenly, with at most {fleet.max_load_per_replica:.3g} requests/s for each replica."
+        f"The replicas, and with them the totals, are scaled to a demand of {fleet.demand:g} requests/s. "
+        f"Spread it evenly, with at most {fleet.max_load_per_replica:.3g} requests/s for each replica."
     ]
     if len(machines) > 1:
         last = f" The last needs only {machines[-1]}." if machines[-1] < machines[0] else ""

@@ -10,6 +10,7 @@ from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK, Engine
 from autotune.errors import InputError
 from autotune.export.balancer import SESSION_HEADER
+from autotune.export.fleet import demand_notes
 from autotune.records import Config, Installed, Knobs
 from autotune.search.goal import Goal
 from autotune.spec.command import parse_command
@@ -174,6 +175,7 @@ class Recipe:
             + (f"with {size} x {manifest.device} per replica." if size else "on the CPU."),
             self._capacity(),
             *self._standing(),
+            *demand_notes(deployment, self.machines if one_machine else []),
         ]
         if image := self.installed.image:
             notes.append(f"It was measured in the image {image.name}.")
@@ -193,7 +195,7 @@ class Recipe:
             )
         if side := self.engine.side_ports(self.flags):
             notes.append(f"A replica also takes the loopback ports {side[0]} to {side[-1]} above its own.")
-        if one_machine and len(machines := self.machines) > 1:
+        if one_machine and len(machines := self.machines) > 1 and not deployment.fleet:
             notes.append(f"The study used {len(machines)} machines. Run this on each, and spread requests over them.")
             if machines[-1] < machines[0]:
                 notes.append(f"They hold {', '.join(map(str, machines))} replicas, so start fewer on the smaller ones.")

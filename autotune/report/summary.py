@@ -69,6 +69,7 @@ def _verdict(facts: Facts) -> list[RenderableType]:
     lines = [
         f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)." if gain else None,
         facts.reason,
+        facts.fleet,
         facts.nearest_miss,
         f"Limits: {facts.limits}.",
         f"Time: {format_seconds(round(result.manifest.spent_s))} ({facts.time_spent}).",
@@ -132,8 +133,11 @@ def probe_summary(probe: Probe, goal: Goal) -> RenderableType:
     if (acceptance := probe.telemetry.acceptance) is not None:
         lines.append(f"{acceptance:.0%} of the draft tokens were accepted.")
     counts = f"{probe.requests_ok} requests ok, {probe.requests_failed} failed, in a window of {probe.window_s:.1f} s"
+    speed = (
+        f"{figure(probe.output_tok_per_s)} {measures_in(probe).full_rate}, {figure(probe.requests_per_s)} requests/s"
+    )
     return Group(
-        Text.assemble((f"{figure(probe.output_tok_per_s)} {measures_in(probe).full_rate}", "bold"), f" ({counts})"),
+        Text.assemble((speed, "bold"), f" ({counts})"),
         table(["ms", "p50", "p95", "p99", "mean"], rows),
         *map(Text, lines),
     )

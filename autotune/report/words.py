@@ -43,7 +43,7 @@ def figure(value: float | None, digits: int = 3) -> str:
 
 
 def counted(number: float, noun: str, plural: str | None = None) -> str:
-    return f"{number:,g} {noun if number == 1 else plural or noun + 's'}"
+    return f"{number:,.10g} {noun if number == 1 else plural or noun + 's'}"
 
 
 def load_words(load: float, unit: str) -> str:

@@ -1,6 +1,6 @@
 """GPU-minutes until the search first probes a point within 5% of the best, on replayed tables.
 
-A launch costs 90 s and a probe 30 s, each times the tensor parallel size. docs/search.md describes the files.
+A launch costs 90 s and a probe 30 s, each times the tensor parallel size. docs/figures.md describes the files.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Wall-clock minutes from the first launch to the verdict: the product's whole study, on replayed tables.
 
-docs/search.md has the rules, and the referee's protocol.
+docs/figures.md has the rules, and the referee's protocol.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What a whole study meets: a table replayed by the rules in docs/search.md, or an outside referee."""
+"""What a whole study meets: a table replayed by the rules in docs/figures.md, or an outside referee."""
 
 import asyncio
 import json

@@ -11,7 +11,7 @@ from autotune.sizing.queueing import Queue
 from autotune.sizing.roofline import PARTS, Curve, Floats, Lengths, load_curve
 
 # What each part of a step took in vLLM, over the roofline's figure. `benchmarks/fleet.py --fit` found these on the
-# tables that docs/fleet.md names. Factors for kinds of models or cards did worse on models that they had not seen.
+# tables that docs/figures.md names. Factors for kinds of models or cards did worse on models that they had not seen.
 _FACTORS = {"weights": 0.94, "kv_cache": 0.97, "compute": 0.9, "interconnect": 1.45, "host": 1.16}
 # On those tables, the planned GPUs over the needed ones in the middle 80% of cases, by either reading of what was
 # needed: without experts, and with them.

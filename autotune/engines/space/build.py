@@ -1,4 +1,4 @@
-"""Builds a study's space: the engine's own, cut to the hardware, model and install, under the user's wishes."""
+"""Builds a study's space: the engine's own, cut to the hardware, model and install, and to what the user asked."""
 
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -72,36 +72,36 @@ class _Builder:
     engine: Engine
     setting: Setting
     gpus: int
-    wishes: Overrides
+    asked: Overrides
     flags: Flags | None
 
     def check(self) -> None:
         """Refuses what the user may not set, or the engine would not take."""
-        engine, wishes = self.engine, self.wishes
-        searched = [knob.sets(name, value) for name, knob in wishes.added.items() for value in knob.values]
+        engine, asked = self.engine, self.asked
+        searched = [knob.sets(name, value) for name, knob in asked.added.items() for value in knob.values]
         if any(engine.context_flag in knobs for knobs in searched):
             raise InputError(
                 f"The context length is a requirement, not a knob. Set {engine.context_flag} with --context."
             )
-        if CHECKPOINT in wishes.pinned | wishes.added or any(CHECKPOINT in knobs for knobs in searched):
+        if CHECKPOINT in asked.pinned | asked.added or any(CHECKPOINT in knobs for knobs in searched):
             raise InputError(f"{CHECKPOINT} is no flag of {engine.name}. Name other checkpoints with --checkpoint.")
         ours = (engine.host_flag, engine.port_flag, engine.model_flag or "model", "revision", "config")
-        for knobs in wishes.pinned, *searched:
-            fields_merged((wishes.own or {}) | wishes.pinned | knobs)
+        for knobs in asked.pinned, *searched:
+            fields_merged((asked.own or {}) | asked.pinned | knobs)
             for name in knobs.keys() & {*ours, f"{ENV}CUDA_VISIBLE_DEVICES"}:
                 shown = name.removeprefix(ENV) if name.startswith(ENV) else f"--{name}"
                 raise InputError(f"autotune sets {shown} itself, so it cannot be a knob. Remove it.")
         if self.flags is not None:
-            for knobs in wishes.pinned, wishes.own or {}, *searched:
+            for knobs in asked.pinned, asked.own or {}, *searched:
                 for name, value in knobs.items():
                     check(self.flags, engine.name, name, value)
-        for name, knob in wishes.added.items():
+        for name, knob in asked.added.items():
             if knob.bundle and name in {*engine.defaults(self.setting), *(self.flags or ()), *knob.settings(name)}:
                 raise InputError(f"{name} is a flag of {engine.name}, so it cannot name a bundle. Choose another name.")
 
     def why_not(self, name: str, knob: Knob) -> str | None:
         """Why this knob is not searched at all."""
-        model, card, wishes = self.setting.model, self.setting.card, self.wishes
+        model, card, asked = self.setting.model, self.setting.card, self.asked
         facts = {
             "gpu": not card.is_cpu,
             "cpu": card.is_cpu,
@@ -110,21 +110,21 @@ class _Builder:
             "experts": model.expert_count > 0,
             "latent_attention": model.latent_attention,
             "unquantized": model.quantization is None,
-            **{fact: fact in wishes.traffic for fact in TRAFFIC_FACTS},
-            "lossy_allowed": not wishes.lossless,
+            **{fact: fact in asked.traffic for fact in TRAFFIC_FACTS},
+            "lossy_allowed": not asked.lossless,
         }
         if unknown := [need for need in knob.needs if need not in facts]:
             raise InputError(f"{name} needs {unknown[0]!r}, which is not a known fact. {suggest(unknown[0], facts)}")
-        if name in wishes.pinned:
+        if name in asked.pinned:
             return "--set pins it"
         if unmet := [need for need in knob.needs if not facts[need]]:
             return f"it needs {' and '.join(unmet)}, which this study lacks"
         # A bundle takes the user's own flags as one more choice. A single knob cannot.
-        theirs = [*wishes.pinned, *(() if knob.bundle else wishes.own or ())]
-        if name in wishes.added:
+        theirs = [*asked.pinned, *(() if knob.bundle else asked.own or ())]
+        if name in asked.added:
             overlaps = knob.overlaps
         else:
-            theirs += [member for other, each in wishes.added.items() for member in each.settings(other)]
+            theirs += [member for other, each in asked.added.items() for member in each.settings(other)]
             overlaps = [*knob.overlaps, f"{name}.*", name.partition(".")[0]]
         rival = next((other for other in theirs if other != name and _matches(other, overlaps)), None)
         return rival and f"{rival} sets the same thing"
@@ -133,12 +133,12 @@ class _Builder:
         """The user's values as they are. Ours are cut, and gain the engine's default and the value of today."""
         if knob.bundle:
             return self._bundle_values(name, knob)
-        if name in self.wishes.added:
+        if name in self.asked.added:
             return knob.values
-        first = self.wishes.pinned if self.wishes.own is None else self.wishes.own
-        context: Knobs = {self.engine.context_flag: self.wishes.context} if self.wishes.own is None else {}
+        first = self.asked.pinned if self.asked.own is None else self.asked.own
+        context: Knobs = {self.engine.context_flag: self.asked.context} if self.asked.own is None else {}
         default = self.engine.defaults_beside(context | first, self.setting).get(name)
-        today = (self.wishes.own or {}).get(name, default)
+        today = (self.asked.own or {}).get(name, default)
         values = _in_order(list({repr(value): value for value in [*knob.values, default, today]}.values()))
         if name == "dtype":
             values = self._dtypes(values, today)
@@ -148,16 +148,16 @@ class _Builder:
         return values if len(values) > 1 or any(value in knob.values for value in values) else []
 
     def _bundle_values(self, name: str, knob: Knob) -> list[Value]:
-        wishes = self.wishes
-        allowed = {member: [value] for member, value in wishes.pinned.items()}
+        asked = self.asked
+        allowed = {member: [value] for member, value in asked.pinned.items()}
         ways = [members(value) for value in knob.values if value is not None]
-        if name not in wishes.added:
-            allowed = {other: each.values for other, each in wishes.added.items()} | allowed
+        if name not in asked.added:
+            allowed = {other: each.values for other, each in asked.added.items()} | allowed
             ways = [way for way in ways if self._takes(way) and self._fits(way)]
         ways = [way for way in ways if all(value in allowed.get(member, [value]) for member, value in way.items())]
         if not ways:
             return []
-        own, alone = wishes.own or {}, _ours(self.engine, self.setting) | wishes.added
+        own, alone = asked.own or {}, _ours(self.engine, self.setting) | asked.added
         today = {
             member: value
             for member, value in own.items()
@@ -213,16 +213,16 @@ def _never_in_effect(space: Space) -> dict[str, str]:
     }
 
 
-def _unused_drafters(space: Space, wishes: Overrides) -> dict[str, str]:
+def _unused_drafters(space: Space, asked: Overrides) -> dict[str, str]:
     engine, setting = space.engine, space.setting
     name = engine.roles.get("speculation", "")
     choices = [space.knobs[name].sets(name, value) for value in space.knobs[name].values] if name in space.knobs else []
     shapes = [engine.shape(space.fixed | knobs, setting) for knobs in [{}, *choices]]
     used = [shape.speculation.drafter for shape in shapes if shape.speculation]
     reason = f"{engine.name} {setting.version} cannot run it with this model"
-    if "real_text" not in wishes.traffic:
+    if "real_text" not in asked.traffic:
         reason = "speculation cannot be judged on random tokens"
-    elif name in wishes.added or any(each.startswith("spec") for each in [*space.fixed, *wishes.added]):
+    elif name in asked.added or any(each.startswith("spec") for each in [*space.fixed, *asked.added]):
         reason = "your own flags settle speculation"
     unused = {f"--draft {each.name}": reason for each in setting.drafts if not any(each.model is one for one in used)}
     return unused | (

@@ -1,6 +1,6 @@
 """Every number of the search that was fitted or judged rather than derived, with its source.
 
-Tables:    tuned by replaying the performance tables that docs/search.md names (benchmarks/search.py, study.py).
+Tables:    tuned by replaying the performance tables that docs/figures.md names (benchmarks/search.py, study.py).
 CPU:       set after studies of real vLLM on a processor.
 Heuristic: judged beforehand, and never tuned.
 

@@ -125,6 +125,7 @@ class SGLang(Engine):
             "stream-interval": 1,
             "tokenizer-worker-num": 1,
             "mm-enable-dp-encoder": False,
+            "mm-processor-worker-num": None,
         }
 
     def loads_consolidated(self, model: str, knobs: Knobs) -> bool:

@@ -148,6 +148,7 @@ class Vllm(Engine):
             "api-server-count": None,
             "mm-encoder-tp-mode": "weights",
             "mm-processor-cache-type": "lru",
+            "compilation-config.cudagraph_mm_encoder": False,
         }
 
     def defaults_beside(self, knobs: Knobs, setting: Setting) -> Knobs:

@@ -118,6 +118,8 @@ class Search:
         can_launch = budget.allows_launch(runner.reserve_s)
         # The first launch of a rival must still fit after this change.
         is_last_call = can_launch and not budget.allows(budget.live_change_s + 2 * budget.launch_s(), runner.reserve_s)
+        # Where --trials will run out before the time does, a quick trial costs as much as any other.
+        is_thrifty = not is_last_call and not budget.allows(self._trials_left * budget.launch_s(), runner.reserve_s)
 
         def allowed(candidate: Candidate) -> bool:
             return (
@@ -127,7 +129,7 @@ class Search:
             )
 
         def price(candidate: Candidate) -> float:
-            is_cheap = reaches(candidate.config) and not is_last_call
+            is_cheap = reaches(candidate.config) and is_thrifty
             return budget.live_change_s / budget.launch_s() if is_cheap else self._launch_price(candidate)
 
         def place(proposals: Sequence[Candidate]) -> Candidate | None:
@@ -135,7 +137,7 @@ class Search:
 
         if sampled := self._ask(Opening(allowed, self._must_try(), place, price)):
             return sampled
-        unmeasured = self._journal.consult(self._sampler.read).unmeasured_budgets()
+        unmeasured = self._journal.consult(self._sampler.read).unmeasured_budgets() if is_thrifty else []
         owed = [] if is_last_call else list(filter(reaches, [*self._ablations(), *unmeasured]))
         return runner.new_trial(owed[0], "candidate") if owed else None
 
@@ -272,9 +274,13 @@ class Search:
     def _is_in(self, config: Config) -> bool:
         return config.engine not in self._journal.manifest.dropped_engines
 
+    @property
+    def _trials_left(self) -> float:
+        counted = sum(trial.blame is not Blame.ENVIRONMENT for trial in self._journal.trials)
+        return (self._setup.spec.trials or math.inf) - counted
+
     def _is_full(self) -> bool:
-        counted = [trial for trial in self._journal.trials if trial.blame is not Blame.ENVIRONMENT]
-        return self._setup.spec.trials is not None and len(counted) >= self._setup.spec.trials
+        return self._trials_left <= 0
 
     def _rank(self, config: Config) -> int:
         return list(self._domain.spaces).index(config.engine)

@@ -104,3 +104,11 @@ def test_sglangs_dials_hold_if_every_scheduler_took_the_cap(tmp_path, answer, ho
     dials.turn({"max-running-requests": 64}, lambda *request: sent.append(request) or answer)
     assert sent == [("/set_internal_state", {"server_args": {"max_running_requests_cap": 64}})]
     assert dials.hold() is holds
+
+
+def test_a_few_trials_go_to_what_promises_most_and_not_to_what_is_quickest():
+    space = BUDGETS | {"enable-prefix-caching": [False, True]}
+    setup = setup_of(space, own={"enable-prefix-caching": False}, trials=2)
+    setup.domain.lengths = Lengths(4096, 16, shared=0.9)
+    _, rival = run_study(setup, Scripted(live_knobs=(BUDGET,))).trials
+    assert rival.config.knobs["enable-prefix-caching"]

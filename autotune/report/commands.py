@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from autotune.export.quoting import flag_lines, printable
 from autotune.export.recipe import Recipe
 from autotune.export.shell import assignments
-from autotune.report.words import counted, setting
+from autotune.report.words import layout, setting
 from autotune.store.result import Deployment, Result
 
 
@@ -50,16 +50,13 @@ def command_diff(result: Result) -> list[Line]:
     return [each for _, each in sorted(placed, key=lambda pair: pair[0])]
 
 
-def layout_words(deployment: Deployment) -> str:
-    size, replicas = deployment.gpus_per_replica, counted(deployment.replicas, "replica")
-    return f"{replicas} on {counted(size, 'GPU')}{' each' * (deployment.replicas > 1)}" if size else replicas
-
-
 def _lines(result: Result, deployment: Deployment) -> list[tuple[str, str]]:
     """Each with a key, which a line shares with the one that replaces it."""
     recipe = Recipe(result, deployment)
     start, *flags = flag_lines(recipe.argv(recipe.port))
-    lines = [("layout", f"# {layout_words(deployment)}")] if result.manifest.gpus > 1 else []
+    replicas = deployment.for_the_demand().replicas
+    size = f"# {layout(replicas, replicas * deployment.gpus_per_replica)}"
+    lines = [("layout", size)] if result.manifest.gpus > 1 or result.demand else []
     lines += [("image", f"# in the image {deployment.image}")] if deployment.image else []
     lines += [(text.partition("=")[0] + "=", text) for text in assignments(recipe)]
     lines += [("start", start), *((text.split()[0].partition("=")[0], f"  {text}") for text in flags)]

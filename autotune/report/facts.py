@@ -10,6 +10,7 @@ from autotune.records import Memory, Startup
 from autotune.report.commands import Line, command_diff
 from autotune.report.effects import Effects, effects
 from autotune.report.figures import Figures
+from autotune.report.fleet import fleet_sentences
 from autotune.report.front import Point
 from autotune.report.limits import breach, limits_words
 from autotune.report.words import counted, figure, load_words, statistic_name
@@ -72,6 +73,10 @@ class Facts(Figures):
     @property
     def remarks(self) -> list[str]:
         return [note for note in self.result.manifest.notes if note not in self.result.warnings]
+
+    @property
+    def fleet(self) -> str:
+        return " ".join(fleet_sentences(self.result))
 
     @property
     def device(self) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from autotune.records import Telemetry
+from autotune.report.fleet import fleet_rows
 from autotune.report.front import Tradeoff, latency_ms
 from autotune.report.limits import bottleneck_words
 from autotune.report.measures import Measures, measures_of
@@ -99,6 +100,7 @@ class Figures:
         rate, energy = capitalised(measures.full_rate), f"{capitalised(measures.items)} per joule"
         column = {
             rate: figure(deployment.output_tok_per_s),
+            "Requests/s": figure(deployment.requests_per_s),
             f"Load per replica, {result.load_unit}": f"{probe.load:g}" if probe else MISSING,
             **latencies,
             "p95 gap between chunks, ms": figure(probe.gap_ms.p95 if probe and self._has_bursts else None),
@@ -108,6 +110,7 @@ class Figures:
             f"Cost per million {measures.items}": figure(deployment.cost_per_million_tokens),
             "Replicas": f"{deployment.replicas}",
             "GPUs per replica": f"{size or MISSING}",
+            **fleet_rows(deployment),
             "Bottleneck": bottleneck_words(trial.bottleneck, self.tradeoff.goal, probe) or MISSING,
             "Precision": "lowered (lossy)" if deployment.lossy else "kept" if result.best_lossless else MISSING,
             "Figures from": basis if probe else "failed" if trial.failure else "no load met the limits",

@@ -70,6 +70,7 @@ def _verdict(facts: Facts) -> list[RenderableType]:
         f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)." if gain else None,
         facts.reason,
         facts.nearest_miss,
+        facts.fleet,
         f"Limits: {facts.limits}.",
         f"Time: {format_seconds(round(result.manifest.spent_s))} ({facts.time_spent}).",
     ]
@@ -89,7 +90,8 @@ def _commands(facts: Facts) -> list[RenderableType]:
     parts: list[RenderableType] = [Text("\nWhat changes from the baseline", "bold")] if facts.diff else []
     parts += [Text(str(line), _DIFF_COLOURS[line.sign]) for line in facts.diff]
     if winner := facts.result.winner:
-        one_of = f", for one of {winner.replicas} replicas" if winner.replicas > 1 else ""
+        replicas = winner.for_the_demand().replicas
+        one_of = f", for one of {replicas} replicas" if replicas > 1 else ""
         parts += [Text(f"\n{facts.command_title}{one_of}", "bold"), Text(facts.command or "")]
         parts += [Text(f"Run it in the image {winner.image}")] if winner.image else []
     return parts
@@ -132,8 +134,11 @@ def probe_summary(probe: Probe, goal: Goal) -> RenderableType:
     if (acceptance := probe.telemetry.acceptance) is not None:
         lines.append(f"{acceptance:.0%} of the draft tokens were accepted.")
     counts = f"{probe.requests_ok} requests ok, {probe.requests_failed} failed, in a window of {probe.window_s:.1f} s"
+    speed = (
+        f"{figure(probe.output_tok_per_s)} {measures_in(probe).full_rate}, {figure(probe.requests_per_s)} requests/s"
+    )
     return Group(
-        Text.assemble((f"{figure(probe.output_tok_per_s)} {measures_in(probe).full_rate}", "bold"), f" ({counts})"),
+        Text.assemble((speed, "bold"), f" ({counts})"),
         table(["ms", "p50", "p95", "p99", "mean"], rows),
         *map(Text, lines),
     )

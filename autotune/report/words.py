@@ -43,7 +43,13 @@ def figure(value: float | None, digits: int = 3) -> str:
 
 
 def counted(number: float, noun: str, plural: str | None = None) -> str:
-    return f"{number:,g} {noun if number == 1 else plural or noun + 's'}"
+    return f"{number:,.10g} {noun if number == 1 else plural or noun + 's'}"
+
+
+def layout(replicas: int, gpus: int) -> str:
+    """With this many GPUs in all."""
+    each = f"{counted(gpus // replicas, 'GPU')}{' each' * (replicas > 1)}" if gpus else "the CPU"
+    return f"{counted(replicas, 'replica')} on {each}"
 
 
 def load_words(load: float, unit: str) -> str:

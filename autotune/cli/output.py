@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import MutableMapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ from autotune.secrets import redact
 def set_up_logging() -> None:
     import structlog
 
+    line = partial(_log_line, sys.stderr.isatty())
     # Looked up for each line, since the live view swaps stderr while it shows.
-    structlog.configure(processors=[_log_line], logger_factory=lambda: structlog.PrintLogger(sys.stderr))
+    structlog.configure(processors=[line], logger_factory=lambda: structlog.PrintLogger(sys.stderr))
 
 
-def _log_line(_: object, level: str, event: MutableMapping[str, Any]) -> str:
+def _log_line(on_screen: bool, _: object, level: str, event: MutableMapping[str, Any]) -> str:
     """One line of plain text. A log file gets the date too."""
-    on_screen, text = sys.stderr.isatty(), str(event.pop("event"))
+    text = str(event.pop("event"))
     if details := "; ".join(f"{key.replace('_', ' ')} {value}" for key, value in event.items() if value is not None):
         text = f"{text}: {details}"
     when = time.strftime("%H:%M:%S") if on_screen else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())

@@ -69,9 +69,7 @@ def _verdict(facts: Facts) -> list[RenderableType]:
     lines = [
         f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)." if gain else None,
         facts.reason,
-        facts.fleet,
         facts.nearest_miss,
-        facts.fleet,
         f"Limits: {facts.limits}.",
         f"Time: {format_seconds(round(result.manifest.spent_s))} ({facts.time_spent}).",
     ]

@@ -124,6 +124,7 @@ def test_with_a_demand_the_diff_has_the_replicas_that_it_takes(tmp_path):
         f"+ # {new} replicas",
     ]
     assert old > 8 and f"for one of {new} replicas" in printed(result)
+    assert [text.count("Serving 500") for text in (printed(result), render(result), render(result, "md"))] == [1, 1, 1]
 
 
 def test_a_baseline_that_stays_has_no_diff(unlucky):

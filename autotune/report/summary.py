@@ -68,6 +68,7 @@ def _verdict(facts: Facts) -> list[RenderableType]:
     result, gain = facts.result, facts.result.gain
     lines = [
         f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)." if gain else None,
+        facts.fleet,
         facts.reason,
         facts.nearest_miss,
         f"Limits: {facts.limits}.",

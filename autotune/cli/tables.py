@@ -7,9 +7,9 @@ from autotune.jobs.compare import Comparison, Cost
 from autotune.jobs.fleet import Estimate
 from autotune.jobs.plan import Entry, Plan
 from autotune.records import CHECKPOINT
-from autotune.report.fleet import layout, money
+from autotune.report.fleet import money
 from autotune.report.summary import table
-from autotune.report.words import MISSING, counted, figure, pairs, statistic_name
+from autotune.report.words import MISSING, counted, figure, layout, pairs, statistic_name
 from autotune.spec.limits import Statistic
 
 

@@ -1,6 +1,6 @@
 """What a result says of its demand: the GPUs and the money that it takes, beside the baseline's."""
 
-from autotune.report.words import MISSING, counted, figure
+from autotune.report.words import MISSING, counted, figure, layout
 from autotune.store.fleet import Fleet
 from autotune.store.result import Deployment, Result
 
@@ -8,12 +8,6 @@ from autotune.store.result import Deployment, Result
 def money(price: float | None) -> str:
     """In the user's own currency, whichever that is."""
     return MISSING if price is None else f"{price:,.2f}"
-
-
-def layout(replicas: int, gpus: int) -> str:
-    """Of a fleet with this many GPUs in all."""
-    each = f"{counted(gpus // replicas, 'GPU')}{' each' * (replicas > 1)}" if gpus else "the CPU"
-    return f"{counted(replicas, 'replica')} on {each}"
 
 
 def fleet_rows(deployment: Deployment) -> dict[str, str]:
@@ -44,13 +38,13 @@ def fleet_sentences(result: Result) -> list[str]:
         said.append(f"That costs {money(fleet.price_per_hour)} an hour{instead}.")
     said.append(f"A replica can take {figure(fleet.max_load_per_replica)} requests/s, which keeps some in reserve.")
     if rival and not before:
-        said.append("No number of the baseline's replicas would do, since it met the limits at no load.")
+        said.append("No number of the baseline's replicas would do, since it broke the limits at every load.")
     if rival and before and _size(before) < _size(fleet):
         said.append(f"At this demand the baseline takes fewer. To keep it, export with --trial {rival.trial}.")
     if result.load_unit == "users":
         said.append("The study ran a closed loop, so the allowance for queueing is an estimate.")
     if not winner.confirmations:
-        said.append("This rests on one launch in the search, and no fresh one.")
+        said.append("This rests on one launch in the search, which no relaunch checked.")
     return said + unpriced
 
 

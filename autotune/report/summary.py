@@ -68,8 +68,8 @@ def _verdict(facts: Facts) -> list[RenderableType]:
     result, gain = facts.result, facts.result.gain
     lines = [
         f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)." if gain else None,
-        facts.reason,
         facts.fleet,
+        facts.reason,
         facts.nearest_miss,
         f"Limits: {facts.limits}.",
         f"Time: {format_seconds(round(result.manifest.spent_s))} ({facts.time_spent}).",
@@ -90,7 +90,8 @@ def _commands(facts: Facts) -> list[RenderableType]:
     parts: list[RenderableType] = [Text("\nWhat changes from the baseline", "bold")] if facts.diff else []
     parts += [Text(str(line), _DIFF_COLOURS[line.sign]) for line in facts.diff]
     if winner := facts.result.winner:
-        one_of = f", for one of {winner.replicas} replicas" if winner.replicas > 1 else ""
+        replicas = winner.for_the_demand().replicas
+        one_of = f", for one of {replicas} replicas" if replicas > 1 else ""
         parts += [Text(f"\n{facts.command_title}{one_of}", "bold"), Text(facts.command or "")]
         parts += [Text(f"Run it in the image {winner.image}")] if winner.image else []
     return parts

@@ -46,6 +46,12 @@ def counted(number: float, noun: str, plural: str | None = None) -> str:
     return f"{number:,.10g} {noun if number == 1 else plural or noun + 's'}"
 
 
+def layout(replicas: int, gpus: int) -> str:
+    """With this many GPUs in all."""
+    each = f"{counted(gpus // replicas, 'GPU')}{' each' * (replicas > 1)}" if gpus else "the CPU"
+    return f"{counted(replicas, 'replica')} on {each}"
+
+
 def load_words(load: float, unit: str) -> str:
     return counted(load, "user") if unit == "users" else f"{load:g} {unit}"
 

@@ -115,6 +115,18 @@ def test_a_diff_between_engines_replaces_the_command_and_a_value_stays_on_its_li
     assert "+   --chat-template 'a\\n- b'" in lines
 
 
+def test_with_a_demand_the_diff_has_the_replicas_that_it_takes(tmp_path):
+    result = samples.study(tmp_path)
+    result.manifest.spec["demand"] = 500
+    old, new = (each.fleet.replicas for each in (result.baseline, result.winner))
+    assert [str(line).partition(" on ")[0] for line in command_diff(result)[:2]] == [
+        f"- # {old} replicas",
+        f"+ # {new} replicas",
+    ]
+    assert old > 8 and f"for one of {new} replicas" in printed(result)
+    assert [text.count("Serving 500") for text in (printed(result), render(result), render(result, "md"))] == [1, 1, 1]
+
+
 def test_a_baseline_that_stays_has_no_diff(unlucky):
     assert (unlucky.verdict, command_diff(unlucky)) == ("no_clear_gain", [])
     assert "The baseline's command" in printed(unlucky)

@@ -105,9 +105,12 @@ def _candidates(plan: Plan) -> list[RenderableType]:
 
     default, entries = plan.default, list(enumerate(plan.candidates, 1))
     header = ["#", "Fits", "GPUs", "Weights", "Other", "KV", "KV tokens", "Decode", "Prefill", "Link", "Total"]
+    lines = [line(*entry) for entry in entries]
+    if plan.task != "generate":  # It has no decode, and its cache limits nothing.
+        return [Text(f"\nCandidates. The weights take {default.weights_gib:.2f} GiB of each GPU.", "bold"), *lines]
     return [
         Text("\nCandidates, the most promising first", "bold"),
-        *(line(*entry) for entry in entries),
+        *lines,
         "",
         table(header, (row(*entry) for entry in entries)),
         Text(

@@ -12,6 +12,7 @@ from autotune.export import FILE_NAMES, export
 from autotune.jobs.compare import compare, other_question, scores, winning_trial
 from autotune.jobs.run import Tonight, run_study
 from autotune.records import Manifest
+from autotune.report.measures import measures_of
 from autotune.report.nights import night_files
 from autotune.secrets import redact
 from autotune.spec.nightly import read_nightly
@@ -121,6 +122,7 @@ def _judge(night: Night, history: History, crowned: Result | None, result: Resul
         crown = crown and (result.verdict == "better" or accept)
     night.status = "failed" if result.was_cut_short and status != "regression" else status
     winner = result.winner
+    night.unit = measures_of(result).rate
     night.output_tok_per_s = winner.output_tok_per_s if winner else None
     # Exports name versions, so they follow an upgrade that did no harm.
     if winner and (crown or (status == "no_change" and night.what_changed)):

@@ -207,12 +207,13 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
     notes += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
     if not any(each.fit.is_roomy for each in [*first, *layouts]):
         notes += _beyond_one_node(request.spaces(model, card, _MANY_GPUS, context, versions, {}))
-    if not model.known and model.counted:
+    is_unknown = not model.known and model.task == "generate"
+    if is_unknown and model.counted:
         notes.append(
             f"The architecture {model.family} is not known. Its weights were counted from the checkpoint; "
             "its cache is a guess, for which nothing is ruled out."
         )
-    elif not model.known:
+    elif is_unknown:
         notes.append(
             f"The architecture {model.family} is not known: the figures are rough, and nothing is ruled out for size."
         )
@@ -267,12 +268,13 @@ def _goal(spec: StudySpec, domain: Domain) -> Goal:
 
 
 def _best_first(optimizer: Optimizer, candidates: list[Candidate]) -> list[Candidate]:
-    """By the score that is expected of each. What does not fit comes last, and equals stay as they were."""
+    """By the score that is expected of each. Of equals the simplest comes first, and what does not fit comes last."""
     if optimizer.domain.is_flat:
         return sorted(candidates, key=lambda each: bool(each.ruled_out))
     fitting = [each for each in candidates if not each.ruled_out]
-    scores = dict(zip(fitting, optimizer.predict(fitting), strict=True))
-    return sorted(candidates, key=lambda each: -scores.get(each, -math.inf))
+    scores, changes = dict(zip(fitting, optimizer.predict(fitting), strict=True)), optimizer.domain.changes
+    ranked = sorted(fitting, key=lambda each: (-float(f"{scores[each]:.3g}"), changes(each.config)))
+    return ranked + [each for each in candidates if each.ruled_out]
 
 
 def _spanning(spaces: list[Space]) -> Iterator[Config]:

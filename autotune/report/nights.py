@@ -6,7 +6,7 @@ from datetime import datetime
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from autotune.report import trend_page
-from autotune.report.words import figure
+from autotune.report.words import MISSING, figure
 from autotune.store.history import Night
 
 
@@ -15,14 +15,15 @@ def night_files(histories: dict[str, list[Night]]) -> dict[str, str]:
     points: dict[str, list[tuple[str, float | None, str]]] = {
         job: [(each.time, each.output_tok_per_s, each.status) for each in nights] for job, nights in histories.items()
     }
-    return {"summary.md": _summary(last), "trend.html": trend_page(points), "autotune.prom": _metrics(last)}
+    units = {night.job: night.unit for nights in histories.values() for night in nights if night.output_tok_per_s}
+    return {"summary.md": _summary(last), "trend.html": trend_page(points, units), "autotune.prom": _metrics(last)}
 
 
 def _summary(nights: list[Night]) -> str:
     lines = [
         "# Nightly tuning",
         "",
-        "| Job | Status | Champion, tokens/s | GPU-minutes | Detail |",
+        "| Job | Status | Champion's speed | GPU-minutes | Detail |",
         "|---|---|--:|--:|---|",
     ]
     for night in nights:
@@ -30,7 +31,7 @@ def _summary(nights: list[Night]) -> str:
         cells = [
             night.job,
             night.status.replace("_", " "),
-            figure(night.output_tok_per_s),
+            f"{figure(night.output_tok_per_s)} {night.unit}" if night.output_tok_per_s else MISSING,
             figure(night.gpu_minutes),
             detail,
         ]

@@ -16,9 +16,10 @@ class Night:
     y: float
 
 
-def trend_page(jobs: dict[str, list[tuple[str, float | None, str]]]) -> str:
-    """Each job has points of an ISO time, its champion's tokens/s, and that night's status."""
-    return HTML.get_template("trend.html").render(jobs={name: _nights(points) for name, points in jobs.items()})
+def trend_page(jobs: dict[str, list[tuple[str, float | None, str]]], units: dict[str, str] | None = None) -> str:
+    """Each job has points of an ISO time, its champion's speed (by default in tokens/s), and that night's status."""
+    nights = {name: _nights(points) for name, points in jobs.items()}
+    return HTML.get_template("trend.html").render(jobs=nights, units=units or {})
 
 
 def _nights(points: list[tuple[str, float | None, str]]) -> list[Night]:

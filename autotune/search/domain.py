@@ -27,7 +27,7 @@ LADDER: Floats = np.unique(np.round(np.geomspace(1, 4096, 73)))
 MAX_GAP_MS = 250
 _IMAGES_NOTE = (
     "Estimates of speed leave out the image encoder, and guess the tokens of an image. So they are rough, "
-    "and the search starts with no favourite among the encoder's settings."
+    "and the search starts from a flat prior for the encoder's settings: it tries each."
 )
 
 

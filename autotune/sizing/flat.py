@@ -8,7 +8,7 @@ from autotune.sizing.roofline import PARTS, Curve, Floats, Lengths
 
 NOTE = (
     "autotune cannot estimate the speed of a model that embeds or reranks, "
-    "so the search starts with no favourite, and tries each setting."
+    "so the search starts from a flat prior: it has no favourite, and tries each setting."
 )
 # Guesses that only place the first probes: a request's way through the front end, a text's, and the GPU's use.
 _REQUEST_S, _TEXT_S, _COMPUTE = 0.01, 2e-4, 0.3

@@ -24,6 +24,8 @@ class Night(msgspec.Struct):
     output_tok_per_s: float | None = None
     gpu_minutes: float = 0.0
     what_changed: list[str] = []
+    # Of `output_tok_per_s`.
+    unit: str = "tokens/s"
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def test_a_model_that_embeds_or_reranks_is_planned_as_one(tmp_path, config, task
     made = planned(tmp_path, config)
     assert (made.task, made.workload.startswith("embed:"), made.limits.startswith("e2e_p95=")) == (task, True, True)
     assert not made.space["vllm"].keys() & {"speculative-config", "kv-cache-dtype", "enable-prefix-caching"}
-    assert any("no favourite" in note for note in made.notes)
+    assert any("flat prior" in note for note in made.notes)
     assert {each.expected_tok_per_s for each in made.candidates} == {None}
     assert "no route" in planned(tmp_path, config, engine="lmdeploy").default.reason
     assert planned(tmp_path, config, engine="sglang").default.flags["is-embedding"]
@@ -153,3 +153,15 @@ def test_conversations_with_think_time_get_more_users_and_stay_on_their_replica(
     assert best["load"] > 2 * best["telemetry"]["running"] > 2
     assert "hash $http_x_session_id consistent" in lab.autotune("export", "study", "--trial", 0).stdout
     assert "sessionAffinity: ClientIP" in lab.autotune("export", "study", "--trial", 0, "--format", "k8s").stdout
+
+
+@pytest.mark.slow
+def test_a_nightly_job_keeps_a_rerankers_limit_and_speaks_of_inputs(lab):
+    write_model(lab.model, **RERANKER)
+    pins = {"max-num-seqs": 2, "max-num-batched-tokens": 2048, "quantization": None, "dtype": "auto"}
+    job = json.loads(lab.study(slo=None, output_tokens=None, set=pins, trials=1).read_text())
+    (lab.path / "nightly.yaml").write_text(json.dumps({"jobs": [job]}))
+    lab.engine("vllm", ttft_ms=60)
+    nights = [lab.json("nightly", "nightly.yaml")["jobs"][0]["status"] for _ in range(2)]
+    assert nights == ["first_champion", "no_change"]
+    assert all("inputs/s" in (lab.path / "nightly" / name).read_text() for name in ("summary.md", "trend.html"))

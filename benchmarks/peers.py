@@ -1,4 +1,4 @@
-"""Other strategies under the rules of a whole study: all the GPUs at once, by the wall's clock, for an hour at most."""
+"""Other strategies under the rules of a whole study: all the GPUs at once, by the wall's clock, within the budget."""
 
 import asyncio
 import json
@@ -24,14 +24,12 @@ from autotune.search.sampler import GuidedSampler, Sampler
 from autotune.store.journal import Journal
 from autotune.study.setup import Setup
 
-_BUDGET_S = 3600
-
 
 class Peer:
     """It exports the best point that it measured. As in the tools that it stands for, nothing is confirmed."""
 
-    def __init__(self, problem: Problem, world: World, seed: int) -> None:
-        self._problem, self._seed, self._study = problem, seed, new_study(seed)
+    def __init__(self, problem: Problem, world: World, seed: int, budget_s: float) -> None:
+        self._problem, self._seed, self._study, self._budget_s = problem, seed, new_study(seed), budget_s
         self._bench = SimulatedBench(world, [problem.facts["gpus"]], problem.facts["output_tokens"], print)
         self._scores: dict[tuple[str, float], float] = {}
         self._loads = sorted({load for _, loads in problem.offered.values() for load in loads})
@@ -89,7 +87,8 @@ class Peer:
                 pass
 
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*(work() for _ in range(self._problem.facts["gpus"]))), _BUDGET_S)
+            async with asyncio.timeout(self._budget_s):
+                await asyncio.gather(*(work() for _ in range(self._problem.facts["gpus"])))
         return self._bench.now()
 
     async def _sweep(self, knobs: Knobs) -> float:

@@ -25,6 +25,7 @@ from simulation import run_study, silence
 from worlds import Refereed, Replayed, Table
 
 from autotune.records import Knobs
+from autotune.spec.limits import parse_seconds
 from autotune.store.result import Result
 from autotune.tune import sampler_for
 
@@ -48,7 +49,7 @@ def measure(content: dict[str, Any], strategy: str, options: argparse.Namespace)
         knobs: Knobs | None
         load: float | None
         if strategy in BASELINES:
-            seconds, knobs, load = Peer(problem, world, seed).run(strategy)
+            seconds, knobs, load = Peer(problem, world, seed, parse_seconds(options.budget, "budget")).run(strategy)
             is_better = knobs != problem.facts["baseline"]
         else:
             setup = problem.setup(seed, options.budget, whole=True)

@@ -12,13 +12,20 @@ export PATH := $(PATH):/usr/sbin
 # The tests start autotune many times, and each start would compile all of it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check quick-tests lint verify gpu engines tools requirements
+.PHONY: demo test check quick-tests real-tests other-tests lint verify gpu engines tools requirements
 
 demo: .engines/vllm/README
 	$(BIN)/autotune run studies/demo.yaml
 
+# A real engine keeps one core busy, and the other tests take the second.
 test: lint engines tools
-	$(BIN)/pytest -m "not verify and not gpu"
+	$(MAKE) --no-print-directory -j2 --output-sync=target --keep-going real-tests other-tests
+
+real-tests: engines tools
+	$(BIN)/pytest -m real --durations 5
+
+other-tests: tools .venv/installed
+	$(BIN)/pytest -m "not real and not verify and not gpu" --durations 5
 
 # The linters take a second core while the tests begin.
 check: .venv/installed

@@ -1,6 +1,7 @@
 """Opens a report in headless Chromium, with no network."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,7 +68,7 @@ def check_report(path) -> None:
 
 
 def _check_sorting(page):
-    heading = page.locator("#trials th", has=page.get_by_text("Tokens/s", exact=True))
+    heading = page.locator("#trials th", has=page.get_by_text(re.compile(r"^(Tokens|Inputs).s$")))
     column = heading.evaluate("heading => heading.cellIndex") + 1
     cells = page.locator(f"#trials tbody td:nth-child({column})")
     for descending in (False, True):

@@ -90,8 +90,8 @@ def test_a_study_of_the_first_release_resumes_its_confirmation_from_the_database
     dump = Path(__file__).with_name("format-1-confirming.sql").read_text()
     with psycopg.connect(postgres.url) as connection:
         connection.execute(dump.replace("/srv/example", str(lab.path)))
-    lab.engine("vllm", rules=[{"when": {"flavour": "c"}, "speed": 3}])
-    result = lab.json("run", lab.study("c", slo="tpot_p95=30ms"), "--storage", postgres.url)
+    lab.engine("vllm", version="0.33.0", rules=[{"when": {"flavour": "c"}, "speed": 3}])
+    result = lab.json("run", lab.study("c", ["speculative-config"], slo="tpot_p95=30ms"), "--storage", postgres.url)
 
     assert (result["verdict"], result["winner"]["knobs"]["flavour"]) == ("better", "c")
     assert [trial["number"] for trial in result["trials"]] == [0, 1]

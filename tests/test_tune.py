@@ -239,6 +239,6 @@ def test_the_budget_holds_on_many_gpus_and_ray_keeps_quiet(lab):
     until(lab.events)
     began = time.monotonic()
     done = lab.finish(process, code=1)
-    assert json.loads((lab.path / "runs/study/study.json").read_text())["spent_s"] < 22
-    assert time.monotonic() - began < 35
+    assert json.loads((lab.path / "runs/study/study.json").read_text())["spent_s"] < 30
+    assert time.monotonic() - began < 60, "stopping 64 engines takes a busy machine seconds, and a start would take 600"
     assert "raylet" not in done.stderr

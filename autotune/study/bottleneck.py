@@ -26,7 +26,8 @@ def bottleneck(probe: Probe, candidate: Candidate, held_by_limits: bool = True) 
     users = seen.running or max(probe.output_tok_per_s * (probe.tpot_ms.mean or 0) / 1000, 1)
     if seen.preemptions or (seen.kv_use or 0) > _FULL:
         return "KV cache"
-    if users > _FULL * shape.batch * shape.dp:
+    in_flight = probe.requests_per_s * (probe.e2e_ms.mean or 0) / 1000
+    if max(users, in_flight) > _FULL * shape.batch * shape.dp:
         return "batch cap"
     curve = candidate.roofline(np.array([users, 2 * users]))
     # With one user the GPU is busy too, so its use says little; room for twice the speed says more.

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from autotune.engines import ENGINES
 from autotune.engines.space import Overrides, build_space
-from autotune.records import Telemetry
+from autotune.records import Percentiles, Probe, Telemetry
 from autotune.report.progress import live_view
 from autotune.search.domain import Domain
 from autotune.sizing.roofline import Lengths
@@ -46,3 +46,12 @@ def test_each_bottleneck_is_named(name, seen, knobs, card, prompt):
     assert bottleneck(probe, candidate) == name
     if name == "memory bandwidth":
         assert bottleneck(probe, candidate, held_by_limits=False) == "too little load"
+
+
+def test_a_full_batch_is_named_though_the_engines_gauge_missed_it():
+    space = build_space(ENGINES["vllm"], setting(ENGINES["vllm"]), 1, Overrides())
+    candidate = Domain([space], Lengths(64, 24), [1]).candidate(space.config({"max-num-seqs": 1}))
+    alone = Probe(
+        1, 24, e2e_ms=Percentiles(mean=1000), requests_ok=2, output_tokens=48, telemetry=Telemetry(running=0.6)
+    )
+    assert bottleneck(alone, candidate, held_by_limits=False) == "batch cap"

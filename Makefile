@@ -7,12 +7,14 @@ export AUTOTUNE_HOME := $(CURDIR)/.engines
 LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 PACKAGES := catatonit chromium docker-compose iproute2 nginx-light podman postgresql runc strace systemd zsh
 TOOLS := catatonit chromium docker-compose ip nginx pg_createcluster podman runc strace systemd-analyze zsh
+QUICK := $(BIN)/pytest -m "not slow and not real and not verify and not gpu"
+STUDIES := tests/study tests/search tests/report tests/fleet
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):/usr/sbin
 # The tests start autotune many times, and each start would compile all of it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check quick-tests real-tests other-tests lint verify gpu engines tools requirements
+.PHONY: demo test check quick-studies quick-others real-tests other-tests lint verify gpu engines tools requirements
 
 demo: .engines/vllm/README
 	$(BIN)/autotune run studies/demo.yaml
@@ -27,12 +29,15 @@ real-tests: engines tools
 other-tests: tools .venv/installed
 	$(BIN)/pytest -m "not real and not verify and not gpu" --durations 5
 
-# The linters take a second core while the tests begin.
+# In two halves, one for each core.
 check: .venv/installed
-	$(MAKE) --no-print-directory -j2 lint quick-tests
+	$(MAKE) --no-print-directory -j3 --output-sync=target lint quick-studies quick-others
 
-quick-tests: .venv/installed
-	$(BIN)/pytest -m "not slow and not real and not verify and not gpu"
+quick-studies: .venv/installed
+	$(QUICK) $(STUDIES)
+
+quick-others: .venv/installed
+	$(QUICK) $(addprefix --ignore ,$(STUDIES))
 
 verify: engines tools
 	$(BIN)/pytest -m verify --timeout 2400

@@ -1,8 +1,12 @@
-"""Where `make engines` puts the real engines."""
+"""Where `make engines` puts the real engines, and how a test starts one."""
 
 import os
+import signal
+import subprocess
+from contextlib import contextmanager
 
-from tests.standin.lab import ROOT, Lab
+from autotune.measure.endpoint import call
+from tests.standin.lab import ROOT, Lab, until
 
 HOME = ROOT / ".engines"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,3 +20,15 @@ def real_lab(path):
     lab.environment = os.environ | QUIET | {"AUTOTUNE_HOME": str(HOME), "CUDA_VISIBLE_DEVICES": ""}
     lab.environment["PATH"] = f"{HOME}/vllm/bin:{os.environ['PATH']}"
     return lab
+
+
+@contextmanager
+def running(command, url, timeout_s, **options):
+    """Until it is healthy or has ended. On leaving, its whole group is stopped."""
+    server = subprocess.Popen(command, start_new_session=True, **options)
+    try:
+        until(lambda: server.poll() is not None or call(f"{url}/health")[0] == 200, timeout_s)
+        yield url
+    finally:
+        os.killpg(server.pid, signal.SIGTERM)
+        server.wait()

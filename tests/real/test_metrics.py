@@ -1,13 +1,9 @@
 """A workload taken from real vLLM's /metrics, after known traffic."""
 
 import json
-import os
 import random
-import signal
 import statistics
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
@@ -17,25 +13,17 @@ from autotune.measure.workload import prepare, read_rows
 from autotune.sizing.hub import download, locate
 from autotune.spec.command import knobs_to_argv
 from autotune.spec.study import TrafficSpec
-from tests.real.engines import MODEL, SMALL_VLLM, real_lab
-from tests.standin.lab import until
+from tests.real.engines import MODEL, SMALL_VLLM, real_lab, running
 
 SHARED_TOKENS = 128  # One block of the prefix cache on the CPU.
 
 
-@contextmanager
 def fresh_vllm(lab):
     """No request has warmed it up."""
     flags = SMALL_VLLM | {"dtype": "float32", "enable-prompt-tokens-details": True}
     flags |= {"host": "127.0.0.1", "port": (port := free_port())}
     url, command = f"http://127.0.0.1:{port}", ["vllm", "serve", download(locate(MODEL)), *knobs_to_argv(flags)]
-    server = subprocess.Popen(command, env=lab.environment | {"HF_HUB_OFFLINE": "1"}, start_new_session=True)
-    try:
-        until(lambda: server.poll() is not None or call(f"{url}/health")[0] == 200, 600)
-        yield url
-    finally:
-        os.killpg(server.pid, signal.SIGTERM)
-        server.wait()
+    return running(command, url, 600, env=lab.environment | {"HF_HUB_OFFLINE": "1"})
 
 
 @pytest.mark.verify

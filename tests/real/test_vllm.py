@@ -1,9 +1,7 @@
 """Real vLLM on the CPU. Which configuration wins depends on the processor, so no test assumes one."""
 
 import json
-import os
 import shutil
-import signal
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -18,7 +16,7 @@ from autotune.engines import ENGINES
 from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.measure import quality
-from autotune.measure.endpoint import call, discover
+from autotune.measure.endpoint import discover
 from autotune.measure.server import Order, free_port
 from autotune.measure.tokens import Tokens
 from autotune.measure.window import Plan
@@ -26,8 +24,8 @@ from autotune.measure.workload import prepare, read_rows
 from autotune.sizing.hub import download, locate
 from autotune.spec.study import TrafficSpec
 from tests.browser import check_report
-from tests.real.engines import HOME, MODEL, SMALL_VLLM, real_lab
-from tests.standin.lab import ROOT, until
+from tests.real.engines import HOME, MODEL, SMALL_VLLM, real_lab, running
+from tests.standin.lab import ROOT
 
 SHORT = {"model": MODEL, "input_tokens": 32, "output_tokens": 8, "probe_time": "3s", "set": SMALL_VLLM}
 PEER_FLAGS = (
@@ -41,7 +39,6 @@ def lab(tmp_path):
     return real_lab(tmp_path)
 
 
-@contextmanager
 def exported(lab, study, kind="shell", trial=None):
     """The exported command, or the one at the head of the exported config file, pasted into a shell."""
     url = f"http://127.0.0.1:{(port := free_port())}"
@@ -50,13 +47,7 @@ def exported(lab, study, kind="shell", trial=None):
     if kind == "yaml":
         (lab.path / "config.yaml").write_text(script)
         script = script.partition("# Start it with: ")[2].partition("\n")[0]
-    shell = subprocess.Popen(["bash", "-c", script], cwd=lab.path, env=lab.environment, start_new_session=True)
-    try:
-        until(lambda: shell.poll() is not None or call(f"{url}/health")[0] == 200, 400)
-        yield url
-    finally:
-        os.killpg(shell.pid, signal.SIGTERM)
-        shell.wait()
+    return running(["bash", "-c", script], url, 400, cwd=lab.path, env=lab.environment)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ from autotune.measure.workload import prepare, read_rows
 from autotune.records import Probe, Task
 from autotune.search.goal import Goal
 from autotune.sizing.hardware import survey
-from autotune.sizing.hub import describe, locate
+from autotune.sizing.hub import Source, describe, locate
 from autotune.sizing.model import read_model
 from autotune.spec.deployed.read import DEVICE_VARIABLES, read_deployed
 from autotune.spec.deployed.record import Container
@@ -76,9 +76,10 @@ def bench(
             else:
                 endpoint, gpus = discover(url or "", model), []
                 source = endpoint.root or endpoint.model
-            task = _task(spec, traffic, source)
+            located = {name: _located(name) for name in {source, model or endpoint.model}}
+            task = _task(spec, traffic, located[source])
             spec, traffic = for_task(spec, traffic, task)
-            tokens = tokens or _own_tokens(model or endpoint.model) or _own_tokens(source)
+            tokens = tokens or _own_tokens(located[model or endpoint.model]) or _own_tokens(located[source])
             workload = for_adapters(prepare(spec, traffic, tokens, task=task), endpoint.adapters, endpoint.model)
             for note in workload.notes:
                 log.warning(note)
@@ -116,19 +117,27 @@ def bench(
     return probe, Goal(limits=limits).meets(probe) if limits else None
 
 
-def _task(spec: TrafficSpec, traffic: Traffic, model: str) -> Task:
+def _located(model: str) -> Source | None:
+    """A served name need not be a model's."""
+    try:
+        return locate(model) if "/" in model or Path(model).is_dir() else None
+    except AutotuneError:
+        return None
+
+
+def _task(spec: TrafficSpec, traffic: Traffic, model: Source | None) -> Task:
     """A server does not say what it does. Its model may, and flags can turn one that writes into one that embeds."""
     task = asked_task(spec, traffic)
     with suppress(AutotuneError):
-        own = describe(locate(model)).task if "/" in model or Path(model).is_dir() else "generate"
+        own = describe(model).task if model else "generate"
         return task if own == "generate" else own
     return task
 
 
-def _own_tokens(model: str) -> Tokens | None:
-    """A served name need not be a model's. Without a tokenizer, a preset is random tokens, and a file asks for one."""
+def _own_tokens(model: Source | None) -> Tokens | None:
+    """Without a tokenizer, a preset is random tokens, and a file asks for one."""
     try:
-        return Tokens.of(locate(model)) if "/" in model or Path(model).is_dir() else None
+        return Tokens.of(model) if model else None
     except AutotuneError:
         return None
 

@@ -5,7 +5,7 @@ from rich.text import Text
 
 from autotune.jobs.compare import Comparison, Cost
 from autotune.jobs.fleet import Estimate
-from autotune.jobs.plan import Entry, Plan
+from autotune.jobs.planned import Entry, Plan
 from autotune.records import CHECKPOINT
 from autotune.report.fleet import money
 from autotune.report.summary import table

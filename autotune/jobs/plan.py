@@ -4,19 +4,18 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
-
 from autotune.engines.base import Engine, Setting
 from autotune.engines.fit import assess
 from autotune.engines.space import Space
 from autotune.errors import InputError
 from autotune.jobs.commands import launch_command, run_command
-from autotune.jobs.fleet import Estimate, rank
+from autotune.jobs.fleet import rank
+from autotune.jobs.planned import Entry, Plan, Recommendation, TrafficFacts
 from autotune.jobs.refusals import refuse_as_run_would
 from autotune.jobs.understood import Understood, tagged_version
 from autotune.measure.tokens import Tokens
-from autotune.measure.workload import Workload, read_rows
-from autotune.records import Config, Knobs, Task, Value
+from autotune.measure.workload import read_rows
+from autotune.records import Config
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
 from autotune.search.optimizer import Optimizer
@@ -37,101 +36,6 @@ from autotune.study.traffic import workload_of
 
 _FIRST_TRIALS = 5
 _MANY_GPUS = 64
-
-
-class Entry(Struct):
-    engine: str
-    knobs: Knobs
-    # The knobs that its command would name.
-    flags: Knobs
-    fits: bool
-    reason: str
-    gpus_per_replica: int
-    replicas: int
-    # The machines that one replica spans. autotune launches only what fits one.
-    nodes: int
-    # For each GPU.
-    weights_gib: float
-    activations_gib: float
-    graphs_gib: float
-    runtime_gib: float
-    kv_cache_gib: float
-    # For one replica.
-    kv_cache_tokens: int
-    max_decode_tok_per_s: float
-    max_prefill_tok_per_s: float
-    max_interconnect_tok_per_s: float | None
-    # Of all replicas, near the limits.
-    expected_tok_per_s: float | None
-    lossy: bool = False
-    # Whether it is among a study's first trials.
-    tried_first: bool = False
-
-
-class Recommendation(Struct):
-    # With a demand, the first of the fleet. Else the candidate of which most is expected.
-    choice: Entry
-    # Starts one replica, in a shell.
-    command: str
-    # The study that would put it to the test.
-    run: str
-
-
-class TrafficFacts(Struct):
-    requests: int
-    # Of text: only the engine knows the tokens of an image.
-    mean_input_tokens: float
-    mean_output_tokens: float
-    shared_share: float
-    span_s: float | None
-    # In the mean request.
-    images: float
-    conversations: int
-    think_s: float
-
-    @classmethod
-    def of(cls, workload: Workload) -> "TrafficFacts":
-        lengths = workload.lengths
-        return cls(
-            requests=len(workload.items),
-            mean_input_tokens=workload.mean_input_tokens,
-            mean_output_tokens=lengths.output_tokens if workload.task == "generate" else 0,
-            shared_share=lengths.shared,
-            span_s=workload.items[-1].at_s,
-            images=workload.images,
-            conversations=len(workload.conversations),
-            think_s=lengths.think_s,
-        )
-
-
-class Plan(Struct):
-    model: str
-    parameters: float
-    gpu: Card
-    gpus: int
-    context: int
-    workload: str
-    limits: str
-    # The engine's defaults plus --set, whether or not they fit.
-    default: Entry
-    # What the search would try first, and each parallel size with the other knobs left alone. The best come first.
-    candidates: list[Entry]
-    first_trials: int
-    # For each engine, each knob that a study would vary and its values; and those that it moves together.
-    space: dict[str, dict[str, list[Value]]]
-    bundles: dict[str, dict[str, list[Knobs]]]
-    notes: list[str]
-    baseline: Understood | None = None
-    traffic: TrafficFacts | None = None
-    task: Task = "generate"
-    # None if nothing fits, or nothing can serve the demand.
-    recommendation: Recommendation | None = None
-    demand: float | None = None
-    # For each card that can serve the demand, cheapest first; and why each of the others cannot.
-    fleet: list[Estimate] | None = None
-    cannot_serve: dict[str, str] = {}
-    # How far off such estimates have been, in words.
-    fleet_accuracy: str | None = None
 
 
 def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str] = ()) -> Plan:

@@ -19,8 +19,9 @@ from autotune.measure.endpoint import Endpoint
 from autotune.measure.session import Session, replayed, sessions
 from autotune.measure.stream import Sample
 from autotune.measure.window import Plan, Run
-from autotune.measure.workload import GOLDEN, Workload
+from autotune.measure.workload import Workload
 from autotune.spec.client_request import ClientRequest
+from autotune.spec.workload import GOLDEN
 
 _PAUSE_AFTER_FAILURE_S = 0.05
 _SPAWN_S = 3.0

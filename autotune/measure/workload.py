@@ -21,9 +21,8 @@ from autotune.spec.client_request import Chat
 from autotune.spec.presets import PRESETS
 from autotune.spec.study import TrafficSpec
 from autotune.spec.traffic import read_traffic
-from autotune.spec.workload import Traffic
+from autotune.spec.workload import GOLDEN, Traffic
 
-GOLDEN = (5**0.5 - 1) / 2
 _BURSTY_SHAPE = 0.25  # Gaps from a gamma distribution that vary twice as much as Poisson's.
 _GAPS_PER_BLOCK = 50
 _TEXT_BLOCK_TOKENS = 64  # A prefix cache holds whole blocks. Engines have 1 to 128 tokens in one.

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from autotune.spec.workload import Row
+from autotune.spec.workload import GOLDEN, Row
 
 PRESET_REQUESTS = 1000
 IMAGE_SIZE = 1024, 768
@@ -27,9 +27,9 @@ class Preset:
     texts: int = 0
 
     def rows(self, seed: int) -> list[Row]:
-        prefix, golden = self.input_tokens * self.shared, (math.sqrt(5) - 1) / 2
-        inputs = _lengths(self.input_tokens - prefix, self.sigma, golden, seed)
-        added = _lengths(self.added_tokens, self.sigma, golden, seed)
+        prefix = self.input_tokens * self.shared
+        inputs = _lengths(self.input_tokens - prefix, self.sigma, GOLDEN, seed)
+        added = _lengths(self.added_tokens, self.sigma, GOLDEN, seed)
         rows, history = [], 0
         for index, output in enumerate(_lengths(self.output_tokens, self.sigma, math.sqrt(2) - 1, seed)):
             conversation, turn = divmod(index, self.turns)

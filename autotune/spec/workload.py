@@ -6,6 +6,8 @@ from typing import Any
 from autotune.records import Served
 
 TRACE_BLOCK_TOKENS = 512  # What one of Mooncake's hash_ids stands for.
+# Steps of this size through the unit interval lie evenly, however few are taken.
+GOLDEN = (5**0.5 - 1) / 2
 
 Json = dict[str, Any]
 

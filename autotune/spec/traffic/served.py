@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from autotune.records import Histogram, Served
 from autotune.spec.traffic.hits import with_hits
-from autotune.spec.workload import Row, Traffic
+from autotune.spec.workload import GOLDEN, Row, Traffic
 
 _REQUESTS = 1000
 
 
 def traffic_like(served: Served, seed: int) -> Traffic:
-    inputs = _mixed(_lengths(served.inputs), (math.sqrt(5) - 1) / 2, seed)
+    inputs = _mixed(_lengths(served.inputs), GOLDEN, seed)
     # An embedding model generates nothing.
     outputs = _mixed(_lengths(served.outputs), math.sqrt(2) - 1, seed) if served.outputs.mean else [0] * _REQUESTS
     rows = [Row(input_tokens=own, output_tokens=out or None) for own, out in zip(inputs, outputs, strict=True)]

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import files
 
-from autotune.measure.endpoint import Endpoint
-from autotune.measure.prober import Prober
-from autotune.measure.server import free_port
-from autotune.measure.window import Plan
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.client.endpoint import Endpoint
+from autotune.measure.client.prober import Prober
+from autotune.measure.client.window import Plan
+from autotune.measure.requests.workload import prepare, read_rows
+from autotune.measure.runtime.server import free_port
 from autotune.records import Probe
 from autotune.spec.study import TrafficSpec
 

@@ -14,7 +14,7 @@ from typing import cast
 
 import uvloop
 
-from autotune.measure.client import allow_many_files
+from autotune.measure.client.load import allow_many_files
 
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 _streams: dict[asyncio.Transport, list[bytes]] = {}

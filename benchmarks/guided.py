@@ -9,7 +9,7 @@ from autotune.bench.loop import simulate
 from autotune.bench.placement import Place
 from autotune.bench.simulated import Answer, Figures, SimulatedBench, World
 from autotune.engines.launch import Launch
-from autotune.measure.window import Plan
+from autotune.measure.client.window import Plan
 from autotune.records import Config, Knobs, Reference
 from autotune.study.budget import Budget
 from autotune.study.runner import Runner

@@ -30,7 +30,7 @@ from autotune.engines import ENGINES
 from autotune.engines.base import Setting
 from autotune.engines.launch import Launch
 from autotune.engines.space import Overrides, build_space
-from autotune.measure.window import Plan
+from autotune.measure.client.window import Plan
 from autotune.records import Knobs
 from autotune.search.domain import Domain
 from autotune.search.model import priors

@@ -14,8 +14,8 @@ from problems import Problem, key, size
 from autotune.bench.loop import simulate
 from autotune.bench.simulated import SimulatedBench, World
 from autotune.engines.launch import Launch
-from autotune.measure.prober import LaunchError
-from autotune.measure.window import Plan
+from autotune.measure.client.prober import LaunchError
+from autotune.measure.client.window import Plan
 from autotune.records import Config, Knobs, Probe
 from autotune.search.domain import Candidate
 from autotune.search.goal import Goal

@@ -14,7 +14,7 @@ from problems import NEAR_BEST, NOISE, TP, Problem, Truth, key, size
 from autotune.bench.placement import Place
 from autotune.bench.simulated import Answer, Figures, World
 from autotune.engines.launch import Launch
-from autotune.measure.window import Plan
+from autotune.measure.client.window import Plan
 from autotune.records import Knobs
 
 COLD_S, WARM_S, PROBE_S, LIVE_CHANGE_S = 100, 70, 20, 2

@@ -9,8 +9,8 @@ import time
 import optuna
 import pytest
 
-from autotune.measure.endpoint import call
-from autotune.measure.server import free_port
+from autotune.measure.client.endpoint import call
+from autotune.measure.runtime.server import free_port
 from tests.standin.lab import SMALL, until
 
 pytestmark = pytest.mark.slow

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from autotune.bench.placement import Place, Placer
 from autotune.engines.launch import Launch
-from autotune.measure.pooling import Measurement
-from autotune.measure.window import Plan
+from autotune.measure.client.pooling import Measurement
+from autotune.measure.client.window import Plan
 from autotune.records import Config, Knobs, Quality, Reference, Startup
 
 Log = Callable[[str], None]

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from autotune.bench.base import Bench, Log, Replica
 from autotune.bench.placement import Place
 from autotune.engines.launch import Launch
-from autotune.measure.pooling import Measurement
-from autotune.measure.prober import LaunchError
-from autotune.measure.window import Plan
+from autotune.measure.client.pooling import Measurement
+from autotune.measure.client.prober import LaunchError
+from autotune.measure.client.window import Plan
 from autotune.records import Config, Finding, Knobs, Percentiles, Probe, Quality, Reference, Startup, Telemetry
 from autotune.sizing.hardware import Gpu, Machine
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from autotune.engines.locate import Found
-from autotune.measure.device import DeviceSpeed
+from autotune.measure.runtime.device import DeviceSpeed
 from autotune.records import Finding
 from autotune.sizing.cards import Card
 from autotune.sizing.hardware import FAR, Gpu, Machine, Reading

@@ -17,17 +17,17 @@ from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.errors import AutotuneError, InputError
 from autotune.jobs.understood import announce
-from autotune.measure.client import allow_many_files
-from autotune.measure.connection import most_connections
-from autotune.measure.endpoint import Endpoint, discover
-from autotune.measure.image import WantedImage, make_ready
-from autotune.measure.prober import LaunchError, Prober
-from autotune.measure.runtime import HostRuntime, Runtime
-from autotune.measure.served import asked_task, for_adapters, for_task
-from autotune.measure.server import Order, Server
-from autotune.measure.tokens import Tokens
-from autotune.measure.window import Plan
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.client.connection import most_connections
+from autotune.measure.client.endpoint import Endpoint, discover
+from autotune.measure.client.load import allow_many_files
+from autotune.measure.client.prober import LaunchError, Prober
+from autotune.measure.client.window import Plan
+from autotune.measure.requests.served import asked_task, for_adapters, for_task
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import prepare, read_rows
+from autotune.measure.runtime.image import WantedImage, make_ready
+from autotune.measure.runtime.runtimes import HostRuntime, Runtime
+from autotune.measure.runtime.server import Order, Server
 from autotune.records import Probe, Task
 from autotune.search.goal import Goal
 from autotune.sizing.hardware import survey

@@ -26,9 +26,9 @@ from autotune.engines.locate import Found, find, find_executable, python_of, wit
 from autotune.engines.log_lines import Log, digest
 from autotune.errors import AutotuneError, InputError
 from autotune.jobs.understood import announce, tagged_version
-from autotune.measure.device import measure_device
-from autotune.measure.endpoint import discover, one_stream_tok_per_s
-from autotune.measure.telemetry import scrape
+from autotune.measure.client.endpoint import discover, one_stream_tok_per_s
+from autotune.measure.client.telemetry import scrape
+from autotune.measure.runtime.device import measure_device
 from autotune.records import Finding, Telemetry
 from autotune.secrets import redact
 from autotune.sizing import hub

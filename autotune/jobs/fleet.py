@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from autotune.errors import InputError
-from autotune.measure.workload import Workload
+from autotune.measure.requests.workload import Workload
 from autotune.records import Knobs
 from autotune.search.domain import Candidate, Domain
 from autotune.sizing.calibration import accuracy, queue_of

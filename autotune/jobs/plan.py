@@ -13,8 +13,8 @@ from autotune.jobs.fleet import rank
 from autotune.jobs.planned import Entry, Plan, Recommendation, TrafficFacts
 from autotune.jobs.refusals import refuse_as_run_would
 from autotune.jobs.understood import Understood, tagged_version
-from autotune.measure.tokens import Tokens
-from autotune.measure.workload import read_rows
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import read_rows
 from autotune.records import Config
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal

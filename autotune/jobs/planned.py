@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from autotune.jobs.fleet import Estimate
 from autotune.jobs.understood import Understood
-from autotune.measure.workload import Workload
+from autotune.measure.requests.workload import Workload
 from autotune.records import Knobs, Task, Value
 from autotune.sizing.cards import Card
 

@@ -16,7 +16,7 @@ from autotune.bench.ray.cluster import Cluster, Node
 from autotune.doctor.diagnosis import speed_findings
 from autotune.errors import AutotuneError
 from autotune.jobs.understood import announce
-from autotune.measure import hub_cache
+from autotune.measure.runtime import hub_cache
 from autotune.records import Manifest
 from autotune.report import render
 from autotune.report.limits import limits_words

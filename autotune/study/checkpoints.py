@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from autotune.errors import InputError
-from autotune.measure.prompts import PROMPTS
-from autotune.measure.tokens import Tokens
+from autotune.measure.quality.prompts import PROMPTS
+from autotune.measure.requests.tokens import Tokens
 from autotune.sizing.checkpoint import Checkpoint, shape_differences
 from autotune.sizing.hub import Source, describe, locate
 from autotune.sizing.model import Model

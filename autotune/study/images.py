@@ -8,7 +8,7 @@ from autotune.engines.help import complaint
 from autotune.engines.locate import Found
 from autotune.engines.space import Space
 from autotune.errors import InputError
-from autotune.measure.image import WantedImage
+from autotune.measure.runtime.image import WantedImage
 from autotune.records import IMAGE, Image
 from autotune.spec.deployed.record import Container
 from autotune.spec.space import Knob

@@ -1,6 +1,6 @@
 """An engine that quietly does something else must not win as what it was asked to be."""
 
-from autotune.measure.prober import LaunchError
+from autotune.measure.client.prober import LaunchError
 from autotune.records import Config, Finding, Knobs, Startup, Trial
 from autotune.search.domain import Domain
 from autotune.sizing.memory import cache_tokens

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from autotune.measure.telemetry import POWER_WINDOW_S
-from autotune.measure.window import Plan
+from autotune.measure.client.telemetry import POWER_WINDOW_S
+from autotune.measure.client.window import Plan
 from autotune.records import Probe
 from autotune.search.goal import Goal
 

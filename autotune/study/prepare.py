@@ -13,12 +13,12 @@ from autotune.engines import ENGINES
 from autotune.engines.locate import Found
 from autotune.engines.space import Space
 from autotune.errors import AutotuneError, InputError
-from autotune.measure.hub_cache import cache_of
-from autotune.measure.image import WantedImage
-from autotune.measure.quality import quality_prompts
-from autotune.measure.server import FIXED_PORTS
-from autotune.measure.tokens import Tokens
-from autotune.measure.workload import Workload
+from autotune.measure.quality.text import quality_prompts
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import Workload
+from autotune.measure.runtime.hub_cache import cache_of
+from autotune.measure.runtime.image import WantedImage
+from autotune.measure.runtime.server import FIXED_PORTS
 from autotune.records import Image, Installed, Manifest, Served
 from autotune.search.domain import Domain
 from autotune.search.params import Axes, axes_of

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from autotune.bench.base import Bench, NoRoom, Replica
 from autotune.engines.launch import launch_of
-from autotune.measure.pooling import Measurement, pooled
-from autotune.measure.prober import LaunchError
-from autotune.measure.window import Plan
+from autotune.measure.client.pooling import Measurement, pooled
+from autotune.measure.client.prober import LaunchError
+from autotune.measure.client.window import Plan
 from autotune.records import OUT_OF_TIME, Blame, Finding, Trial
 from autotune.store.journal import Journal
 from autotune.study.arm import Arm

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from autotune.bench.base import Bench, NoRoom, Replica
 from autotune.engines.launch import launch_of
 from autotune.errors import AutotuneError
-from autotune.measure.prober import LaunchError
+from autotune.measure.client.prober import LaunchError
 from autotune.records import INSTALL_CAUSES, MEMORY_CAUSES, OUT_OF_TIME, Blame, Config, Finding, Probe, Trial
 from autotune.search.sampler import Sampler
 from autotune.store.folder import Folder

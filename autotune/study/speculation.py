@@ -1,6 +1,6 @@
 """What speculation gains depends on the text, and a preset's is not the user's."""
 
-from autotune.measure.prober import LaunchError
+from autotune.measure.client.prober import LaunchError
 from autotune.records import Config, Finding, Probe, Trial
 from autotune.spec.presets import PRESETS
 from autotune.store.journal import Journal

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from autotune.bench.base import Replica
 from autotune.engines import ENGINES
-from autotune.measure.prober import LaunchError
+from autotune.measure.client.prober import LaunchError
 from autotune.records import Finding, Manifest, Quality, Reference, Trial
 from autotune.search.domain import Candidate
 from autotune.search.goal import Goal

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.measure.served import for_adapters, for_task
-from autotune.measure.tokens import Tokens
-from autotune.measure.workload import Workload, prepare, read_rows
+from autotune.measure.requests.served import for_adapters, for_task
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import Workload, prepare, read_rows
 from autotune.records import Served
 from autotune.sizing.model import Model
 from autotune.spec.presets import PRESETS

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from autotune.bench.base import Replica
-from autotune.measure.prober import LaunchError, request_failure
+from autotune.measure.client.prober import LaunchError, request_failure
 from autotune.records import Config, Knobs, Probe, Trial
 from autotune.search.goal import Goal
 from autotune.search.sampler import Sampler

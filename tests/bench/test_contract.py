@@ -12,10 +12,10 @@ from autotune.bench.ray.bench import RayBench
 from autotune.bench.ray.cluster import Cluster
 from autotune.bench.simulated import SimulatedBench
 from autotune.engines.launch import Launch
-from autotune.measure.prober import LaunchError
-from autotune.measure.tokens import Tokens
-from autotune.measure.window import Plan
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.client.prober import LaunchError
+from autotune.measure.client.window import Plan
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import prepare, read_rows
 from autotune.sizing.hub import locate
 from autotune.spec.limits import Statistic
 from autotune.spec.study import TrafficSpec

@@ -12,10 +12,10 @@ import pytest
 
 from autotune.engines.launch import render
 from autotune.errors import AutotuneError
-from autotune.measure.image import WantedImage, _pinned, make_ready
-from autotune.measure.prober import LaunchError
-from autotune.measure.runtime import Client, ContainerRuntime, Resources
-from autotune.measure.server import Order, Server
+from autotune.measure.client.prober import LaunchError
+from autotune.measure.runtime.image import WantedImage, _pinned, make_ready
+from autotune.measure.runtime.runtimes import Client, ContainerRuntime, Resources
+from autotune.measure.runtime.server import Order, Server
 from autotune.sizing.hardware import Gpu
 from autotune.spec.deployed.record import Container, Mount
 from tests.podman import BASE, STANDIN

@@ -6,7 +6,7 @@ from autotune.doctor.log import load_findings
 from autotune.doctor.speed import repeat_findings
 from autotune.engines import ENGINES
 from autotune.engines.base import Setting
-from autotune.measure.device import DeviceSpeed
+from autotune.measure.runtime.device import DeviceSpeed
 from autotune.records import Finding, Telemetry
 from autotune.sizing.cards import card_of_type, cpu_card, guessed_card
 from autotune.sizing.hardware import Gpu

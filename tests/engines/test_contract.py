@@ -11,7 +11,7 @@ from autotune.engines.fit import assess
 from autotune.engines.locate import find
 from autotune.engines.space import Overrides, build_space, built_in
 from autotune.errors import InputError
-from autotune.measure.telemetry import scrape
+from autotune.measure.client.telemetry import scrape
 from autotune.records import Telemetry
 from autotune.spec.client_request import ClientRequest
 from autotune.spec.command import parse_command

@@ -19,7 +19,7 @@ from autotune.engines.locate import Found
 from autotune.errors import AutotuneError, InputError
 from autotune.jobs import doctor as job
 from autotune.jobs.doctor import doctor
-from autotune.measure.device import DeviceSpeed
+from autotune.measure.runtime.device import DeviceSpeed
 from autotune.records import Installed
 from autotune.sizing.hardware import Gpu, Machine, Reading
 from autotune.spec.study import StudySpec

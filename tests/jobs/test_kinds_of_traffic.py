@@ -6,8 +6,8 @@ import pytest
 
 from autotune.errors import InputError
 from autotune.jobs.plan import plan
-from autotune.measure.tokens import Tokens
-from autotune.measure.workload import read_rows
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import read_rows
 from autotune.sizing.hub import describe, locate
 from autotune.sizing.task import task_of
 from autotune.spec.study import StudySpec

@@ -10,9 +10,9 @@ import pytest
 
 from autotune.engines import ENGINES
 from autotune.errors import AutotuneError, InputError
-from autotune.measure import connection
-from autotune.measure.endpoint import Endpoint, call, discover
-from autotune.measure.telemetry import scrape
+from autotune.measure.client import connection
+from autotune.measure.client.endpoint import Endpoint, call, discover
+from autotune.measure.client.telemetry import scrape
 from autotune.spec.client_request import ClientRequest, Texts
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.engines.launch import render
-from autotune.measure import prober
-from autotune.measure.prober import Prober
-from autotune.measure.server import Order, Server
-from autotune.measure.stream import Sample, take_in
-from autotune.measure.summary import summarise
-from autotune.measure.window import Plan, Run
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.client import prober
+from autotune.measure.client.prober import Prober
+from autotune.measure.client.stream import Sample, take_in
+from autotune.measure.client.summary import summarise
+from autotune.measure.client.window import Plan, Run
+from autotune.measure.requests.workload import prepare, read_rows
+from autotune.measure.runtime.server import Order, Server
 from autotune.records import Installed, Telemetry
 from autotune.spec.limits import Statistic, parse_limits
 from autotune.spec.study import TrafficSpec

@@ -5,10 +5,10 @@ import re
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from autotune.measure.composer import Composer, _passages
-from autotune.measure.stream import Sample
-from autotune.measure.summary import repeated_share
-from autotune.measure.tokens import Tokens
+from autotune.measure.client.stream import Sample
+from autotune.measure.client.summary import repeated_share
+from autotune.measure.requests.composer import Composer, _passages
+from autotune.measure.requests.tokens import Tokens
 from autotune.sizing.hub import locate
 from autotune.spec.presets import PRESETS
 from tests.measure.test_workload import TEXT_PRESETS, first, workload_of

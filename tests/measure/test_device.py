@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.measure.device import DeviceSpeed, measure_device
+from autotune.measure.runtime.device import DeviceSpeed, measure_device
 from autotune.sizing.hardware import Gpu
 
 ENGINE_PYTHON = Path(__file__).parents[2] / ".engines/vllm/bin/python"

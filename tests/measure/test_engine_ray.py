@@ -7,7 +7,7 @@ import pytest
 from autotune.engines import ENGINES
 from autotune.engines.launch import Launch
 from autotune.engines.space import Overrides, build_space
-from autotune.measure.engine_ray import may_start_ray
+from autotune.measure.runtime.engine_ray import may_start_ray
 from tests.containers.test_runtime import inside, ready, served
 from tests.engines.sampling import setting
 from tests.measure.test_client import serving

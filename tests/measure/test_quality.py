@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.measure import quality
+from autotune.measure.quality import text as quality
 from tests.measure.test_composer import WORDS, text_of, tokens_in
 from tests.measure.test_workload import workload_of
 

@@ -11,12 +11,12 @@ import pytest
 from PIL import Image
 
 from autotune.errors import InputError
-from autotune.measure import vectors
-from autotune.measure.served import for_adapters
-from autotune.measure.session import sessions
-from autotune.measure.tokens import Tokens
-from autotune.measure.window import Plan
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.client.session import sessions
+from autotune.measure.client.window import Plan
+from autotune.measure.quality import vectors
+from autotune.measure.requests.served import for_adapters
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import prepare, read_rows
 from autotune.sizing.hub import locate
 from autotune.spec.study import TrafficSpec
 from autotune.spec.workload import Message, Picture, Row, Traffic

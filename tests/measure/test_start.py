@@ -8,10 +8,10 @@ import pytest
 
 from autotune.engines import ENGINES
 from autotune.engines.launch import render
-from autotune.measure import hub_cache
-from autotune.measure.prober import LaunchError
-from autotune.measure.progress import Progress
-from autotune.measure.server import Order, Server, launch_environment
+from autotune.measure.client.prober import LaunchError
+from autotune.measure.runtime import hub_cache
+from autotune.measure.runtime.progress import Progress
+from autotune.measure.runtime.server import Order, Server, launch_environment
 from autotune.records import Installed
 from autotune.sizing.hub import download, locate
 from autotune.spec.deployed.record import Container, Mount

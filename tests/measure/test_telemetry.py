@@ -1,7 +1,7 @@
 import pytest
 
 from autotune.engines import ENGINES
-from autotune.measure.telemetry import POWER_WINDOW_S, Sampler, _Moment, scrape
+from autotune.measure.client.telemetry import POWER_WINDOW_S, Sampler, _Moment, scrape
 from autotune.sizing.hardware import Reading
 
 
@@ -44,7 +44,7 @@ sglang:spec_accept_length{dp_rank="1"} 3
     ],
 )
 def test_acceptance_is_read_from_each_engines_metrics(engine, page, expected, monkeypatch):
-    monkeypatch.setattr("autotune.measure.telemetry.call", lambda *_, **__: (200, page))
+    monkeypatch.setattr("autotune.measure.client.telemetry.call", lambda *_, **__: (200, page))
     sampler = Sampler(None)
     sampler._moments += [_Moment(0, [], {}, 0), *(_Moment(at, [], scrape("", ENGINES[engine]), 0) for at in (1, 2))]
     seen = sampler.over(0, 2)

@@ -6,10 +6,10 @@ import statistics
 import pytest
 
 from autotune.errors import InputError
-from autotune.measure.quality import disagreement
-from autotune.measure.session import sessions
-from autotune.measure.tokens import Tokens
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.client.session import sessions
+from autotune.measure.quality.text import disagreement
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import prepare, read_rows
 from autotune.sizing.hub import locate
 from autotune.spec.presets import PRESETS
 from autotune.spec.study import TrafficSpec

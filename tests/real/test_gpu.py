@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.measure.prober import LaunchError
-from autotune.measure.server import wait_for_memory
+from autotune.measure.client.prober import LaunchError
+from autotune.measure.runtime.server import wait_for_memory
 from autotune.sizing.hardware import read_gpus, survey
 from tests.standin.lab import until
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import autotune
-from autotune.measure.endpoint import served_models
+from autotune.measure.client.endpoint import served_models
 from autotune.sizing.hub import download, locate
 from autotune.store.folder import Folder
 from tests.real.engines import MODEL, SMALL_VLLM, real_lab

@@ -9,10 +9,10 @@ from autotune.bench.ray.worker import Worker
 from autotune.engines import ENGINES
 from autotune.engines.launch import render
 from autotune.engines.locate import find
-from autotune.measure.prober import LaunchError
-from autotune.measure.server import Order
-from autotune.measure.window import Plan
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.client.prober import LaunchError
+from autotune.measure.client.window import Plan
+from autotune.measure.requests.workload import prepare, read_rows
+from autotune.measure.runtime.server import Order
 from autotune.sizing.hub import download, locate
 from autotune.spec.study import TrafficSpec
 from tests.real.engines import MODEL, SMALL_VLLM, real_lab

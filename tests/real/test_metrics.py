@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from autotune.measure.endpoint import call
-from autotune.measure.server import free_port
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.client.endpoint import call
+from autotune.measure.requests.workload import prepare, read_rows
+from autotune.measure.runtime.server import free_port
 from autotune.sizing.hub import download, locate
 from autotune.spec.command import knobs_to_argv
 from autotune.spec.study import TrafficSpec

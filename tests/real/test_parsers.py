@@ -14,9 +14,9 @@ from autotune.engines.help import complaint, read_help
 from autotune.engines.install import COMMUNITY_VERSION
 from autotune.engines.launch import render
 from autotune.engines.locate import find
-from autotune.measure.prober import Prober
-from autotune.measure.server import Order, Server
-from autotune.measure.window import Plan
+from autotune.measure.client.prober import Prober
+from autotune.measure.client.window import Plan
+from autotune.measure.runtime.server import Order, Server
 from autotune.records import Installed
 from autotune.sizing.hub import download, locate
 from autotune.spec.client_request import SETTINGS, Chat, ClientRequest, Texts

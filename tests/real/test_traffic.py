@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from autotune.measure.endpoint import discover
-from autotune.measure.window import Plan
+from autotune.measure.client.endpoint import discover
+from autotune.measure.client.window import Plan
 from autotune.sizing.hub import download, locate
 from autotune.spec.study import TrafficSpec
 from tests.browser import check_report

@@ -15,12 +15,12 @@ from autotune.bench.ray.worker import Worker
 from autotune.engines import ENGINES
 from autotune.engines.launch import render
 from autotune.engines.locate import find
-from autotune.measure import quality
-from autotune.measure.endpoint import discover
-from autotune.measure.server import Order, free_port
-from autotune.measure.tokens import Tokens
-from autotune.measure.window import Plan
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.client.endpoint import discover
+from autotune.measure.client.window import Plan
+from autotune.measure.quality import text as quality
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import prepare, read_rows
+from autotune.measure.runtime.server import Order, free_port
 from autotune.sizing.hub import download, locate
 from autotune.spec.study import TrafficSpec
 from tests.browser import check_report

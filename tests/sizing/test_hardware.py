@@ -9,8 +9,8 @@ from autotune.engines import ENGINES
 from autotune.engines.base import Setting
 from autotune.engines.space import Overrides, build_space
 from autotune.errors import AutotuneError, InputError
-from autotune.measure.prober import LaunchError
-from autotune.measure.server import wait_for_memory
+from autotune.measure.client.prober import LaunchError
+from autotune.measure.runtime.server import wait_for_memory
 from autotune.sizing import hardware
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.model import read_model

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from autotune.errors import AutotuneError, InputError
-from autotune.measure.workload import prepare, read_rows
+from autotune.measure.requests.workload import prepare, read_rows
 from autotune.records import Served
 from autotune.spec.files import validate
 from autotune.spec.study import StudySpec, TrafficSpec

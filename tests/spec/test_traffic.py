@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pyarrow.parquet import write_table
 
 from autotune.errors import InputError
-from autotune.measure.workload import prepare
+from autotune.measure.requests.workload import prepare
 from autotune.spec.files import validate
 from autotune.spec.study import StudySpec, TrafficSpec
 from autotune.spec.traffic import read_traffic, selection

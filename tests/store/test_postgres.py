@@ -11,7 +11,7 @@ import optuna
 import psycopg
 import pytest
 
-from autotune.measure.server import free_port
+from autotune.measure.runtime.server import free_port
 from tests.standin.lab import until
 
 pytestmark = pytest.mark.slow

@@ -9,8 +9,8 @@ import pytest
 from autotune.bench import simulated
 from autotune.engines import ENGINES
 from autotune.engines.space import Overrides, build_space
-from autotune.measure import server
-from autotune.measure.pooling import Measurement
+from autotune.measure.client.pooling import Measurement
+from autotune.measure.runtime import server
 from autotune.records import Percentiles, Probe, Telemetry, Trial
 from autotune.search.domain import MAX_GAP_MS, Domain
 from autotune.search.goal import Goal

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from autotune.measure.pooling import Measurement, pooled
+from autotune.measure.client.pooling import Measurement, pooled
 from autotune.records import Probe
 from autotune.search.goal import Goal
 from autotune.spec.limits import Statistic, parse_limits

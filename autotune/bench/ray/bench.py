@@ -14,14 +14,14 @@ from autotune.engines import ENGINES
 from autotune.engines.dials import DIALS
 from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
-from autotune.measure.hub_cache import DOWNLOAD_FLAG
-from autotune.measure.pooling import Measurement
-from autotune.measure.prober import GpusTaken, LaunchError
-from autotune.measure.runtime import HostRuntime
-from autotune.measure.server import Order
-from autotune.measure.tokens import Tokens
-from autotune.measure.window import Plan
-from autotune.measure.workload import Workload
+from autotune.measure.client.pooling import Measurement
+from autotune.measure.client.prober import GpusTaken, LaunchError
+from autotune.measure.client.window import Plan
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import Workload
+from autotune.measure.runtime.hub_cache import DOWNLOAD_FLAG
+from autotune.measure.runtime.runtimes import HostRuntime
+from autotune.measure.runtime.server import Order
 from autotune.records import Config, Knobs, Quality, Reference, Startup
 
 # A worker that is busy or gone is killed after this long, and its guard ends the engine.

@@ -15,7 +15,7 @@ from autotune.bench.placement import best_group
 from autotune.bench.ray.start import connected
 from autotune.bench.ray.worker import Agent, Inspection, Needs, inspect
 from autotune.errors import AutotuneError, InputError
-from autotune.measure.prober import LaunchError
+from autotune.measure.client.prober import LaunchError
 from autotune.records import Finding
 from autotune.sizing.cards import Card
 from autotune.sizing.hardware import NO_GPU, Gpu

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from autotune.errors import AutotuneError
-from autotune.measure.engine_ray import ON_LOOPBACK, QUIET, write_bootstrap
+from autotune.measure.runtime.engine_ray import ON_LOOPBACK, QUIET, write_bootstrap
 from autotune.secrets import redact
 
 _EMBEDDED = ON_LOOPBACK | {

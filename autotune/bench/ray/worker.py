@@ -15,16 +15,18 @@ import psutil
 from autotune.engines import ENGINES
 from autotune.engines.locate import Found, find, with_toolchain
 from autotune.errors import AutotuneError
-from autotune.measure import hub_cache, quality, vectors
-from autotune.measure.endpoint import call
-from autotune.measure.image import ReadyImage, WantedImage, make_ready
-from autotune.measure.pooling import Measurement
-from autotune.measure.prober import LaunchError, Prober, request_failure
-from autotune.measure.server import Order, Server, wait_for_memory
-from autotune.measure.session import sessions
-from autotune.measure.tokens import Tokens
-from autotune.measure.window import Plan
-from autotune.measure.workload import Workload
+from autotune.measure.client.endpoint import call
+from autotune.measure.client.pooling import Measurement
+from autotune.measure.client.prober import LaunchError, Prober, request_failure
+from autotune.measure.client.session import sessions
+from autotune.measure.client.window import Plan
+from autotune.measure.quality import text as quality
+from autotune.measure.quality import vectors
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import Workload
+from autotune.measure.runtime import hub_cache
+from autotune.measure.runtime.image import ReadyImage, WantedImage, make_ready
+from autotune.measure.runtime.server import Order, Server, wait_for_memory
 from autotune.records import Finding, Knobs, Quality, Reference, Startup
 from autotune.sizing.hardware import Machine, survey
 from autotune.sizing.hub import Source, download

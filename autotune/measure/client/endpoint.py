@@ -17,9 +17,9 @@ import uvloop
 
 from autotune.engines import DEFAULT_ENGINE, ENGINES
 from autotune.errors import AutotuneError, InputError
-from autotune.measure.connection import Connections
-from autotune.measure.stream import Sample
-from autotune.measure.tokens import plain_ids
+from autotune.measure.client.connection import Connections
+from autotune.measure.client.stream import Sample
+from autotune.measure.requests.tokens import plain_ids
 from autotune.secrets import redact
 from autotune.spec.client_request import ClientRequest
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from autotune.measure.pooling import judged_ms, spread
-from autotune.measure.stream import Sample
-from autotune.measure.window import Run, least_ms
+from autotune.measure.client.pooling import judged_ms, spread
+from autotune.measure.client.stream import Sample
+from autotune.measure.client.window import Run, least_ms
 from autotune.records import Probe, Telemetry
 from autotune.secrets import redact
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
 
-from autotune.measure.process import ContainerProcess, HostProcess, Process
+from autotune.measure.runtime.process import ContainerProcess, HostProcess, Process
 from autotune.sizing.hardware import Gpu
 from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Container, Mount
 

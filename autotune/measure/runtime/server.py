@@ -23,14 +23,14 @@ from autotune.engines.dials import DIALS, PLUGIN
 from autotune.engines.faults import read_faults
 from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
-from autotune.measure import hub_cache
-from autotune.measure.client import allow_many_files
-from autotune.measure.endpoint import Endpoint, call, served_models
-from autotune.measure.engine_ray import confined, may_start_ray
-from autotune.measure.mounts import model_paths, named_paths, same_path
-from autotune.measure.prober import GpusTaken, LaunchError
-from autotune.measure.progress import Progress
-from autotune.measure.runtime import HostRuntime, Resources, Runtime
+from autotune.measure.client.endpoint import Endpoint, call, served_models
+from autotune.measure.client.load import allow_many_files
+from autotune.measure.client.prober import GpusTaken, LaunchError
+from autotune.measure.runtime import hub_cache
+from autotune.measure.runtime.engine_ray import confined, may_start_ray
+from autotune.measure.runtime.mounts import model_paths, named_paths, same_path
+from autotune.measure.runtime.progress import Progress
+from autotune.measure.runtime.runtimes import HostRuntime, Resources, Runtime
 from autotune.records import Finding, Installed, Startup
 from autotune.secrets import redact, revealed
 from autotune.sizing.hardware import Gpu, read_gpus

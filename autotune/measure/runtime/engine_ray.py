@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autotune.engines import ENGINES
 from autotune.engines.launch import Launch
-from autotune.measure.runtime import ContainerRuntime, Runtime
+from autotune.measure.runtime.runtimes import ContainerRuntime, Runtime
 from autotune.spec.deployed.record import Mount
 
 # Ray asks cloud metadata addresses who it is, unless its HOME holds this file.

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from autotune.measure.stream import Sample, conclude, take_in, take_whole
+from autotune.measure.client.stream import Sample, conclude, take_in, take_whole
 
 _KEEP_ALIVE_S = 3  # Engines close a connection after 5 idle seconds, so ours must let go first.
 _CONNECT_S = 60

@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from autotune.measure.stream import Sample
+from autotune.measure.client.stream import Sample
 from autotune.spec.limits import Limit, Statistic
 
 PRECISION = 0.02

@@ -12,7 +12,7 @@ from importlib.resources import files
 
 import numpy as np
 
-from autotune.measure.tokens import CHARACTERS_PER_TOKEN, Ids, Tokens
+from autotune.measure.requests.tokens import CHARACTERS_PER_TOKEN, Ids, Tokens
 from autotune.spec.workload import Message
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"

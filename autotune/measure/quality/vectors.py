@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autotune.measure.endpoint import Endpoint, call
-from autotune.measure.prober import LaunchError, request_failure
-from autotune.measure.session import sessions
-from autotune.measure.workload import Workload
+from autotune.measure.client.endpoint import Endpoint, call
+from autotune.measure.client.prober import LaunchError, request_failure
+from autotune.measure.client.session import sessions
+from autotune.measure.requests.workload import Workload
 from autotune.records import Quality, Reference
 
 _TEXTS = 32

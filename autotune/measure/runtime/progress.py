@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from autotune.measure.process import Process
+from autotune.measure.runtime.process import Process
 
 _BUSY_CORES = 0.2
 _GROWTH_BYTES = 2**26

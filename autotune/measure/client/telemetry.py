@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from autotune.engines import ENGINES
 from autotune.engines.base import Engine
-from autotune.measure.endpoint import Endpoint, call
+from autotune.measure.client.endpoint import Endpoint, call
 from autotune.records import Telemetry
 from autotune.sizing.hardware import Reading, read_gpus
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from autotune.measure.composer import Composer
-from autotune.measure.prompts import PROMPTS
-from autotune.measure.tokens import Tokens
-from autotune.measure.workload import Workload
+from autotune.measure.quality.prompts import PROMPTS
+from autotune.measure.requests.composer import Composer
+from autotune.measure.requests.tokens import Tokens
+from autotune.measure.requests.workload import Workload
 from autotune.records import Quality, Reference
 
 _PROMPTS = 16

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from autotune.errors import InputError
-from autotune.measure.composer import Composer
-from autotune.measure.items import SALT_TOKENS, Item, Items
-from autotune.measure.pictures import guessed_tokens
-from autotune.measure.tokens import Ids, Tokens, plain_ids
+from autotune.measure.requests.composer import Composer
+from autotune.measure.requests.items import SALT_TOKENS, Item, Items
+from autotune.measure.requests.pictures import guessed_tokens
+from autotune.measure.requests.tokens import Ids, Tokens, plain_ids
 from autotune.records import Served, Task
 from autotune.sizing.roofline import Lengths
 from autotune.spec.client_request import Chat

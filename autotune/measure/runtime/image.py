@@ -16,7 +16,7 @@ import structlog
 from autotune.engines import ENGINES
 from autotune.engines.locate import Found, flags_of, settings_of, version_said
 from autotune.errors import AutotuneError
-from autotune.measure.runtime import Client, ContainerRuntime, Resources
+from autotune.measure.runtime.runtimes import Client, ContainerRuntime, Resources
 from autotune.records import Image, Installed
 from autotune.secrets import redact
 from autotune.sizing.hardware import Gpu

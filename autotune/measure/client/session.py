@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from autotune.measure.items import SALT_TOKENS, Item
-from autotune.measure.pictures import attached
-from autotune.measure.stream import Sample
-from autotune.measure.workload import Workload
+from autotune.measure.client.stream import Sample
+from autotune.measure.requests.items import SALT_TOKENS, Item
+from autotune.measure.requests.pictures import attached
+from autotune.measure.requests.workload import Workload
 from autotune.spec.client_request import Chat, ClientRequest, Texts
 from autotune.spec.workload import Message
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 
 from autotune.engines import ENGINES
-from autotune.measure.client import drive, drive_spread
-from autotune.measure.endpoint import Endpoint
-from autotune.measure.pooling import Measurement
-from autotune.measure.session import Session, sessions
-from autotune.measure.summary import CLIENT_BOUND, summarise
-from autotune.measure.telemetry import Sampler, scrape
-from autotune.measure.window import Plan, Run
-from autotune.measure.workload import Workload
+from autotune.measure.client.endpoint import Endpoint
+from autotune.measure.client.load import drive, drive_spread
+from autotune.measure.client.pooling import Measurement
+from autotune.measure.client.session import Session, sessions
+from autotune.measure.client.summary import CLIENT_BOUND, summarise
+from autotune.measure.client.telemetry import Sampler, scrape
+from autotune.measure.client.window import Plan, Run
+from autotune.measure.requests.workload import Workload
 from autotune.records import Finding, Probe
 from autotune.spec.client_request import ClientRequest, Texts
 

@@ -14,12 +14,12 @@ from time import monotonic
 
 import uvloop
 
-from autotune.measure.connection import Connections
-from autotune.measure.endpoint import Endpoint
-from autotune.measure.session import Session, replayed, sessions
-from autotune.measure.stream import Sample
-from autotune.measure.window import Plan, Run
-from autotune.measure.workload import Workload
+from autotune.measure.client.connection import Connections
+from autotune.measure.client.endpoint import Endpoint
+from autotune.measure.client.session import Session, replayed, sessions
+from autotune.measure.client.stream import Sample
+from autotune.measure.client.window import Plan, Run
+from autotune.measure.requests.workload import Workload
 from autotune.spec.client_request import ClientRequest
 from autotune.spec.workload import GOLDEN
 

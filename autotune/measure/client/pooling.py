@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from autotune.measure.window import Run, least_ms
+from autotune.measure.client.window import Run, least_ms
 from autotune.records import Percentiles, Probe
 from autotune.spec.limits import Statistic
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from autotune.errors import InputError
-from autotune.measure.workload import Workload, read_rows
+from autotune.measure.requests.workload import Workload, read_rows
 from autotune.records import Task
 from autotune.spec.limits import parse_limits
 from autotune.spec.presets import PRESETS

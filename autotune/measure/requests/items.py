@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from autotune.errors import InputError
-from autotune.measure.composer import Corpus
-from autotune.measure.pictures import with_size
-from autotune.measure.tokens import CHARACTERS_PER_TOKEN, Ids, Tokens
+from autotune.measure.requests.composer import Corpus
+from autotune.measure.requests.pictures import with_size
+from autotune.measure.requests.tokens import CHARACTERS_PER_TOKEN, Ids, Tokens
 from autotune.records import Task
 from autotune.spec.client_request import Chat, Texts
 from autotune.spec.presets import IMAGE_SIZE, PRESETS, Preset

@@ -1,0 +1,1 @@
+"""Checks that a candidate answers as the baseline does."""

@@ -1,0 +1,1 @@
+"""Makes the requests of a workload, with the model's own tokenizer."""

@@ -1,0 +1,1 @@
+"""Starts and stops an engine, as a process of the host or in a container."""

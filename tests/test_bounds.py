@@ -35,7 +35,7 @@ def test_the_bounds_hold(tmp_path, resolution):
     python = tmp_path / "venv/bin/python"
     uv("venv", "--python", sys.executable, tmp_path / "venv")
     uv("pip", "install", "--python", python, "--resolution", resolution, "--editable", f"{ROOT}[postgres]")
-    uv("pip", "install", "--python", python, "pytest", "pytest-timeout", "hypothesis", "optuna-dashboard")
+    uv("pip", "install", "--python", python, "pytest-timeout", "pytest-xdist", "hypothesis", "optuna-dashboard")
     subprocess.run([python, "-c", "import psycopg"], check=True)
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     tests = [python, "-m", "pytest", "-q", "--tb=short", f"--basetemp={tmp_path}/t", "-m", "not verify and not real"]

@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.standin.lab import until
+from tests.standin.lab import NVML, until
 
 pytestmark = pytest.mark.slow
 STUCK = [{"when": {"flavour": "a"}, "fault": "stubborn", "start_s": 600}]
@@ -99,5 +99,6 @@ def test_an_installed_copy_runs_a_study_outside_the_checkout(lab, source, pytest
     package = next(lab.path.glob("dist/*.whl")) if source == "wheel" else f"git+file://{root}"
     uv("pip", "install", "--python", venv, "--constraints", root / "requirements/dev.txt", package)
     lab.command = [str(venv / "bin/autotune")]
+    lab.environment["PYTHONPATH"] = str(NVML)
     lab.environment.pop("PYTHONDONTWRITEBYTECODE", None)
     assert lab.json("run", lab.study(trials=1, slo="tpot_p95=200ms"))["winner"]["output_tok_per_s"] > 0

@@ -12,6 +12,7 @@ import psutil
 from tests.standin.engine import WORDS
 
 ROOT = Path(__file__).parents[2]
+NVML = ROOT / "tests/standin/nvml"
 # The shape of an 8B Llama, so that the memory model and the roofline have something real to work on.
 CONFIG = {
     "model_type": "llama",
@@ -79,7 +80,8 @@ class Lab:
             "PATH": f"{self.bin}:{os.environ['PATH']}",
             "AUTOTUNE_HOME": str(path / "home"),
             "HF_HUB_OFFLINE": "1",
-            "PYTHONPATH": str(ROOT / "tests/standin/nvml"),
+            # This checkout, whichever one the environment has installed.
+            "PYTHONPATH": f"{NVML}:{ROOT}",
             "STANDIN_GPUS": str(path / "gpus.json"),
         }
         self.environment.pop("CUDA_VISIBLE_DEVICES", None)

@@ -26,7 +26,7 @@ test: lint engines tools
 real-tests: engines tools
 	$(BIN)/pytest -m real --durations 5
 
-other-tests: tools .venv/installed
+other-tests: tools .venv/installed .engines/kube/installed
 	$(BIN)/pytest -m "not real and not verify and not gpu" --durations 5
 
 # In two halves, one for each core.
@@ -52,7 +52,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-engines: .engines/vllm/README .engines/vllm-current/installed .engines/parsers/installed
+engines: .engines/vllm/README .engines/vllm-current/installed .engines/parsers/installed .engines/kube/installed
 
 tools:
 	@for tool in $(TOOLS); do command -v $$tool >/dev/null || missing=1; done; \
@@ -85,4 +85,12 @@ requirements: .venv/installed
 	$(BIN)/uv --quiet venv --clear --python $(BIN)/python .engines/parsers
 	$(PIP) --python .engines/parsers $(LINKS) -r $< || $(PIP) --python .engines/parsers --torch-backend cpu -r $<
 	$(PIP) --python .engines/parsers --no-deps lmdeploy==0.18.0 sglang==1.0.1
+	touch $@
+
+# A Kubernetes control plane, kubectl and Helm. Never run the kubelet that comes with them: it takes over the host.
+.engines/kube/installed:
+	@command -v micromamba >/dev/null || { echo "The Kubernetes tests need micromamba. Install it first."; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
+	  etcd kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4
 	touch $@

@@ -81,7 +81,7 @@ def export(
     deployment = chosen(result, trial, load)
     text = export(result, deployment, format.lower(), host=host, port=port, image=image, baseline=baseline)
     if format.lower() == "patch" and (output or not sys.stdout.isatty()):  # git apply does not show its notes.
-        print(text.partition("\ndiff --git ")[0], file=sys.stderr)
+        print(text.partition("\n--- a/")[0], file=sys.stderr)
     write(text, output)
 
 

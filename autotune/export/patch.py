@@ -1,45 +1,39 @@
 """The user's own file, changed no further than it takes to deploy the winner."""
 
-import codecs
 import os
 import re
 from dataclasses import replace
-from difflib import unified_diff
+from difflib import SequenceMatcher, unified_diff
 from pathlib import Path
 
 from autotune.engines import engine_of
 from autotune.engines.base import Setting
 from autotune.errors import InputError
-from autotune.export import diff
 from autotune.export.draft import Draft, as_read
 from autotune.export.quoting import comments
 from autotune.export.recipe import Recipe
 from autotune.records import Knobs
-from autotune.secrets import is_secret, is_secret_flag, redact
 from autotune.sizing.cards import cpu_card
 from autotune.sizing.model import read_model
-from autotune.spec.command import parse_command
 from autotune.spec.deployed.arguments import Arguments
 from autotune.spec.deployed.find import tidied
 from autotune.spec.deployed.read import file_of, naming
-from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Deployed
-from autotune.spec.files import encoding_of, read_text
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB
+from autotune.spec.files import read_text
 
 
 def patch(recipe: Recipe, given: str | None = None) -> str:
     """A study keeps no copy of the file, which may hold secrets. It is read again, from `given` if it has moved."""
-    spec = recipe.result.manifest.spec
-    if not spec.get("baseline"):
+    if (stored := recipe.deployed) is None:
         raise InputError("The study had no --baseline, so there is no file to patch. Choose another --format.")
-    stored = Deployed.model_validate(spec["deployed"]) if "deployed" in spec else None
-    given = given or (stored.given if stored else None)
+    given = given or stored.given
     file, part = file_of(given or "")
     if file is None:
         problem = f"The baseline's file {given:.200} is not there" if given else "The baseline was given as text"
         raise InputError(f"{problem}. Name the file to patch with --baseline FILE.")
-    source, environment = tidied(read_text(file, "deployment")), dict(os.environ)
-    before = Draft(source, file.parent, part or (stored.part if stored else ""), environment)
-    before = replace(before, environment=environment | (stored.inherited if stored else {}))
+    before = Draft(
+        tidied(read_text(file, "deployment")), file.parent, part or stored.part, os.environ | stored.inherited
+    )
     with naming(file):
         notes = list[str]()
         after = before
@@ -68,7 +62,7 @@ def _wanted_flags(recipe: Recipe, draft: Draft) -> Knobs:
 
 def _check_unchanged(recipe: Recipe, draft: Draft) -> None:
     """Or the patch would undo, without a word, what was changed since."""
-    command = parse_command(recipe.result.manifest.spec["baseline"])
+    command = recipe.baseline
     engine = engine_of(command)
     if recipe.engine is not engine:
         raise InputError(
@@ -149,27 +143,20 @@ def _written(recipe: Recipe, file: Path, before: Draft, source: str, notes: list
     head = [note for note in recipe.notes(one_machine=False) if note not in recipe.secret_notes()] + notes
     if source == before.source:
         return comments([*head, f"{file.name} needs no change."])
-    data = file.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
-        raise InputError("It is compressed. Unpack it, and name it with --baseline.")
-    # Each of these keeps a byte order mark as a character.
-    encoding = encoding_of(data).removesuffix("-sig")
-    encoding += ("-be" if data.startswith(codecs.BOM_UTF16_BE) else "-le") * (encoding == "utf-16")
-    old = data.decode(encoding)
-    new = _as_saved(old, diff.lines_of(before.source), diff.lines_of(source))
+    old = file.read_bytes().decode(errors="surrogateescape")
+    new = _as_saved(old, _lines(before.source), _lines(source))
     root = next((folder for folder in file.resolve().parents if (folder / ".git").exists()), None)
     root = root or (Path.cwd() if file.resolve().is_relative_to(Path.cwd()) else file.resolve().parent)
-    name, lines = file.resolve().relative_to(root).as_posix(), diff.lines_of(old)
+    name = file.resolve().relative_to(root).as_posix()
     head.append(f"Apply it with git apply, in the folder that holds {name}.")
-    masked = _masked(before, lines)
-    shown = diff.unified(name, lines, diff.lines_of(new), lambda number: masked[number] != lines[number])
-    if shown and encoding == "utf-8":
-        return comments(head) + shown
-    why = "quote a secret" if encoding == "utf-8" else f"be in {encoding}"
-    head.append(f"A text patch would {why}, so this one is binary. It makes these changes:")
-    changes = list(unified_diff(masked, _masked(before, diff.lines_of(new)), n=0))[2:]
-    changes = [f"  {line.rstrip()}" for line in changes if not line.startswith("@@")]
-    return comments(head + changes) + diff.binary(name, data, new.encode(encoding, "replace"))
+    lines = unified_diff(_lines(old), _lines(new), f"a/{name}\t", f"b/{name}\t")
+    return comments(head) + "".join(
+        line if line[-1] == "\n" else f"{line}\n\\ No newline at end of file\n" for line in lines
+    )
+
+
+def _lines(text: str) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
 def _as_saved(saved: str, old: list[str], new: list[str]) -> str:
@@ -179,25 +166,6 @@ def _as_saved(saved: str, old: list[str], new: list[str]) -> str:
     ending = [*re.findall(r"\r\n?|\n", lines[0]), "\n"][0]
     parts = (
         lines[start:end] if kind == "equal" else [line.replace("\n", ending) for line in new[new_start:new_end]]
-        for kind, start, end, new_start, new_end in diff.opcodes(old, new)
+        for kind, start, end, new_start, new_end in SequenceMatcher(None, old, new).get_opcodes()
     )
     return mark + "".join(line for part in parts for line in part)
-
-
-def _masked(draft: Draft, lines: list[str]) -> list[str]:
-    """Without the engine's private values, nor what looks like a secret of any other part of the file."""
-    values = [value for name, value in draft.deployed.private.items() if value and name != "PATH"]
-    values += [
-        word.value for flag in Arguments.of(draft.site).flags if is_secret_flag(flag.name) for word in flag.values
-    ]
-    values = [value for value in values if value and not value.startswith("$")]
-    private = "|".join(rf"(?<![\w-]){re.escape(value)}(?![\w-])" for value in sorted(values, key=len, reverse=True))
-    masked = []
-    for previous, line in zip(["", *lines], lines, strict=False):
-        # The next line's value belongs to a name, as in a list of variables or of arguments.
-        names = re.findall(r"""(?:\bname["']?:\s*|--)["']?([\w-]+)""", previous + line)
-        line = re.sub(r"""(\bvalue["']?:\s*)[^\r\n,}]+""", r"\1***", line) if any(map(is_secret, names)) else line
-        setting = re.match(r"""[\s-]*["']?(\w+)["']?:[ \t]+(?=[^\s$])""", line)
-        line = f"{setting[0]}***\n" if setting and is_secret(setting[1]) else line
-        masked.append(redact(re.sub(private, "***", line) if private else line, {}))
-    return masked

@@ -13,7 +13,8 @@ from autotune.export.balancer import SESSION_HEADER
 from autotune.export.fleet import demand_notes
 from autotune.records import Config, Installed, Knobs
 from autotune.search.goal import Goal
-from autotune.spec.command import parse_command
+from autotune.spec.command import Command, parse_command
+from autotune.spec.deployed.record import Deployed
 from autotune.spec.limits import parse_limits
 from autotune.store.result import Deployment, Result
 
@@ -49,6 +50,16 @@ class Recipe:
     @property
     def engine(self) -> Engine:
         return ENGINES[self.deployment.engine]
+
+    @property
+    def deployed(self) -> Deployed | None:
+        stored = self.result.manifest.spec.get("deployed")
+        return Deployed.model_validate(stored) if stored else None
+
+    @property
+    def baseline(self) -> Command:
+        """The user's own command. It is empty if the study had none."""
+        return parse_command(self.result.manifest.spec.get("baseline") or "")
 
     @property
     def installed(self) -> Installed:
@@ -206,12 +217,12 @@ class Recipe:
     @property
     def withheld(self) -> list[str]:
         """The baseline's variables whose values are not stored, but for the hub's token, which every format passes."""
-        command = parse_command(self.result.manifest.spec.get("baseline") or "")
+        command = self.baseline
         is_its_engine = command.words and self.engine.launcher_words(command.words)
         return [name for name in command.withheld if is_its_engine and name[0] != "-" and name != "HF_TOKEN"]
 
     def secret_notes(self) -> list[str]:
-        names = parse_command(self.result.manifest.spec.get("baseline") or "").withheld
+        names = self.baseline.withheld
         notes = []
         if others := [name for name in names if name not in self.withheld]:
             notes.append(f"The baseline had secrets, which autotune never stores. Add again: {', '.join(others)}.")

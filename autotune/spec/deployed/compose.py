@@ -25,7 +25,7 @@ _UNDERSTOOD = {
 
 
 def read_compose(reading: Reading, root: Node, folder: Path) -> None:
-    beside = reading.env_file(folder / ".env") if (folder / ".env").exists() else {}
+    beside = reading.env_file(folder / ".env", interpolates=True) if (folder / ".env").exists() else {}
     variables = ChainMap(reading.ambient, {name: word.text for name, word in beside.items()})  # type: ignore[arg-type]
     for name, node in root["services"].fields.items():
         service = _Service(reading, node, variables, folder)
@@ -97,7 +97,9 @@ class _Service:
         environment: dict[str, Word] = {}
         files, node = self.node["env_file"], self.node["environment"]
         for file in files if files.is_list else filter(None, [files]):
-            environment |= self.reading.env_file(self.folder / self._word(file["path"] or file).value)
+            environment |= self.reading.env_file(
+                self.folder / self._word(file["path"] or file).value, interpolates=True
+            )
         for name, value in node.fields.items():
             environment[name] = self._word(value) if value else passed_on(name, self.reading)
         for word in map(self._word, node):

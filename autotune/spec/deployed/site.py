@@ -1,5 +1,6 @@
 """What the readers find: one start of an engine, with the places in the file that a patch may change."""
 
+import io
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Self
+
+from dotenv import dotenv_values
 
 from autotune.errors import InputError
 from autotune.spec.deployed.launchers import mentions_engine
@@ -106,14 +109,13 @@ class Reading:
                 raise
             self.others.append(f"{name} ({error})")
 
-    def env_file(self, path: Path) -> dict[str, Word]:
+    def env_file(self, path: Path, interpolates: bool = False) -> dict[str, Word]:
         """NAME=value lines. A file that is not here, or not ours to read, gets a note."""
         if not (os.access(path, os.R_OK) and path.is_file()):
             self.notes.append(f"The variables in {path} are left out, since it cannot be read here.")
             return {}
-        line = r"""^[ \t]*(?:export )?([A-Za-z_]\w*)[ \t]*=[ \t]*(?:"(.*)"|'(.*)'|(.*?))[ \t]*(?: #.*)?$"""
-        found = re.findall(line, read_text(path, "file of variables"), re.MULTILINE)
-        return {name: Word.plain("".join(values)) for name, *values in found}
+        found = dotenv_values(stream=io.StringIO(read_text(path, "file of variables")), interpolate=interpolates)
+        return {name: Word.plain(value) for name, value in found.items() if value is not None}
 
 
 @dataclass(frozen=True)

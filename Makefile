@@ -7,39 +7,27 @@ export AUTOTUNE_HOME := $(CURDIR)/.engines
 LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 PACKAGES := catatonit chromium docker-compose iproute2 nginx-light podman postgresql runc strace systemd zsh
 TOOLS := catatonit chromium docker-compose ip nginx pg_createcluster podman runc strace systemd-analyze zsh
-QUICK := $(BIN)/pytest -m "not slow and not real and not verify and not gpu"
-STUDIES := tests/study tests/search tests/report tests/fleet
-SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+# One worker for each core. conftest.py says which tests share a worker.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --durations 10
 export PATH := $(PATH):/usr/sbin
+# Each process would otherwise keep a busy thread on every core.
+export OPENBLAS_NUM_THREADS := 1
 # The tests start autotune many times, and each start would compile all of it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check quick-studies quick-others real-tests other-tests lint verify gpu engines tools requirements
+.PHONY: demo test check lint verify gpu engines tools requirements
 
 demo: .engines/vllm/README
 	$(BIN)/autotune run studies/demo.yaml
 
-# A real engine keeps one core busy, and the other tests take the second.
-test: lint engines tools
-	$(MAKE) --no-print-directory -j2 --output-sync=target --keep-going real-tests other-tests
+test: tools lint engines
+	$(PYTEST) -m "not verify and not gpu"
 
-real-tests: engines tools
-	$(BIN)/pytest -m real --durations 5
+# Needs no root, no system tool and no engine.
+check: lint
+	$(PYTEST) -m "not slow and not real and not verify and not gpu"
 
-other-tests: tools .venv/installed .engines/kube/installed
-	$(BIN)/pytest -m "not real and not verify and not gpu" --durations 5
-
-# In two halves, one for each core.
-check: .venv/installed
-	$(MAKE) --no-print-directory -j3 --output-sync=target lint quick-studies quick-others
-
-quick-studies: .venv/installed
-	$(QUICK) $(STUDIES)
-
-quick-others: .venv/installed
-	$(QUICK) $(addprefix --ignore ,$(STUDIES))
-
-verify: engines tools
+verify: tools engines
 	$(BIN)/pytest -m verify --timeout 2400
 
 # TORCH_PYTHON names a Python whose torch is built for CUDA, such as an engine's.
@@ -55,9 +43,15 @@ lint: .venv/installed
 engines: .engines/vllm/README .engines/vllm-current/installed .engines/parsers/installed .engines/kube/installed
 
 tools:
-	@for tool in $(TOOLS); do command -v $$tool >/dev/null || missing=1; done; \
-	[ -z "$$missing" ] || { $(SUDO) apt-get update -qq && \
-	  $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(PACKAGES); }
+	@missing=$$(for tool in $(TOOLS); do command -v $$tool >/dev/null || printf ' %s' $$tool; done); \
+	[ -z "$$missing" ] || echo "These tests need tools that are missing:$$missing."; \
+	if [ "$$(id -u)" != 0 ]; then \
+	  echo "These tests need root, for Podman and network namespaces. Use sudo, or run 'make check'."; exit 1; \
+	elif [ -n "$$missing" ]; then \
+	  command -v apt-get >/dev/null || { echo "Install them, or run 'make check'."; exit 1; }; \
+	  echo "Installing them with apt-get."; apt-get update -qq && \
+	  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(PACKAGES); \
+	fi
 
 requirements: .venv/installed
 	$(BIN)/uv --quiet pip compile --no-header --no-annotate --universal --python-version 3.11 \

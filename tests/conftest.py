@@ -1,6 +1,4 @@
 import gc
-import os
-import signal
 
 import pytest
 from hypothesis import settings
@@ -12,6 +10,19 @@ settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Long tests go first, so that the workers end together. Tests of one group run on one worker."""
+    items.sort(key=lambda item: not (item.get_closest_marker("real") or item.get_closest_marker("slow")))
+    for item in items:
+        if item.get_closest_marker("real"):  # Two real engines at once would slow each other down.
+            item.add_marker(pytest.mark.xdist_group("real"))
+        elif item.path.parent.name == "kube":  # They share a control plane.
+            item.add_marker(pytest.mark.xdist_group("kube"))
+        elif "image_store" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("podman"))
+
+
 def pytest_collection_finish():
     """Or every full collection of garbage would walk through all that the tests import."""
     gc.freeze()
@@ -21,13 +32,8 @@ def pytest_collection_finish():
 @pytest.fixture
 def lab(tmp_path):
     """Every test that uses it also shows that no engine process is left."""
-    lab = Lab(tmp_path)
-    yield lab
-    try:
-        until(lambda: not lab.survivors(), 30)
-    finally:
-        for pid in lab.survivors():
-            os.kill(pid, signal.SIGKILL)
+    with Lab(tmp_path) as lab:
+        yield lab
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,8 @@ ODD = [
 ]
 FLAGS = {f"odd-{number}": value for number, value in enumerate(ODD)} | {"dashed": "-x", "several": ["a b", "c"]}
 ENVIRONMENT = {f"ODD_{number}": value for number, value in enumerate(ODD)}
-# Records how it was started. With SERVE set, it then streams two lines, with a pause, to every request.
+# Records how it was started. With SERVE set, it then streams two lines to every request.
+# For /held, the second waits for the file `go`.
 RECORDER = f"""#!{sys.executable} -S
 import json, os, sys, time
 with open(os.path.join(os.environ["RECORDS"], f"{{os.getpid()}}.json"), "w") as file:
@@ -46,7 +47,9 @@ if os.environ.get("SERVE"):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(200), self.end_headers(), self.wfile.write(sys.argv[-1].encode() + b"\\n")
-            time.sleep(1 if self.path == "/slow" else 0), self.wfile.write(b"done\\n")
+            while self.path == "/held" and not os.path.exists(os.path.join(os.environ["RECORDS"], "../go")):
+                time.sleep(0.01)
+            self.wfile.write(b"done\\n")
     ThreadingHTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
 """
 

@@ -4,9 +4,7 @@ import re
 import signal
 import socket
 import subprocess
-import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -14,6 +12,7 @@ import pytest
 
 from autotune.export import FILE_NAMES, export
 from tests.export.test_export import ENVIRONMENT, made, odd, records, run, surroundings, tool
+from tests.standin.lab import until
 
 
 def free_ports(count):
@@ -25,21 +24,13 @@ def free_ports(count):
     raise AssertionError("No ports are free.")
 
 
-def fetch(port, path="/"):
-    """The first line of the answer, and the seconds until it came."""
-    deadline = time.monotonic() + 20
-    while True:
-        began = time.monotonic()
-        try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                f"http://127.0.0.1:{port}{path}", timeout=10
-            ) as answer:
-                line, seconds = answer.readline(), time.monotonic() - began
-                assert answer.read() == b"done\n"
-                return int(line), seconds
-        except OSError:
-            assert began < deadline
-            time.sleep(0.05)
+def opened(port, path="/"):
+    def attempt():
+        with suppress(OSError):
+            return direct.open(f"http://127.0.0.1:{port}{path}", timeout=60)
+
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return until(attempt)
 
 
 @contextmanager
@@ -57,12 +48,14 @@ def serving(folder, argv, **extra):
         process.wait()
 
 
-def assert_spreads_and_streams(port):
-    assert [fetch(port + 1)[0], fetch(port + 2)[0]] == [port + 1, port + 2]
-    with ThreadPoolExecutor() as pool:
-        answers = sorted(pool.map(lambda _: fetch(port, "/slow"), range(2)))
-    assert [replica for replica, _ in answers] == [port + 1, port + 2]
-    assert max(seconds for _, seconds in answers) < 0.9
+def assert_spreads_and_streams(port, folder):
+    for replica in port + 1, port + 2:
+        with opened(replica) as answer:
+            assert answer.read() == b"%d\ndone\n" % replica
+    with opened(port, "/held") as first, opened(port, "/held") as second:
+        assert {int(first.readline()), int(second.readline())} == {port + 1, port + 2}
+        (folder / "go").touch()
+        assert first.read() == second.read() == b"done\n"
 
 
 def unit_lines(unit, key):
@@ -96,13 +89,10 @@ def test_replicas_serve_behind_nginx_until_ctrl_c(tmp_path, shell):
     result, deployment = odd(tmp_path, replicas=2)
     port = free_ports(3)
     with serving(tmp_path, [tool(shell), "-c", export(result, deployment, "shell", port=port)]) as process:
-        assert_spreads_and_streams(port)
+        assert_spreads_and_streams(port, tmp_path)
         children = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, signal.SIGINT)
-        deadline = time.monotonic() + 10
-        while time.monotonic() < deadline and any(map(is_alive, children)):
-            time.sleep(0.05)
-        assert not any(map(is_alive, children))
+        until(lambda: not any(map(is_alive, children)))
     assert [each["env"]["CUDA_VISIBLE_DEVICES"] for each in records(tmp_path)] == ["0,1", "2,3"]
     assert all(each["argv"][:-1] == deployment.command[1:-1] for each in records(tmp_path))
 
@@ -151,7 +141,7 @@ def test_the_commands_of_a_unit_serve_and_end_with_a_replica(tmp_path):
     environment = dict(words[0].split("=", 1) for words in unit_lines(unit, "Environment"))
     with serving(tmp_path, *unit_lines(unit, "ExecStart"), RUNTIME_DIRECTORY=str(tmp_path), **environment) as process:
         run(tmp_path, *unit_lines(unit, "ExecStartPost"), MAINPID=str(process.pid))
-        assert_spreads_and_streams(port)
+        assert_spreads_and_streams(port, tmp_path)
         assert [each["argv"][:-1] for each in records(tmp_path)] == [deployment.command[1:-1]] * 2
         os.kill(int(next(tmp_path.glob("records/*")).stem), signal.SIGKILL)
         assert process.wait(10) != 0

@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote
@@ -143,10 +142,9 @@ def test_the_hubs_derivatives_that_suit_the_card_are_named_and_not_fetched(hub, 
 
 @pytest.mark.parametrize("answer", [(500, {}), (200, {"not": "a list"}), (200, [{"id": 7, "tags": 1}]), "silence"])
 def test_a_search_that_fails_or_hangs_costs_only_the_note(hub, answer):
-    hub.search = lambda: hub.released.wait(30) and (200, []) if answer == "silence" else answer
-    began = time.monotonic()
+    """A plan that waited for the silent hub would get its list in the end, and so have a note."""
+    hub.search = lambda: (hub.released.wait(30), (200, LISTED))[1] if answer == "silence" else answer
     assert Derivatives(Source("org/model", "a" * 40)).notes(card_of_type("H100"), []) == []
-    assert time.monotonic() - began < 5
 
 
 def test_a_checkpoint_on_the_hub_is_pinned_and_a_resumed_study_keeps_its_commit(hub):

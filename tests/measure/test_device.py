@@ -31,7 +31,10 @@ def test_a_failure_gives_its_reason(tmp_path, script, reason):
 
 
 @pytest.mark.real
-def test_the_script_runs_on_the_engines_torch():
-    speed = measure_device(ENGINE_PYTHON, None)
-    assert 0.1 < speed.bandwidth_gb_s < 2000
-    assert 0.001 < speed.tflops < 100
+def test_the_script_runs_on_the_engines_torch(tmp_path):
+    """On a clock at which each round takes a second, a speed is the work of one round."""
+    clock = "import itertools, runpy, sys, time, torch; time.perf_counter = itertools.count().__next__"
+    run = 'sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name="__main__")'
+    python = stand_in(tmp_path, f"""exec {ENGINE_PYTHON} "$1" -c '{clock}; {run}' "$2" "$3" """)
+    read_and_written, multiplied_and_added = 2 * 2**28, 2 * 1024**3
+    assert measure_device(python, None) == DeviceSpeed(read_and_written / 1e9, multiplied_and_added / 1e12)

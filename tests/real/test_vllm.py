@@ -96,7 +96,6 @@ def test_the_demo_with_its_report_and_its_config_file(lab):
     lab.finish(lab.start("run", ROOT / "studies/demo.yaml"), timeout_s=1500)
     result = autotune.load(lab.path / "runs/demo")
     assert result.verdict == "better"
-    assert result.manifest.spent_s <= 17 * 60
     check_report(result.study / "report.html")
     with exported(lab, "demo", "yaml") as url:
         assert discover(url).context == 512

@@ -71,8 +71,13 @@ def test_graphs_a_small_cache_type_and_a_prefix_cache_each_help():
 
 def test_a_token_budget_just_over_the_graph_size_is_a_trough():
     """An 8B model on an H200 gave 1,520, 1,182 and 1,514 tokens/s at 32 users with these budgets."""
-    rates = [
-        curve(Lengths(2048, 128), card_of_type("H200"), token_budget=budget).output_tok_per_s[5]
-        for budget in (512, 1024, 2048)
-    ]
-    assert rates[1] < 0.97 * min(rates[0], rates[2])
+
+    def depth(graph_batch):
+        small, middle, large = (
+            curve(Lengths(2048, 128), card_of_type("H200"), token_budget=budget, graph_batch=graph_batch)
+            for budget in (512, 1024, 2048)
+        )
+        return middle.output_tok_per_s[5] / min(small.output_tok_per_s[5], large.output_tok_per_s[5])
+
+    assert 1182 / 1514 < depth(graph_batch=512) < 1, "one host's trough is a prior, and counts only in part"
+    assert depth(graph_batch=2048) >= 1, "with graphs for every step there is none"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -88,6 +89,17 @@ class Lab:
         self.gpus(1)
         self.engine("vllm")
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        """Fails if an engine's process is left."""
+        try:
+            until(lambda: not self.survivors(), 30)
+        finally:
+            for pid in self.survivors():
+                os.kill(pid, signal.SIGKILL)
+
     def gpus(self, gpus):
         draft = self.path / "gpus.draft"
         draft.write_text(json.dumps([{}] * gpus if isinstance(gpus, int) else gpus))
@@ -104,7 +116,11 @@ class Lab:
         return executable
 
     def study(self, flavours=(), free=(), **settings):
-        """A study file whose space is these values of `flavour` and the `free` built-in knobs."""
+        """A study file whose space is these values of `flavour` and the `free` built-in knobs.
+
+        Its loop is closed unless the settings ask for a rate, since that takes the fewest requests to measure.
+        """
+        settings = settings if settings.keys() & {"rate", "demand"} else {"arrivals": "closed"} | settings
         pins = {name: value for name, value in PINNED.items() if name not in free}
         space = {"flavour": list(flavours)} if flavours else {}
         study = {"model": str(self.model), "name": "study", "budget": "5m", "slo": "tpot_p95=20ms", "set": pins}

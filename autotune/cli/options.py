@@ -71,7 +71,7 @@ EnginePath = Annotated[list[str] | None, _option("An engine's command or environ
 Image = Annotated[
     list[str] | None, _option("Run the engine from this image; ENGINE=IMAGE if several. Repeat it to compare.", "IMAGE")
 ]
-Runtime = Annotated[str | None, _option("docker or podman. Default: the one that has the image.", "NAME")]
+Runtime = Annotated[str | None, _option("docker, podman, or host to run the baseline without its image.", "NAME")]
 Budget = Annotated[str | None, _option("Wall-clock time, as in 30m. Default: 1h.", "TIME", "Search")]
 Trials = Annotated[int | None, _option("Run this many trials, time allowing.", "N", "Search")]
 Sampler = Annotated[str | None, _option("guided (default), tpe, random or grid.", "NAME", "Search")]

@@ -59,10 +59,7 @@ class Setting:
         return Speculation(method, depth, width or depth + 1, self.model.mtp if method == "mtp" else drafter)
 
     def since(self, version: str) -> bool:
-        try:
-            return Version(self.version).release >= Version(version).release
-        except InvalidVersion:
-            return True
+        return is_since(self.version, version)
 
 
 @dataclass(frozen=True)
@@ -218,6 +215,10 @@ class Engine(ABC):
     def ready_path_at(self, version: str) -> str:
         return self.ready_path
 
+    def queue_limit(self, version: str, running: int, waiting: int) -> Knobs:
+        """The flag, if it has one, that makes a replica refuse requests once so many run and so many more wait."""
+        return {}
+
     def side_ports(self, flags: Knobs) -> range:
         """The further ports that a launch takes, counted from the one that it serves on."""
         return range(0)
@@ -258,6 +259,14 @@ class Engine(ABC):
         if command.words[1] == "-m":
             executable = str(Path(executable).with_name(self.name))
         return Invocation(executable, str(model) if model else None, str(revision) if revision else None, knobs)
+
+
+def is_since(version: str, release: str) -> bool:
+    """A version that cannot be read is taken for a recent one."""
+    try:
+        return Version(version).release >= Version(release).release
+    except InvalidVersion:
+        return True
 
 
 def _adapter_name(entry: str) -> str:

@@ -10,6 +10,7 @@ from autotune.engines.base import (
     context_of,
     dtype_of,
     fraction,
+    is_since,
     kv_dtype_of,
     lacks,
     last_count,
@@ -134,6 +135,10 @@ class SGLang(Engine):
 
     def offers(self, setting: Setting) -> dict[str, Knob]:
         return offers(setting)
+
+    def queue_limit(self, version: str, running: int, waiting: int) -> Knobs:
+        """Every request passes through the queue, so 0 would refuse them all."""
+        return {"max-queued-requests": max(waiting, 1)} if is_since(version, "0.5.23") else {}
 
     def idle(self, knobs: Knobs) -> list[str]:
         return ["moe-a2a-backend", "mm-enable-dp-encoder"] if number(knobs, "tp-size", 1) == 1 else []

@@ -10,6 +10,7 @@ from autotune.engines.base import (
     context_of,
     dtype_of,
     fraction,
+    is_since,
     kv_dtype_of,
     lacks,
     last_count,
@@ -173,6 +174,10 @@ class Vllm(Engine):
 
     def offers(self, setting: Setting) -> dict[str, Knob]:
         return offers(setting)
+
+    def queue_limit(self, version: str, running: int, waiting: int) -> Knobs:
+        """Despite its name, it counts the running requests too, over all data-parallel ranks."""
+        return {"max-num-queued-reqs": running + waiting} if is_since(version, "0.29") else {}
 
     def idle(self, knobs: Knobs) -> list[str]:
         alone = number(knobs, "tensor-parallel-size", 1) == 1

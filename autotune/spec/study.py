@@ -152,7 +152,7 @@ class StudySpec(TrafficSpec):
     engine: list[str] = []
     engine_path: list[str] = []
     image: list[str] = []
-    runtime: Annotated[Literal["docker", "podman"] | None, Word] = None
+    runtime: Annotated[Literal["docker", "podman", "host"] | None, Word] = None
     budget: Duration = "1h"
     trials: Annotated[int, Field(ge=1)] | None = None
     objective: Annotated[Literal["goodput", "throughput", "latency", "energy"], Word] = "goodput"

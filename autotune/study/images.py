@@ -21,13 +21,18 @@ _NAME = re.compile(r"[A-Za-z0-9][\w./:@-]*", re.ASCII)
 def wanted_images(request: Request, pins: Mapping[str, Image]) -> tuple[list[WantedImage], list[str]]:
     """With notes. --image takes the place of the baseline's own image, unless it names that too."""
     spec, deployed, first = request.spec, request.spec.deployed, request.engines[0].name
+    own = deployed and deployed.image
+    if spec.runtime == "host":
+        if spec.image:
+            raise InputError("--runtime host runs no image. Drop --image, or use --runtime docker or podman.")
+        return [], [f"The baseline runs on this host's {first}, not in its image {own}."] if own else []
     names: dict[str, list[str]] = {engine.name: [] for engine in request.engines}
     for entry in spec.image:
         engine, name = _owner(entry, list(names))
         if any(name in others for other, others in names.items() if other != engine):
             raise InputError(f"image: {name} is given for two engines. Give each its own, or tag it a second time.")
         names[engine] += [] if name in names[engine] else [name]
-    own, notes = deployed and deployed.image, []
+    notes = []
     if own and names[first] and own not in names[first]:
         notes.append(f"The baseline runs from {names[first][0]}, not its own {own}. To compare, give --image for both.")
     elif own:

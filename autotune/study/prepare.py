@@ -224,7 +224,7 @@ def unusable_image(nodes: list[Node], engine: str, name: str) -> str | None:
 
 def baseline_cache(request: Request) -> str | None:
     """Where the baseline keeps its models, so that the study downloads nothing that is there already."""
-    container = request.spec.deployed.container if request.spec.deployed else None
+    container = request.spec.deployed.container if request.spec.deployed and request.spec.runtime != "host" else None
     variables = request.own_environment | _private(request).get(request.engines[0].name, {})
     return cache_of(request.own.knobs, variables, container) if request.own else None
 

@@ -123,6 +123,11 @@ def test_the_baselines_image_comes_first_unless_another_takes_its_place():
     assert "not its own a:1" in note
 
 
+def test_runtime_host_runs_the_baselines_command_without_its_image():
+    assert wanted("a:1", runtime="host") == ([], ["The baseline runs on this host's vllm, not in its image a:1."])
+    assert wanted(runtime="host") == ([], [])
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -132,6 +137,7 @@ def test_the_baselines_image_comes_first_unless_another_takes_its_place():
         ({"image": "sglang=a"}, "not in this study"),
         ({"image": ["vllm=a", "sglang=a"], "engine": "vllm,sglang"}, "two engines"),
         ({"runtime": "podman"}, "no image to run"),
+        ({"runtime": "host", "image": "a"}, "runs no image"),
     ],
 )
 def test_a_mistaken_image_is_refused(settings, message):

@@ -199,3 +199,9 @@ def test_a_stored_study_keeps_the_space_that_it_began_with():
     assert config.knobs == own | {"max-cudagraph-capture-size": 128, "quantization": "fp8", "max-model-len": 4096}
     shape = VLLM.shape(config.knobs, space.setting)
     assert (shape.graph_batch, shape.weight_bits) == (128, 8)
+
+
+def test_each_queue_limit_counts_what_its_engine_counts():
+    assert VLLM.queue_limit("0.35.0", running=40, waiting=8) == {"max-num-queued-reqs": 48}
+    assert SGLANG.queue_limit("1.0.1", running=40, waiting=8) == {"max-queued-requests": 8}
+    assert VLLM.queue_limit("0.26.0", 40, 8) == LMDEPLOY.queue_limit("0.18.0", 40, 8) == {}

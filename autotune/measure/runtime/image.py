@@ -116,7 +116,7 @@ def _client(wanted: WantedImage, environment: Mapping[str, str]) -> Client:
         raise AutotuneError(f"{' '.join(problems)} Mend that for this user, or change --runtime.")
     raise AutotuneError(
         f"An image needs {' or '.join(names)}, which is not on PATH. "
-        f"Install it, or {'change --runtime' if name else 'give the command of an installed engine as the baseline'}."
+        "Install it, or use --runtime host if you are already inside the image."
     )
 
 

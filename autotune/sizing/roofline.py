@@ -30,7 +30,7 @@ _WAVE = 0.4  # Of a batch of n requests, n to this power arrive together.
 # Whatever its size, a layer runs a dozen small kernels, and more to route tokens to experts.
 _LAYER_S = 40e-6
 _ROUTING_S = 25e-6
-_EAGER_LAYER_S = 450e-6  # The host launches each kernel in eager mode.
+EAGER_LAYER_S = 450e-6  # The host launches each kernel in eager mode.
 # A step that is too large for a graph takes the host this long, however little the GPU has to do. That makes a trough
 # at token budgets just over the graph size. Fitted to a sweep of vLLM 0.26 on an H200; other hosts will differ.
 _UNGRAPHED_LAYER_S, _SHARPNESS, _SMALL_STEP = 900e-6, 8, 512
@@ -38,7 +38,7 @@ _SEQUENCE_S = 8e-6  # Scheduling, sampling and streaming for one sequence in one
 # Guesses, not fits: the part of that which a saturated front end causes, and that process's time for one chunk.
 _STREAMING = 0.5
 _CHUNK_S = 60e-6
-_REQUEST_S = 0.02  # From the socket to the scheduler, and back with the first token.
+REQUEST_S = 0.02  # From the socket to the scheduler, and back with the first token.
 _NVLINK_LATENCY_S = 3e-6
 _PCIE_LATENCY_S = 35e-6
 
@@ -97,7 +97,7 @@ def load_curve(
     cached = lengths.input_tokens * lengths.shared if shape.prefix_cache else 0
     prompt, output = max(lengths.input_tokens - cached, 1), lengths.output_tokens
     context = lengths.input_tokens + output / 2
-    kept, width = shape.tokens_per_step, _width(shape)
+    kept, width = shape.tokens_per_step, width_of(shape)
     steps = output / kept
     per_rank = np.maximum(users / shape.dp, 1)
     room = max(kv_cache_gib / sequence_gib(model, shape, prompt + output), 1)
@@ -108,7 +108,7 @@ def load_curve(
 
     free_budget = np.maximum(shape.token_budget - batch * width, 1)
     chunk = np.minimum(free_budget, prompt)
-    decode = _step(model, card, shape, batch, context, 0 * batch, 0)
+    decode = step_s(model, card, shape, batch, context, 0 * batch, 0)
     # A request's own prefill comes before its first token, so only the others' slow it down.
     mixed_share = np.minimum((running - 1) / shape.pp * prompt / steps / chunk, 1)
     prefilling: Floats | float = 1
@@ -116,23 +116,23 @@ def load_curve(
         own_share = np.maximum(mixed_share, 1e-9)
         mixed_share = 1 - (1 - own_share) ** shape.pooled_ranks
         prefilling = own_share / mixed_share
-    mixed = _step(model, card, shape, batch, context, chunk, lengths.input_tokens, prefilling)
+    mixed = step_s(model, card, shape, batch, context, chunk, lengths.input_tokens, prefilling)
     mixed[-1] = decode[-1] + trough * (mixed[-1] - decode[-1])
     parts = (1 - mixed_share) * decode + mixed_share * mixed
     tpot = parts.sum(axis=0) * shape.pp / kept
 
     # Requests that finish together come back together, and wait for as much of each other as a step can hold.
     wave = np.minimum(free_budget, prompt * batch**_WAVE)
-    wave_s = _step(model, card, shape, batch, context, wave, lengths.input_tokens)[:-1].sum(axis=0) + mixed[-1]
+    wave_s = step_s(model, card, shape, batch, context, wave, lengths.input_tokens)[:-1].sum(axis=0) + mixed[-1]
     prefill = wave_s * (np.maximum(prompt / wave, 1) + shape.pp - 1 / running)
     # However short the outputs, every running request's prompt is computed once in each request's time.
     prefill = np.maximum(prefill, running * prompt / wave * wave_s - steps * mixed.sum(axis=0) * shape.pp)
-    served = _REQUEST_S + prefill + (output - 1) * tpot
+    served = REQUEST_S + prefill + (output - 1) * tpot
     waiting = served * (per_rank / running - 1)
     return Curve(
         output_tok_per_s=users * output / (served + waiting),
         tpot_ms=1e3 * tpot,
-        ttft_ms=1e3 * (_REQUEST_S + prefill + waiting),
+        ttft_ms=1e3 * (REQUEST_S + prefill + waiting),
         shares=(parts / parts.sum(axis=0)).T,
         queued=1 - running / per_rank,
         cache_demand=per_rank / room,
@@ -162,12 +162,12 @@ def _link_bytes(model: Model, shape: Shape) -> float:
     return 2 * model.layers * model.hidden * shape.value_bytes * copies / shape.tp
 
 
-def _width(shape: Shape) -> int:
+def width_of(shape: Shape) -> int:
     """The tokens that a step computes for each decoding sequence."""
     return shape.speculation.width if shape.speculation else 1
 
 
-def _step(
+def step_s(
     model: Model,
     card: Card,
     shape: Shape,
@@ -181,7 +181,7 @@ def _step(
 
     `prefilling` is the share of the pooled ranks that carry a chunk.
     """
-    decoded = batch * _width(shape)
+    decoded = batch * width_of(shape)
     tokens, routed = decoded + chunk, decoded + chunk * prefilling
     bandwidth = card.bandwidth_gb_s * 1e9 * _BANDWIDTH
     flops = card.tflops * 1e12 * _COMPUTE * shape.tp * (1 if card.is_cpu else 2 / shape.value_bytes)
@@ -229,7 +229,7 @@ def _step(
     # The host launches kernels while the GPU works, so only the excess shows.
     busy = sum(on_gpu) + fixed
     host_bound = ((model.layers * _UNGRAPHED_LAYER_S) ** _SHARPNESS + busy**_SHARPNESS) ** (1 / _SHARPNESS)
-    eager = 0 if shape.graph_batch else np.hypot(model.layers * _EAGER_LAYER_S, busy) - busy
+    eager = 0 if shape.graph_batch else np.hypot(model.layers * EAGER_LAYER_S, busy) - busy
     launching = np.where(tokens > (shape.graph_batch or _SMALL_STEP), np.maximum(host_bound - busy - eager, 0), 0)
     parts: Floats = np.stack([*on_gpu, fixed + eager, launching]) / shape.pp
     if (speculation := shape.speculation) and (drafter := speculation.drafter):
@@ -237,6 +237,6 @@ def _step(
         if speculation.method == "mtp":  # Its heads take turns, one for each draft token.
             share = 1 / drafter.layers
             drafter = replace(drafter, dense=drafter.dense * share, experts=drafter.experts * share, layers=1)
-        parts += _step(drafter, card, alone, batch, context, chunk, prompt, prefilling)
-        parts += (speculation.depth - 1) * _step(drafter, card, alone, batch, context, 0 * chunk, 0)
+        parts += step_s(drafter, card, alone, batch, context, chunk, prompt, prefilling)
+        parts += (speculation.depth - 1) * step_s(drafter, card, alone, batch, context, 0 * chunk, 0)
     return parts

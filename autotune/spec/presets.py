@@ -45,6 +45,7 @@ PRESETS = {
     "rag": Preset(4096, 256, 0.3, shared=0.5),
     "code": Preset(2048, 64, 0.5, genre="code"),
     "batch": Preset(512, 512, 0.3),
+    "reasoning": Preset(1024, 4096, 0.6),
     "agent": Preset(2048, 128, 0.5, shared=0.75, genre="code", turns=8, added_tokens=384),
     "vision": Preset(64, 128, 0.4, images=1),
     "embed": Preset(128, 1, 0.3, texts=8),

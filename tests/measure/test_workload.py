@@ -82,7 +82,10 @@ def test_a_trace_keeps_its_shared_blocks_and_its_rhythm(tmp_path):
 
 def test_bursty_arrivals_vary_more_than_poisson_at_the_same_rate():
     poisson, bursty = (list(itertools.islice(workload_of().gaps(kind, 10), 2000)) for kind in ("poisson", "bursty"))
-    assert statistics.fmean(poisson) == pytest.approx(0.1) == statistics.fmean(bursty)
+    assert statistics.fmean(poisson) == pytest.approx(0.1, rel=0.1) == statistics.fmean(bursty)
+    # Nothing smooths them: the sums of 50 gaps vary as chance has it.
+    sums = [sum(poisson[at : at + 50]) for at in range(0, 2000, 50)]
+    assert statistics.stdev(sums) == pytest.approx(0.1 * 50**0.5, rel=0.3)
     assert statistics.stdev(bursty) > 1.6 * statistics.stdev(poisson)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from autotune.capacity.requests import BURSTY_SHAPE, Requests
 from autotune.errors import InputError
 from autotune.measure.requests.composer import Composer
 from autotune.measure.requests.items import SALT_TOKENS, Item, Items
@@ -23,8 +24,6 @@ from autotune.spec.study import TrafficSpec
 from autotune.spec.traffic import read_traffic
 from autotune.spec.workload import GOLDEN, Traffic
 
-_BURSTY_SHAPE = 0.25  # Gaps from a gamma distribution that vary twice as much as Poisson's.
-_GAPS_PER_BLOCK = 50
 _TEXT_BLOCK_TOKENS = 64  # A prefix cache holds whole blocks. Engines have 1 to 128 tokens in one.
 
 
@@ -37,6 +36,8 @@ class Workload:
     seed: int = 0
     # Each draw begins at another request, and has other gaps.
     draw: int = 0
+    # The turns of a conversation fall at random on so many replicas.
+    replicas: int = 1
     # Writes the prompts that have only a length. Without it, they are random tokens.
     composer: Composer | None = None
     task: Task = "generate"
@@ -92,10 +93,32 @@ class Workload:
         return Lengths(
             input_tokens=self.mean_input_tokens + pictured,
             output_tokens=statistics.fmean(item.output_tokens for item in self.items),
-            shared=self._shared_tokens() / len(self.items) / (self.mean_input_tokens + pictured),
+            shared=float(self.requests.cached.mean()) / (self.mean_input_tokens + pictured),
             think_s=statistics.fmean(item.think_s for item in self.items),
             has_images=bool(pictured),
         )
+
+    @cached_property
+    def homes(self) -> list[int]:
+        """The replica that each request falls on. A turn finds in the cache only what turns on that replica left."""
+        replicas = self.replicas if self.has_conversations else 1
+        return list(np.random.default_rng(self.seed).integers(replicas, size=len(self.items)).tolist())
+
+    @cached_property
+    def requests(self) -> Requests:
+        """Its items as the simulation of an engine needs them."""
+        shared, cached = list(self._shared_tokens()), [0] * len(self.items)
+        for places in self.conversations:
+            left: dict[int, int] = {}  # On each replica, how much of the conversation's present prompt.
+            for place in places:
+                item, home = self.items[place], self.homes[place]
+                left = {each: min(tokens, item.kept) for each, tokens in left.items()}
+                shared[place] = min(shared[places[0]], item.kept) if item.kept else shared[place]
+                cached[place] = max(shared[place], (left.get(home, 0) - 1) // _TEXT_BLOCK_TOKENS * _TEXT_BLOCK_TOKENS)
+                left[home] = item.input_tokens + item.output_tokens
+        inputs = (item.input_tokens + sum(map(guessed_tokens, item.pictures)) for item in self.items)
+        outputs, think_s = zip(*((item.output_tokens, item.think_s) for item in self.items), strict=True)
+        return Requests.of(list(zip(inputs, outputs, shared, cached, think_s, strict=True)))
 
     @property
     def digest(self) -> str:
@@ -166,11 +189,9 @@ class Workload:
             times = np.array([item.at_s for item in self.items], dtype=float)
             recorded = [*(np.diff(times) * (self.recorded_rate or rate) / rate), 1 / rate]
             yield from itertools.islice(itertools.cycle(recorded), self.first_of(len(recorded)), None)
-        rng = np.random.default_rng([self.seed, self.draw])
+        rng, shape = np.random.default_rng([self.seed, self.draw]), BURSTY_SHAPE if arrivals == "bursty" else 1
         while True:
-            # Each block is scaled to the exact rate, or chance alone would move a short probe's load by a tenth.
-            block = rng.gamma(_BURSTY_SHAPE if arrivals == "bursty" else 1, size=_GAPS_PER_BLOCK)
-            yield from block / block.mean() / rate
+            yield rng.gamma(shape) / shape / rate
 
     def first_of(self, count: int) -> int:
         """Steps of the golden ratio keep any number of draws far apart."""
@@ -185,12 +206,12 @@ class Workload:
     def _random(self, count: int, *seed: int) -> Ids:
         return self.ordinary[np.random.default_rng([self.seed, *seed]).integers(len(self.ordinary), size=count)]
 
-    def _shared_tokens(self) -> int:
-        """Tokens whose whole prefix an earlier request to the same adapter also had, counted in blocks."""
-        seen, shared = set(), 0
+    def _shared_tokens(self) -> Iterator[int]:
+        """Of each item, the whole blocks that an earlier request to the same adapter also began with."""
+        seen = set()
         for item in self.items:
             if item.kept:
-                shared += (item.kept - 1) // _TEXT_BLOCK_TOKENS * _TEXT_BLOCK_TOKENS
+                yield 0
                 continue
             size = self.block_tokens if item.text is None else _TEXT_BLOCK_TOKENS
             text = (
@@ -203,8 +224,7 @@ class Workload:
                 prefix = hash((prefix, block))
                 hits += prefix in seen
                 seen.add(prefix)
-            shared += min(hits * size, item.input_tokens - 1)
-        return shared
+            yield min(hits * size, item.input_tokens - 1)
 
 
 def read_rows(spec: TrafficSpec, served: Served | None = None) -> Traffic:

@@ -1,0 +1,95 @@
+"""What a study has learned of an engine's capacity. These records are part of its stored format."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct, structs
+
+# The promise is the lower end of a 90% interval, so it is too high in one study of twenty.
+PROMISE_Z = 1.645
+
+
+class Estimate(Struct, frozen=True):
+    value: float
+    # Its standard error.
+    error: float
+
+    @classmethod
+    def mean(cls, estimates: Sequence["Estimate"]) -> "Estimate":
+        """Of independent estimates. If they scatter more than their errors explain, the scatter counts."""
+        values = [each.value for each in estimates]
+        explained = statistics.fmean(each.error**2 for each in estimates)
+        seen = statistics.variance(values) if values[1:] else 0
+        return cls(statistics.fmean(values), math.sqrt(max(explained, seen) / len(values)))
+
+    @property
+    def low(self) -> float:
+        """Where the error is large, a capacity is about lognormal, and stays above 0."""
+        return self.value * math.exp(-PROMISE_Z * self.relative_error)
+
+    @property
+    def high(self) -> float:
+        return self.value + PROMISE_Z * self.error
+
+    @property
+    def relative_error(self) -> float:
+        return self.error / self.value if self.value else math.inf
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(self.value * factor, self.error * factor)
+
+
+class EngineModel(Struct, frozen=True, kw_only=True):
+    """One replica, as the simulation of its scheduler knows it."""
+
+    # The seconds of a step of 1, 2, 4... tokens; and what a decode, a token in the cache and an attended pair add.
+    step_s: tuple[float, ...] = ()
+    decode_s: float = 0.0
+    cached_s: float = 0.0
+    attended_s: float = 0.0
+    # The least that a step takes if it has more than `graph_tokens`, since the host then launches each kernel.
+    launching_s: float
+    graph_tokens: int
+    # What a request spends outside the scheduler.
+    request_s: float
+    # Of one rank. The batch and the cache are those of all ranks, which are data-parallel ranks or pipeline stages.
+    token_budget: float
+    batch: float
+    cache_tokens: float
+    ranks: int = 1
+    # Under speculation, the tokens that a step computes for a request, and those that it keeps.
+    width: int = 1
+    tokens_per_step: float = 1.0
+    # False for vectors and scores, which come all at once.
+    streams: bool = True
+    prefix_cache: bool = True
+    # Real over simulated: the tail of each latency, and a closed loop's "rate".
+    corrections: dict[str, float] = {}
+
+    def changed(self, **fields: Any) -> "EngineModel":
+        return structs.replace(self, **fields)
+
+
+class Capacity(Struct, frozen=True):
+    """What one replica of one launch holds within the limits. The estimates are 0 if it holds no load."""
+
+    # Requests per second, or the users of a closed loop.
+    load: Estimate
+    requests_per_s: Estimate
+    # By the study's objective.
+    score: Estimate
+    # The part of the score's error that comes from the launch's luck, which no further probe can reduce.
+    luck: float
+    # Its load; or if none holds, the lowest. There, the worst ratio of a latency to its limit, and the mean in flight.
+    nearest_load: float
+    excess: float
+    in_flight: float
+    # The real requests that it rests on, and whether the simulation gave them about their real latencies.
+    requests: int
+    reproduced: bool
+    # The logarithms of the factors on the roofline, in the order of `capacity.steps.FACTORS`.
+    factors: list[float]
+    factor_errors: list[float]
+    model: EngineModel

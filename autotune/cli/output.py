@@ -1,9 +1,6 @@
-"""Results go to stdout, and logs to stderr."""
+"""Results go to stdout."""
 
 import sys
-import time
-from collections.abc import MutableMapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +9,6 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from autotune.errors import AutotuneError
-from autotune.secrets import redact
-
-
-def set_up_logging() -> None:
-    import structlog
-
-    line = partial(_log_line, sys.stderr.isatty())
-    # Looked up for each line, since the live view swaps stderr while it shows.
-    structlog.configure(processors=[line], logger_factory=lambda: structlog.PrintLogger(sys.stderr))
-
-
-def _log_line(on_screen: bool, _: object, level: str, event: MutableMapping[str, Any]) -> str:
-    """One line of plain text. A log file gets the date too."""
-    text = str(event.pop("event"))
-    if details := "; ".join(f"{key.replace('_', ' ')} {value}" for key, value in event.items() if value is not None):
-        text = f"{text}: {details}"
-    when = time.strftime("%H:%M:%S") if on_screen else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    label = "" if level == "info" else f"\x1b[33m{level}:\x1b[0m " if on_screen else f"{level}: "
-    return f"{when} {label}{' '.join(redact(text).splitlines())}"
 
 
 def print_json(value: object) -> None:

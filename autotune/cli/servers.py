@@ -7,6 +7,7 @@ import typer
 from typer import Exit, Option
 
 from autotune.cli import options as o
+from autotune.cli.log import set_up_logging
 from autotune.errors import FAILED, NONE_FEASIBLE
 
 
@@ -17,7 +18,9 @@ def bench(
         str | None, Option(help="An engine's command, or a file that has it, to launch and measure.")
     ] = None,
     model: Annotated[str | None, Option(help="The served name. Default: the first in /v1/models.")] = None,
-    requests: Annotated[int | None, Option(help="Send this many, and measure ramp-up and drain too.")] = None,
+    requests: Annotated[
+        int | None, Option(help="Send this many, and measure ramp-up and drain too.", metavar="N")
+    ] = None,
     concurrency: o.Concurrency = None,
     rate: o.Rate = None,
     arrivals: o.Arrivals = None,
@@ -35,10 +38,14 @@ def bench(
     stall_timeout: o.StallTimeout = None,
     json: o.Json = False,
 ) -> None:
-    """Measure one server or one command at one load."""
+    """Measure a running server, or a launch command, at one load.
+
+    autotune bench --url http://127.0.0.1:8000 --concurrency 32 --slo tpot_p95=50ms
+    autotune bench --command 'vllm serve Qwen/Qwen3-8B' --rate 5 --workload requests.jsonl
+    """
     from msgspec.structs import asdict
 
-    from autotune.cli.output import print_json, set_up_logging, show
+    from autotune.cli.output import print_json, show
     from autotune.jobs.bench import bench
     from autotune.report.summary import probe_summary
     from autotune.search.goal import Goal
@@ -58,27 +65,36 @@ def bench(
 def doctor(
     context_: typer.Context,
     command: Annotated[str | None, Option(help="A launch command, or a file that has it.")] = None,
-    log: Annotated[Path | None, Option(help="An engine's log.")] = None,
+    log: Annotated[Path | None, Option(help="An engine's log.", metavar="FILE")] = None,
     url: Annotated[str | None, Option(help="A running server.")] = None,
-    observed_tok_per_s: Annotated[float | None, Option(help="The speed that you see.")] = None,
-    target_tok_per_s: Annotated[float | None, Option(help="The speed that you want.")] = None,
-    gpu_use: Annotated[float | None, Option(help="The GPU use that you see, in percent.")] = None,
-    speed_ups: Annotated[list[float] | None, Option("--speed-up", help="One run's result. May be repeated.")] = None,
-    probe_device: Annotated[bool, Option(help="Measure the bandwidth and matrix speed of idle GPUs.")] = True,
+    observed_tok_per_s: Annotated[float | None, Option(help="The speed that one request gets.", metavar="N")] = None,
+    target_tok_per_s: Annotated[float | None, Option(help="The speed that you want for it.", metavar="N")] = None,
+    gpu_use: Annotated[float | None, Option(help="The GPU use that nvidia-smi shows.", metavar="PERCENT")] = None,
+    speed_ups: Annotated[
+        list[float] | None, Option("--speed-up", help="One comparison's ratio. Repeat it to judge noise.", metavar="X")
+    ] = None,
+    probe_device: Annotated[bool, Option(help="Skip the speed test of idle GPUs.")] = True,
     model: o.Model = None,
     revision: o.Revision = None,
     gpus: o.Gpus = None,
     gpu_type: o.GpuType = None,
     engine: o.Engine = None,
     engine_version: o.EngineVersion = None,
-    pins: Annotated[list[str] | None, Option("--set", help="An engine flag, as KNOB=VALUE. May be repeated.")] = None,
+    pins: Annotated[
+        list[str] | None, Option("--set", help="An engine flag. May be repeated.", metavar="KNOB=VALUE")
+    ] = None,
     input_tokens: o.InputTokens = None,
     output_tokens: o.OutputTokens = None,
     concurrency: o.Concurrency = None,
     json: o.Json = False,
 ) -> None:
-    """Explain why an engine is slow or does not start."""
-    from autotune.cli.output import print_json, set_up_logging
+    """Explain why an engine is slow or does not start.
+
+    autotune doctor --log engine.log
+    autotune doctor --url http://127.0.0.1:8000
+    autotune doctor --command deployment.yaml --gpu-type H100 --observed-tok-per-s 5 --concurrency 8
+    """
+    from autotune.cli.output import print_json
     from autotune.doctor.diagnosis import describe
     from autotune.jobs.doctor import doctor
 

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 
 def list_studies(dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
-    """List the studies."""
+    """List the studies.
+
+    autotune list
+    autotune list --dir nightly/chat/nights --json
+    """
     from autotune.cli.output import print_json, show
     from autotune.report.summary import list_table
     from autotune.store.result import load, studies
@@ -33,7 +37,11 @@ def list_studies(dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
 
 
 def show(study: o.Study, dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
-    """Show a study's verdict and trials."""
+    """Show a study's verdict and trials.
+
+    autotune show STUDY
+    autotune show STUDY --json
+    """
     from autotune.store.result import load
 
     print_result(load(study, dir), json)
@@ -45,7 +53,11 @@ def report(
     output: o.Output = None,
     dir: o.Dir = Path("runs"),
 ) -> None:
-    """Write a study's report into its folder."""
+    """Write a study's report into its folder.
+
+    autotune report STUDY
+    autotune report STUDY --format markdown --output -
+    """
     from autotune.cli.output import write
     from autotune.report import FORMATS, render
     from autotune.store.result import load
@@ -62,7 +74,7 @@ def export(
             help="shell, json, yaml, docker, compose, k8s, systemd, sbatch, or patch: a diff of the --baseline file."
         ),
     ] = "shell",
-    trial: Annotated[int | None, Option(help="Export this trial instead of the winner.")] = None,
+    trial: Annotated[int | None, Option(help="Export this trial instead of the winner.", metavar="N")] = None,
     load: Annotated[float | None, Option(help="One of the trial's probed loads, instead of its best.")] = None,
     host: Annotated[str, Option(help="The address that clients connect to.")] = "127.0.0.1",
     port: Annotated[int | None, Option(help="Default: the engine's own.", min=1, max=65000)] = None,
@@ -71,7 +83,12 @@ def export(
     output: o.Output = None,
     dir: o.Dir = Path("runs"),
 ) -> None:
-    """Print the winner, ready to deploy."""
+    """Print the winner, ready to deploy.
+
+    autotune export STUDY
+    autotune export STUDY --format k8s --output k8s.yaml
+    autotune export STUDY --trial 7
+    """
     from autotune.cli.output import write
     from autotune.export import export
     from autotune.jobs.export import chosen
@@ -87,13 +104,17 @@ def export(
 
 def compare(
     before: o.Study,
-    after: Annotated[list[str], Argument(help="One or more studies to hold against it.", show_default=False)],
+    after: Annotated[list[str], Argument(help="One or more studies to hold against it.")],
     demand: o.Demand = None,
     gpu_price: o.GpuPrice = None,
     dir: o.Dir = Path("runs"),
     json: o.Json = False,
 ) -> None:
-    """Say whether a later study's winner is faster or slower, or on another card or checkpoint, cheaper."""
+    """Say whether a later study's winner is faster, slower or cheaper.
+
+    autotune compare BEFORE AFTER
+    autotune compare on-h100 on-l40s --gpu-price H100=2.5,L40S=1 --demand 50
+    """
     from autotune.cli.output import print_json, show
     from autotune.cli.tables import comparison_parts
     from autotune.jobs.compare import compare_all

@@ -1,16 +1,23 @@
-"""A plan and a comparison, laid out for the terminal."""
+"""A plan, a dry run and a comparison, laid out for the terminal."""
+
+from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from autotune.jobs.compare import Comparison, Cost
+from autotune.cli.output import print_json, show
 from autotune.jobs.fleet import Estimate
 from autotune.jobs.planned import Entry, Plan
+from autotune.jobs.understood import Understood
 from autotune.records import CHECKPOINT
 from autotune.report.fleet import money
 from autotune.report.summary import table
 from autotune.report.words import MISSING, counted, figure, layout, pairs, statistic_name
-from autotune.spec.limits import Statistic
+from autotune.spec.limits import Statistic, format_seconds
+
+if TYPE_CHECKING:  # These import the whole study, which a plan need not wait for.
+    from autotune.jobs.compare import Comparison, Cost
+    from autotune.jobs.dry_run import DryRun
 
 
 def plan_parts(plan: Plan) -> list[RenderableType]:
@@ -82,17 +89,25 @@ def _setting(plan: Plan) -> list[RenderableType]:
             f"{card.memory_gib:.1f} GiB and {card.bandwidth_gb_s:,.0f} GB/s each; a context of {plan.context:,} tokens"
         ),
         Text(f"Workload {plan.workload}; limits {plan.limits or 'none'}"),
-        *([Text("\nThe baseline, as understood", "bold")] if plan.baseline else []),
-        *(Text(f"  {name}: {value}") for name, value in (plan.baseline.facts() if plan.baseline else {}).items()),
+        *_baseline(plan.baseline),
     ]
+
+
+def _baseline(baseline: Understood | None) -> list[RenderableType]:
+    facts = [Text(f"  {name}: {value}") for name, value in (baseline.facts() if baseline else {}).items()]
+    return [Text("\nThe baseline, as understood", "bold"), *facts] if facts else []
+
+
+def _changes(entry: Entry, default: Entry) -> str:
+    if entry.engine != default.engine:
+        return f"{entry.engine} {pairs(entry.flags)}"
+    return pairs({name: value for name, value in entry.knobs.items() if default.knobs.get(name) != value})
 
 
 def _candidates(plan: Plan) -> list[RenderableType]:
     def line(number: int, entry: Entry) -> Text:
-        moved = {name: value for name, value in entry.knobs.items() if default.knobs.get(name) != value}
-        same = entry.engine == default.engine
-        label = (pairs(moved) or "the default") if same else f"{entry.engine} {pairs(entry.flags)}"
         reason = "" if entry.reason == "fits" else f": {entry.reason}"
+        label = _changes(entry, default) or "the default"
         return Text(f"{number}. {label}{' (tried first)' * entry.tried_first}{reason}")
 
     def row(number: int, entry: Entry) -> list[object]:
@@ -126,8 +141,41 @@ def _candidates(plan: Plan) -> list[RenderableType]:
     ]
 
 
-def comparison_parts(found: Comparison) -> list[RenderableType]:
-    def column(cost: Cost) -> dict[str, str]:
+def print_dry_run(found: "DryRun | dict[str, DryRun]", json: bool) -> None:
+    """Of one study, or of each job of a night."""
+    if json:
+        print_json({"jobs": found} if isinstance(found, dict) else found)
+        return
+    for each in found.values() if isinstance(found, dict) else [found]:
+        show(*_dry_run(each), "")
+    show("This was a dry run: nothing was launched.")
+
+
+def _dry_run(run: "DryRun") -> list[RenderableType]:
+    baseline, *rivals = run.trials
+    engines = ", ".join(f"{name} {version}" for name, version in run.engines.items())
+    limits = run.limits or ("derived from the baseline" if run.objective in ("goodput", "energy") else "none")
+    needed, budget = format_seconds(60 * round(run.expected_s / 60)), format_seconds(run.budget_s)
+    ending = f"The study goes on while it finds gains, for at most {budget}."
+    if run.expected_s > run.budget_s:
+        ending = f"A budget of {budget} may end the study before it has an answer: try --budget {needed}."
+    return [
+        Text(f"Would {'resume' if run.resumes else 'start'} the study of {run.model} in {run.study}.", "bold"),
+        Text(f"Hardware: {f'{run.gpus} x {run.gpu}' if run.gpus else 'the CPU'}, with {engines}."),
+        Text(f"Workload: {run.workload}." + (f" Context: {run.context:,} tokens." if run.context else "")),
+        Text(f"Objective: {run.objective}. Limits: {limits}."),
+        *_baseline(run.baseline),
+        Text("\nThe first trials. Later ones depend on their results", "bold"),
+        Text(f"0. the baseline: {baseline.engine} with {pairs(baseline.flags) or 'its defaults'}"),
+        *(Text(f"{number}. {_changes(entry, baseline)}") for number, entry in enumerate(rivals, 1)),
+        *(Text(f"Searched on {name}: {', '.join(knobs) or 'nothing'}.") for name, knobs in run.space.items()),
+        Text(f"\nTime: roughly {needed} for these trials and the relaunches, once the model is downloaded. {ending}"),
+        *map(Text, run.notes),
+    ]
+
+
+def comparison_parts(found: "Comparison") -> list[RenderableType]:
+    def column(cost: "Cost") -> dict[str, str]:
         fleet = cost.fleet
         return {
             "Card": cost.gpu,

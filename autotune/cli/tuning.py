@@ -10,15 +10,14 @@ import typer
 from typer import Argument, Exit, Option
 
 from autotune.cli import options as o
+from autotune.cli.log import set_up_logging
 from autotune.cli.studies import print_result
 from autotune.errors import FAILED, INTERRUPTED, NONE_FEASIBLE, REGRESSION, InputError
 
 if TYPE_CHECKING:
     from autotune.spec.study import StudySpec
 
-StudyFile = Annotated[
-    Path | None, Argument(help="A study file. Flags override it.", metavar="[STUDY.yaml]", show_default=False)
-]
+StudyFile = Annotated[Path | None, Argument(help="A study file. Flags override it.", metavar="STUDY.yaml")]
 
 
 def run(
@@ -67,17 +66,27 @@ def run(
     storage: o.Storage = None,
     ray_address: o.RayAddress = None,
     prefetch: o.Prefetch = None,
+    dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:
-    """Tune an engine, and print the winning command. Run it again to resume."""
+    """Tune an engine, and print the winning command. Run it again to resume.
+
+    autotune run --model Qwen/Qwen3-32B --gpus 8 --slo ttft_p95=1s,tpot_p95=50ms
+    autotune run --baseline deployment.yaml --workload requests.jsonl --budget 30m
+    autotune run study.yaml --dry-run
+    """
+    set_up_logging()
     spec = _spec(file, context_.params)
+    if dry_run:
+        from autotune.cli.tables import print_dry_run
+        from autotune.jobs import dry_run as job
+
+        return print_dry_run(job.dry_run(spec), json)
     from rich.console import Console
 
-    from autotune.cli.output import set_up_logging
     from autotune.jobs.run import run
     from autotune.report.progress import live_view
 
-    set_up_logging()
     view = live_view(Console(stderr=True), spec.budget_s) if sys.stderr.isatty() else nullcontext()
     try:
         with redirect_stdout(sys.stderr), view as watch:  # Ray prints the news of a lost worker to stdout.
@@ -120,7 +129,13 @@ def plan(
     tokenizer: o.Tokenizer = None,
     json: o.Json = False,
 ) -> None:
-    """Recommend a launch, or with --demand a card and its number, and show what fits. Needs no GPU."""
+    """Recommend a launch, or the cards and their number for a demand. Needs no GPU.
+
+    autotune plan --model Qwen/Qwen3-32B --gpu-type H100 --gpus 8
+    autotune plan --baseline deployment.yaml --gpu-type H100 --workload requests.jsonl
+    autotune plan --model Qwen/Qwen3-32B --gpu-type H100,L40S --demand 50 --slo ttft_p95=1s,tpot_p95=40ms
+    """
+    set_up_logging()
     spec = _spec(file, context_.params)
     from autotune.cli.output import print_json, show
     from autotune.jobs.plan import plan
@@ -134,15 +149,27 @@ def plan(
 
 
 def nightly(
-    file: Annotated[Path, Argument(help="The nightly file.", show_default=False)],
+    file: Annotated[Path, Argument(help="A YAML file that lists the jobs.")],
     accept: Annotated[bool, Option("--accept", help="Take tonight's speeds as the champions' new standard.")] = False,
+    dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:
-    """Tune a list of jobs unattended, each from its history."""
-    from autotune.cli.output import print_json, set_up_logging
-    from autotune.jobs.nightly import nightly
+    """Tune a list of jobs unattended, and report gains and regressions.
+
+    autotune nightly nightly.yaml --dry-run
+    autotune nightly nightly.yaml
+    autotune nightly nightly.yaml --accept
+    """
+    from autotune.cli.output import print_json
 
     set_up_logging()
+    if dry_run:
+        from autotune.cli.tables import print_dry_run
+        from autotune.jobs.dry_run import dry_night
+
+        return print_dry_run(dry_night(file), json)
+    from autotune.jobs.nightly import nightly
+
     with redirect_stdout(sys.stderr):
         nights = nightly(file, accept)
     lines = [

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from autotune.engines.launch import render
+from autotune.engines.releases import program
 from autotune.records import CHECKPOINT, IMAGE, Installed
 from autotune.search.domain import Candidate, Domain
 from autotune.sizing.cards import Card, price_of
@@ -14,14 +15,16 @@ from autotune.study.request import Request
 def launch_command(request: Request, domain: Domain, candidate: Candidate) -> str:
     """Starts one replica, in a shell."""
     config, spec = candidate.config, request.spec
-    engine, flags = domain.spaces[config.engine].engine, domain.spaces[config.engine].flags_of(config)
+    space = domain.spaces[config.engine]
+    engine, flags = space.engine, space.flags_of(config)
     flags = {name: value for name, value in flags.items() if name not in (CHECKPOINT, IMAGE)}
     flags = ({engine.served_name_flag: spec.model} if config.checkpoint else {}) | flags
     installed = Installed(engine.name, "", environment=request.own_environment if engine is request.engines[0] else {})
     model, revision = (config.checkpoint, None) if config.checkpoint else (spec.model, request.revision)
     launch = render(engine.name, flags, model, revision, installed)
+    arguments = launch.argv(engine.name)[1 + len(engine.subcommand) :]
     variables = [f"{name}={shlex.quote(value)}" for name, value in launch.environment.items()]
-    return " ".join([*variables, shlex.join(launch.argv(engine.name))])
+    return " ".join([*variables, shlex.join([*program(space), *arguments])])
 
 
 def run_command(spec: StudySpec, words: Sequence[str], limits: str, spelling: str, card: Card, gpus: int) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec import Struct
@@ -47,14 +47,18 @@ class Estimate(Struct):
 
 @dataclass(frozen=True)
 class Ranking:
-    fleet: list[Estimate]
-    cannot_serve: dict[str, str]
-    accuracy: str
-    notes: list[str]
+    fleet: list[Estimate] = field(default_factory=list)
+    cannot_serve: dict[str, str] = field(default_factory=dict)
+    accuracy: str | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def rank(domains: list[Domain], workload: Workload, limits: Sequence[Limit], spec: StudySpec) -> Ranking:
     """Each domain is one card's. Those without a price come last, by their number of GPUs."""
+    if domains[0].is_flat:
+        return Ranking(
+            notes=["No fleet can be planned for this model. Use `run --demand` on each card, then `compare`."]
+        )
     settings = [next(iter(domain.spaces.values())).setting for domain in domains]
     cards = [setting.card for setting in settings]
     for name in spec.gpu_price if isinstance(spec.gpu_price, dict) else ():

@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 
@@ -31,14 +33,29 @@ def invoke(*arguments):
 def test_help_imports_nothing_heavy():
     code = "import sys, autotune.cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"ray", "optuna", "numpy", "pydantic"} & set(loaded)
+    assert not {"ray", "optuna", "numpy", "pydantic", "rich"} & set(loaded)
 
 
-@pytest.mark.parametrize("command", typer.main.get_command(app).commands.values(), ids=lambda each: each.name)
-def test_flags_are_spelt_in_lower_case_and_help_is_shown(command):
-    """Some releases of typer take a flag's spelling from its metavar."""
+def commands(group=None, words="autotune"):
+    for name, command in (group or typer.main.get_command(app)).commands.items():
+        is_group = hasattr(command, "commands")
+        yield from commands(command, f"{words} {name}") if is_group else [(f"{words} {name}", command)]
+
+
+@pytest.mark.parametrize(("words", "command"), list(commands()), ids=[words for words, _ in commands()])
+def test_help_opens_with_examples_that_parse(words, command):
+    shown = invoke(*words.split()[1:], "--help").stdout
+    examples = [line for line in shown.partition("Usage:")[0].splitlines() if line.startswith(words)]
+    assert 2 <= len(examples) <= 3 and not re.search(r"<(bool|str|int|float|path|list)", shown)
+    for example in examples:
+        command.make_context(words, shlex.split(example.removeprefix(words)))
+    # Some releases of typer take a flag's spelling from its metavar.
     assert all(flag == flag.lower() for option in command.params for flag in option.opts)
-    assert "Usage" in invoke(command.name, "--help").stdout
+
+
+def test_the_common_options_come_first():
+    common, _, rest = invoke("run", "--help").stdout.partition("Common options:")[2].partition("\n\n")
+    assert "--baseline" in common and "--sampler" in rest
 
 
 def test_plan_shows_what_cannot_hold_a_model_and_the_ceiling(tmp_path):

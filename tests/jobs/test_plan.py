@@ -45,3 +45,19 @@ def test_images_enter_the_space_and_their_tags_give_the_release(tmp_path):
     plan = planned(tmp_path, {}, "--gpu-type=H100", "--image", old, "--image", new)
     assert plan["space"]["vllm"]["image"] == [None, new]
     assert any(note.startswith("For vllm 0.19.1.") for note in plan["notes"])
+
+
+def test_an_old_release_is_advised_only_what_it_has(tmp_path):
+    """SGLang 0.4.9 has no `sglang` command, no --cuda-graph-max-bs-decode and no NGRAM."""
+    own = f"python3 -m sglang.launch_server --model-path {tmp_path} --max-running-requests 4 --stream-interval 2"
+    plan = planned(tmp_path, {}, "--gpu-type=L4", "--baseline", f"docker run lmsysorg/sglang:v0.4.9.post6-cu126 {own}")
+    assert plan["recommendation"]["command"].startswith("python3 -m sglang.launch_server --model-path")
+    assert plan["recommendation"]["choice"]["flags"]["max-running-requests"] > 4
+    old = {"max-running-requests", "mem-fraction-static", "kv-cache-dtype", "quantization", "dtype", "context-length"}
+    for each in plan["candidates"]:
+        assert each["flags"].keys() - old == {"stream-interval"} and each["flags"]["stream-interval"] == 2
+
+
+def test_a_release_that_is_only_guessed_is_named(tmp_path):
+    notes = planned(tmp_path, {}, "--gpu-type=H100", "--image", "vllm/vllm-openai:latest")["notes"]
+    assert any(note.startswith("The tag of vllm/vllm-openai:latest names no release") for note in notes)

@@ -6,7 +6,7 @@ import structlog
 from msgspec.structs import replace
 
 from autotune.bench.loop import simulate
-from autotune.cli.output import set_up_logging
+from autotune.cli.log import set_up_logging
 from autotune.records import Percentiles
 from autotune.report.limits import breach
 from autotune.report.narration import Narrator

@@ -1,0 +1,33 @@
+"""What can be advised for an old release of an engine, where no install of it can be asked for its flags."""
+
+from dataclasses import replace
+
+from autotune.engines.space import Space
+
+# The oldest release of each whose own parser has accepted every knob that autotune offers.
+_CHECKED_SINCE = {"vllm": "0.32", "sglang": "1.0", "lmdeploy": "0.18"}
+_LASTING_ROLES = ("tp", "batch", "memory", "kv_dtype", "quantization")
+_LASTING_FLAGS = ("dtype", "backend", "pipeline-parallel-size")
+
+
+def is_old(space: Space) -> bool:
+    return not space.setting.since(_CHECKED_SINCE[space.engine.name])
+
+
+def for_its_release(space: Space) -> Space:
+    """An old release keeps the user's own knobs, and of ours only those that the engine has long had."""
+    if not is_old(space):
+        return space
+    lasting = {*map(space.engine.roles.get, _LASTING_ROLES), *_LASTING_FLAGS, *space.added}
+    knobs = {name: knob for name, knob in space.knobs.items() if name in lasting}
+    varied = {member for name, knob in knobs.items() for member in knob.settings(name)}
+    inherited = {name: value for name, value in (space.own or {}).items() if name not in varied}
+    return replace(space, knobs=knobs, fixed=inherited | space.fixed)
+
+
+def program(space: Space) -> list[str]:
+    """The words that start its server. `sglang serve` is in 0.5.5, and not yet in 0.4.9."""
+    engine = space.engine
+    if engine.name == "sglang" and not space.setting.since("0.5.5"):
+        return ["python3", "-m", str(engine.module)]
+    return [engine.name, *engine.subcommand]

@@ -19,19 +19,18 @@ from autotune.errors import AutotuneError
 from autotune.measure.runtime.engine_ray import ON_LOOPBACK, QUIET, write_bootstrap
 from autotune.secrets import redact
 
-_EMBEDDED = ON_LOOPBACK | {
+FOR_ENGINES = {
     # An engine on the CPU may fill the RAM on purpose, and Ray would then kill its worker.
     "RAY_memory_monitor_refresh_ms": "0",
     # Ray would lower its workers' priority, and so that of the engine and the client.
     "RAY_worker_niceness": "0",
     # The bench paces the workers' starts. Ray would warn of one for each GPU as if they were a leak.
     "RAY_worker_maximum_startup_concurrency": "4096",
-    # Ray keeps the first token that it sees for the life of the process, so every embedded Ray gets the same.
-    "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
+# Ray keeps the first token that it sees for the life of the process, so every embedded Ray gets the same.
+_EMBEDDED = ON_LOOPBACK | FOR_ENGINES | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 _PREFIX = "autotune-ray-"
-_OBJECT_STORE_BYTES = 2**28
+OBJECT_STORE_BYTES = 2**28
 _LONGEST_TEMP_PATH = 6  # A socket's path may have 107 characters, and Ray and our prefix take the rest.
 
 
@@ -61,7 +60,7 @@ def connected(address: str | None) -> Iterator[None]:
                     num_cpus=1,
                     num_gpus=0,  # The placer hands out the GPUs, since Ray knows nothing of their links.
                     resources={"TPU": 0},
-                    object_store_memory=_OBJECT_STORE_BYTES,
+                    object_store_memory=OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                     _temp_dir=str(home / "t"),  # Ray opens this folder to every user, so it must lie inside ours.

@@ -164,7 +164,9 @@ def private_network():
 
 def with_declared_gpus(folder, count):
     """The words that run a command for which Podman knows these GPUs. Each only sets a variable, GPU_0 and so on."""
-    devices = [{"name": str(index), "containerEdits": {"env": [f"GPU_{index}=1"]}} for index in range(count)]
+    devices = [
+        {"name": f"GPU-{index}abc-0000", "containerEdits": {"env": [f"GPU_{index}=1"]}} for index in range(count)
+    ]
     folder.mkdir()
     (folder / "gpus.json").write_text(json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}))
     script = 'mkdir -p /run/cdi && mount --bind "$0" /run/cdi && exec "$@"'

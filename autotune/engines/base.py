@@ -1,6 +1,7 @@
 """What autotune needs to know about an engine."""
 
 import json
+import math
 import re
 import shlex
 from abc import ABC, abstractmethod
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 from packaging.version import InvalidVersion, Version
 
+from autotune.engines.dials import Dials
 from autotune.errors import InputError
 from autotune.records import CHECKPOINT, IMAGE, Knobs, Memory, Startup, Task, Value
 from autotune.sizing.cards import Card
@@ -34,6 +36,17 @@ _DTYPES = {"half": "float16", "float": "float32"}
 
 
 @dataclass(frozen=True)
+class Host:
+    """What the machine and the install have for an engine. The defaults stand for an unknown one, with enough."""
+
+    # For each of its GPUs: the RAM, and the room in /dev/shm.
+    ram_gib: float = math.inf
+    shm_gib: float = math.inf
+    # As in `Toolchain`.
+    missing: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Setting:
     """The model, its drafts, the card and the engine's version: all that is fixed while the knobs vary."""
 
@@ -44,8 +57,7 @@ class Setting:
     checkpoints: tuple[Checkpoint, ...] = ()
     # The version in each image that competes with the first.
     images: Mapping[str, str] = field(default_factory=dict, hash=False)
-    # The machine's RAM for each of its GPUs, if that is known.
-    host_gib: float | None = None
+    host: Host = Host()
 
     def given(self, knobs: Knobs) -> "Setting":
         """With the model and the version as the checkpoint and the image that these knobs name have them."""
@@ -103,6 +115,8 @@ class Engine(ABC):
     runs_on_cpu: ClassVar[bool] = False
     # Whether it serves models that embed or rerank.
     pools: ClassVar[bool] = True
+    # Whether it refuses to choose among a request's tools unless it was launched with a parser for them.
+    tools_need_parser: ClassVar[bool] = True
     # The flag that lists its LoRA adapters.
     adapters_flag: ClassVar[str]
     # With one of these parallel sizes over 1, it may start a Ray of its own unasked.
@@ -122,6 +136,13 @@ class Engine(ABC):
     # Only for tuning; never exported.
     tuning_environment: ClassVar[dict[str, str]] = {}
     tuning_flags: ClassVar[Knobs] = {}
+    # Besides those in isolation.py, the flags and variables by which it reaches outside a study, as shell patterns.
+    outward: ClassVar[str] = ""
+    api_key_variable: ClassVar[str] = ""
+    # How its scheduler limits are changed while it runs, if they can be.
+    dials: ClassVar[type[Dials] | None] = None
+    # How old the gauges in its metrics may be.
+    gauge_lag_s: ClassVar[float] = 0
     # Its knobs by purpose: tp, batch, token_budget, memory, eager, kv_dtype, prefix_cache, and where it has them
     # graph_batch, graph_tokens, quantization, speculation, dp_attention, dcp, attention, moe, all_to_all,
     # stream_interval and front_ends.
@@ -169,10 +190,11 @@ class Engine(ABC):
             "ignore_eos": not request.may_end_early,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-            **(request.settings or {"temperature": 0}),
+            **request.settings,
         }
         if isinstance(prompt, Chat):
-            return "/v1/chat/completions", streamed | prompt.as_json()
+            choice = {"tool_choice": "none"} if prompt.tools and self.tools_need_parser else {}
+            return "/v1/chat/completions", streamed | prompt.as_json() | choice
         ids = {"return_token_ids": True} if request.is_continued else {}
         return "/v1/completions", streamed | {"prompt": prompt} | ids
 
@@ -203,6 +225,28 @@ class Engine(ABC):
 
     def image_tag(self, release: str) -> str:
         return f"v{release}"
+
+    def version_in(self, image: str | None) -> str | None:
+        """The release that an image's tag names. A tag may also name CUDA's or a date, whose first number is higher."""
+        tag = (image or "").partition("@")[0].rpartition("/")[2].partition(":")[2]
+        found = re.findall(r"(?<![\d.])\d+\.\d+\.\d+", tag)
+        return next((each for each in found if Version(each).major <= Version(self.version).major), None)
+
+    def pinned(self, flags: Knobs, revision: str) -> Knobs:
+        """These flags, with those that hold the model to a commit."""
+        return {"revision": revision, **flags}
+
+    def start_environment(self, flags: Knobs) -> dict[str, str]:
+        """The variables that these flags need in order to start, in a trial and in its export."""
+        return {}
+
+    def shm_gib(self, flags: Knobs) -> int:
+        """The /dev/shm that these flags need; 0 if the usual size will do."""
+        return 0
+
+    def unsafe(self, flags: Knobs) -> str | None:
+        """Why a trial with these flags could not be kept to its own GPUs and to loopback, with the remedy."""
+        return None
 
     def offers(self, setting: Setting) -> dict[str, Knob]:
         """The knobs whose values follow the model, the card or the version. They replace those of its space file."""

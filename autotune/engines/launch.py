@@ -24,6 +24,11 @@ class Launch:
     # The name of the image that it runs from.
     image: str | None = None
 
+    @property
+    def shm_gib(self) -> int:
+        """The /dev/shm that it needs; 0 if the usual size will do."""
+        return ENGINES[self.engine].shm_gib(self.flags)
+
     def argv(self, executable: str, host: str = LOOPBACK, port: int | None = None) -> list[str]:
         engine = ENGINES[self.engine]
         return engine.argv(executable, self.model, self.flags, host, port or engine.default_port)
@@ -36,15 +41,17 @@ class Launch:
 
 def render(engine: str, flags: Knobs, model: str, revision: str | None, installed: Installed) -> Launch:
     """`flags` are the knobs that the launch must name. Those that are variables go into its environment."""
-    pinned: Knobs = {"revision": revision} if revision else {}
     named = {name: value for name, value in flags.items() if not name.startswith(ENV)}
     variables = {
         name.removeprefix(ENV): str(value) for name, value in flags.items() if name not in named and value is not None
     }
+    adapter = ENGINES[engine]
+    named = adapter.pinned(named, revision) if revision else named
     # An engine that reads dotted flags lets them replace the whole flag, so beside that they are merged too.
-    named = fields_merged(named, only_beside_whole=ENGINES[engine].reads_dotted_flags)
+    named = fields_merged(named, only_beside_whole=adapter.reads_dotted_flags)
     image = installed.image.name if installed.image else None
-    return Launch(engine, model, pinned | named, installed.environment | variables, image=image)
+    environment = adapter.start_environment(named) | installed.environment | variables
+    return Launch(engine, model, named, environment, image=image)
 
 
 def launch_of(trial: Trial, manifest: Manifest) -> Launch:

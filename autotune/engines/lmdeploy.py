@@ -1,9 +1,8 @@
 """LMDeploy, with both its backends. Its memory fraction is a share of what the weights leave, and pays for KV only."""
 
+import math
 import re
 from typing import ClassVar
-
-from packaging.version import Version
 
 from autotune.engines.base import (
     Engine,
@@ -13,6 +12,7 @@ from autotune.engines.base import (
     context_of,
     dtype_of,
     fraction,
+    is_since,
     lacks,
     last_count,
     last_number,
@@ -56,6 +56,8 @@ class LMDeploy(Engine):
     pools = False
     adapters_flag = "adapters"
     environment_prefixes = ("LMDEPLOY_", "TM_")
+    outward = "kv-transfer-config env:LMDEPLOY_LOG_FILE env:LMDEPLOY_PROFILE_* env:LMDEPLOY_RAY_*"
+    gauge_lag_s = 10
     # It logs its capacity only at INFO, where it would also log every prompt.
     tuning_flags: ClassVar = {"log-level": "INFO", "max-log-len": 0}
     roles: ClassVar = {
@@ -70,7 +72,8 @@ class LMDeploy(Engine):
     }
     metrics: ClassVar = {
         "running": ("lmdeploy:num_requests_running",),
-        "waiting": ("lmdeploy:num_requests_waiting",),
+        # What its batch has no room for waits in the API server, before the engine sees it.
+        "waiting": ("lmdeploy:num_requests_waiting", "lmdeploy:num_api_requests_waiting"),
         "kv_use": ("lmdeploy:gpu_cache_usage_perc",),
         "prefix_hit_tokens": ("lmdeploy:cached_tokens_total",),
         "prompt_tokens": ("lmdeploy:prompt_tokens_total",),
@@ -109,7 +112,7 @@ class LMDeploy(Engine):
         }
 
     def image_tag(self, release: str) -> str:
-        return f"v{release}-cu12.8" if Version(release) >= Version("0.12") else f"v{release}-cu12"
+        return f"v{release}-cu12.8" if is_since(release, "0.12") else f"v{release}-cu12"
 
     def offers(self, setting: Setting) -> dict[str, Knob]:
         family = setting.model.family
@@ -135,9 +138,17 @@ class LMDeploy(Engine):
     def shape(self, knobs: Knobs, setting: Setting) -> Shape:
         knobs = self.defaults(setting) | knobs
         batch, policy = number(knobs, "max-batch-size", 128), str(knobs["quant-policy"])
+        tp, dp, ep, cp = (number(knobs, name, 1) for name in ("tp", "dp", "ep", "cp"))
+        # TurboMind takes up to this many of the GPUs that it sees. In PyTorch's backend the three sizes overlap.
+        spread = 0 if knobs["backend"] == "pytorch" else min(dp * tp * math.gcd(cp, ep), setting.card.per_node)
+        gpus = max(tp, dp, ep, cp, spread)
+        kv_heads = max((group.kv_heads for group in setting.model.attention), default=1)
         return Shape(
-            tp=number(knobs, "tp", 1),
-            expert_parallel=number(knobs, "ep", 1) > 1,
+            tp=gpus // dp,
+            dp=dp,
+            dp_attention=dp > 1 and (ep > 1 or gpus < dp * tp),
+            dcp=max(min(cp, gpus // dp // kv_heads), 1),  # It saves memory only where KV heads would be copied.
+            expert_parallel=ep > 1,
             batch=batch,
             token_budget=number(knobs, "max-prefill-token-num", 8192) + batch,
             context=context_of(knobs, self.context_flag, setting.model),
@@ -176,6 +187,14 @@ class LMDeploy(Engine):
             return "a quantized KV cache needs compute capability 7.0"
         return None
 
+    def unsafe(self, flags: Knobs) -> str | None:
+        if flags.get("backend") == "pytorch" and number(flags, "dp", 1) > 1:
+            return (
+                "With --dp, LMDeploy's PyTorch backend takes the machine's first GPUs and serves on its network "
+                "address, so a trial cannot be kept apart from production. Tune it with --tp or --ep alone."
+            )
+        return None
+
     def read_log(self, log: str) -> Startup:
         budget_mib = last_number(r"Object cache budget: ([\d.]+) MB", log)
         blocks = last_count(r"(?:Building CacheEngine with config:\s*.*\bnum_gpu_blocks=|max_block_count = )(\d+)", log)
@@ -196,7 +215,11 @@ class LMDeploy(Engine):
         body |= {"return_token_ids": True, "stream_options": {"include_usage": True}}
         if "prompt" in body:  # Its completions route reads a list as many prompts, so token ids take the chat route.
             body |= {"messages": [], "input_ids": body.pop("prompt")}
-        return "/v1/chat/completions", body | ({} if request.settings else {"top_k": 1})
+        if body.get("temperature") == 0:
+            body["top_k"] = 1
+        elif body.get("top_k") == -1:  # It spells "no limit" as 0, and refuses the other engines' -1.
+            body["top_k"] = 0
+        return "/v1/chat/completions", body
 
     def log_likelihood(self, post: Post, model: str, tokens: list[int], start: int) -> float | None:
         """/get_ppl gives a sequence's mean cross-entropy, and refuses with prefix caching or speculation."""

@@ -1,10 +1,13 @@
 """SGLang. Its memory fraction is a share of the memory free before loading, and pays for weights and KV only."""
 
 import re
+from collections.abc import Container
 from typing import ClassVar
 
 from autotune.engines.base import (
+    LOOPBACK,
     Engine,
+    Invocation,
     Post,
     Setting,
     context_of,
@@ -16,10 +19,13 @@ from autotune.engines.base import (
     last_count,
     number,
 )
+from autotune.engines.dials import Dials, Send
 from autotune.engines.sglang_offers import offers
+from autotune.errors import InputError
 from autotune.records import Knobs, Memory, Startup, Task
 from autotune.sizing.draft import Method, Speculation
 from autotune.sizing.memory import Shape, forward_gib, graphs_gib, weights_gib
+from autotune.spec.command import Command
 from autotune.spec.space import Knob
 
 _RUNTIME_GIB = 0.6  # The CUDA context, which is gone from the free memory that it measures.
@@ -27,6 +33,22 @@ _NCCL_GIB = 1.0
 _PREFILL_GRAPHS_MIB = 400  # It allows 8 MiB for each of about fifty prefill sizes.
 _DP_ATTENTION_PORTS = range(233, 240)
 _METHODS: dict[str, Method] = {"NGRAM": "ngram", "STANDALONE": "model", "EAGLE3": "eagle3"}
+
+
+class SGLangDials(Dials):
+    knobs = ("max-running-requests",)
+
+    @classmethod
+    def fit(cls, known_flags: Container[str], knobs: Knobs) -> bool:
+        return "max-running-requests-cap" in known_flags and knobs.get("pp-size") in (None, 1)
+
+    def turn(self, knobs: Knobs, send: Send) -> None:
+        body = {"server_args": {"max_running_requests_cap": knobs["max-running-requests"]}}
+        self._answer = send("/set_internal_state", body)
+
+    def hold(self) -> bool:
+        """It answers with a list that says, for each scheduler, whether that took the value."""
+        return "true" in self._answer and "false" not in self._answer
 
 
 class SGLang(Engine):
@@ -40,6 +62,7 @@ class SGLang(Engine):
     ready_path = "/ready"  # Its /health generates a token.
     image = "lmsysorg/sglang"
     adapters_flag = "lora-paths"
+    tools_need_parser = False
     loads_folder = True  # Offline, the hub's client refuses a download that left out other formats' files.
     aliases: ClassVar = {
         "model": "model-path",
@@ -53,10 +76,17 @@ class SGLang(Engine):
         "attention-data-parallel-size": "attn-dp-size",
         "decode-context-parallel-size": "dcp-size",
     }
-    environment: ClassVar = {"SGLANG_HOST_IP": "127.0.0.1"}
+    environment: ClassVar = {"SGLANG_HOST_IP": LOOPBACK}
     environment_prefixes = ("SGLANG_", "SGL_")
-    # Without these, SIGTERM waits for open requests. The name changed in 1.0.
-    tuning_environment: ClassVar = {"SGL_FORCE_SHUTDOWN": "1", "SGLANG_FORCE_SHUTDOWN": "1"}
+    # Otherwise SIGTERM waits for open requests. Releases before 1.0 call it SGL_FORCE_SHUTDOWN, which 1.0 refuses.
+    tuning_environment: ClassVar = {"SGLANG_FORCE_SHUTDOWN": "1", "SGLANG_HOST_IP": LOOPBACK}
+    dials = SGLangDials
+    outward = (
+        "kv-events-config enable-trace trace-modules spec-trace-dir *forward-pass-metrics* export-metrics-to-file* "
+        "log-requests-target hicache-storage-* *lmcache* *flexkv* disaggregation-* decoupled-spec-* remote-instance-* "
+        "weight-cache-* modelopt-*save-path modelopt-export-path file-storage-path sidecar* grpc-mode base-gpu-id "
+        "gpu-id-step env:SGLANG_*_STATUS_TARGET env:SGLANG_*_PROFILER_DIR env:SGLANG_*_RECORDER_DIR env:SGLANG_*_URL"
+    )
     tuning_flags: ClassVar = {"enable-metrics": True}
     roles: ClassVar = {
         "tp": "tp-size",
@@ -128,6 +158,16 @@ class SGLang(Engine):
             "mm-enable-dp-encoder": False,
             "mm-processor-worker-num": None,
         }
+
+    def understand(self, command: Command) -> Invocation:
+        own = super().understand(command)
+        has_flags = command.flags or any(name.startswith("-") for name in command.withheld)
+        if not has_flags and command.words[1] == "serve" and re.fullmatch(r"\w[\w.-]*/[\w.-]+", own.model or ""):
+            raise InputError(
+                f"With no flags, `sglang serve {own.model}` may run a built-in recipe, whose settings autotune cannot "
+                "see. Give the command that it prints with --dry-run, or add a flag such as --tp-size 1."
+            )
+        return own
 
     def loads_consolidated(self, model: str, knobs: Knobs) -> bool:
         only_native = re.search("mistral-large-3|mistral-small-4|leanstral", model.lower())

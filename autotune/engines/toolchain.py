@@ -9,13 +9,16 @@ from pathlib import Path
 
 from msgspec import Struct
 
-# As Triton does. Debian's own scheme would name a folder under /usr/local.
-_INCLUDE = "import sysconfig as s; print(s.get_path('include', s.get_default_scheme().replace('_local', '_prefix')))"
+# Prints where Triton looks for Python.h (Debian's own scheme names another folder), then the packages that are absent.
+_SURVEY = """import importlib.util, sys, sysconfig as s
+print(s.get_path('include', s.get_default_scheme().replace('_local', '_prefix')))
+print(*(name for name in sys.argv[1:] if not importlib.util.find_spec(name)))"""
+KERNEL_PACKAGES = ("deep_ep", "flashinfer", "flashinfer_cubin")
 _USR_LOCAL = Path("/usr/local")
 
 
 class Toolchain(Struct, frozen=True):
-    # Those of cc, c++, Python.h and nvcc that the engine would not find.
+    # Those of cc, c++, Python.h, nvcc and the KERNEL_PACKAGES that the engine would not find.
     missing: frozenset[str] = frozenset()
     # The newest driver of which there are libraries for CUDA's forward compatibility; 0 if there are none.
     compat_driver: int = 0
@@ -37,8 +40,9 @@ def find_toolchain(python: Path | None, environment: Mapping[str, str]) -> Toolc
         return [Path(each) for name in variables for each in environment.get(name, "").split(":") if each]
 
     toolkit = environment.get("CUDA_HOME") or environment.get("CUDA_PATH")
-    include = _include_folder(python, environment)
-    headers = [include, *folders("CPATH", "C_INCLUDE_PATH")] if include else []
+    answer = subprocess.run([python, "-c", _SURVEY, *KERNEL_PACKAGES], env=environment, capture_output=True, text=True)
+    include, _, absent = answer.stdout.partition("\n")
+    headers = [Path(include), *folders("CPATH", "C_INCLUDE_PATH")] if include else []
     found = {
         "cc": compiler("CC", "gcc", "clang"),
         "c++": compiler("CXX", "g++", "clang++"),
@@ -49,9 +53,5 @@ def find_toolchain(python: Path | None, environment: Mapping[str, str]) -> Toolc
     places += [prefix / "cuda-compat" for prefix in folders("CONDA_PREFIX")]
     libraries = " ".join(file.name for place in places for file in place.glob("libcuda.so.*"))
     drivers = map(int, re.findall(r"\.so\.(\d+)\.", libraries))
-    return Toolchain(frozenset(name for name, there in found.items() if not there), max(drivers, default=0))
-
-
-def _include_folder(python: Path, environment: Mapping[str, str]) -> Path | None:
-    answer = subprocess.run([python, "-c", _INCLUDE], env=environment, capture_output=True, text=True)
-    return Path(answer.stdout.strip()) if answer.returncode == 0 else None
+    missing = [name for name, there in found.items() if not there] + absent.split()
+    return Toolchain(frozenset(missing), max(drivers, default=0))

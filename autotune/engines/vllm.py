@@ -1,10 +1,16 @@
 """vLLM. Its memory fraction is a share of the whole GPU, and pays for everything."""
 
-from typing import ClassVar
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
 
 from autotune.engines.base import (
+    LOOPBACK,
     Engine,
-    Json,
     Post,
     Setting,
     context_of,
@@ -17,19 +23,43 @@ from autotune.engines.base import (
     last_number,
     number,
 )
-from autotune.engines.vllm_offers import GRAPH_TOKENS, grows_cache, offers
+from autotune.engines.dials import Dials, Send
+from autotune.engines.vllm_offers import BATCHED_TOKENS, GRAPH_TOKENS, LOW_LATENCY, grows_cache, offers
 from autotune.records import Knobs, Memory, Startup, Task
 from autotune.sizing.draft import Method, Speculation
 from autotune.sizing.memory import GIB, Shape, forward_gib, graphs_gib, weights_gib
-from autotune.spec.client_request import ClientRequest
 from autotune.spec.command import json_flag
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 from autotune.spec.space import Knob
 
 _RUNTIME_GIB = 0.25
+_READY_TIMEOUT_S = 7200  # Its own 600 s is too short for a large model's download and first compile.
 _CPU_RUNTIME_GIB = 0.8  # On the CPU the worker's whole process counts.
 _LOAD_TIME_BITS = {"fp8": 8, "mxfp8": 8.25, "int8": 8, "nvfp4": 4.5, "bitsandbytes": 4.5}
 _BATCHED_ALL_TO_ALL = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 _METHODS: dict[str, Method] = {"mtp": "mtp", "eagle3": "eagle3", "eagle": "eagle", "gram": "ngram", "suffix": "ngram"}
+
+
+class VllmDials(Dials):
+    knobs = ("max-num-batched-tokens", "max-num-seqs", "long-prefill-token-threshold")
+    unbounded = ("long-prefill-token-threshold",)
+    flags: ClassVar = {"scheduler-cls": "autotune_scheduler.LiveScheduler"}
+    plugins = (Path(__file__).with_name("plugin"),)
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        # A name that begins with VLLM_ would enter the compile hash.
+        paths = filter(None, [*map(str, self.plugins), inherited.get("PYTHONPATH")])
+        return {"PYTHONPATH": os.pathsep.join(paths), "AUTOTUNE_LIMITS": str(self._folder / "limits")}
+
+    def turn(self, knobs: Knobs, send: Send) -> None:
+        self._limits = {name: value or 0 for name, value in knobs.items() if value or name in self.unbounded}
+        (self._folder / "draft").write_text(json.dumps(self._limits))
+        (self._folder / "draft").replace(self._folder / "limits")
+
+    def hold(self) -> bool:
+        """Each data-parallel rank answers for itself, once a request has reached it. One refusal is enough."""
+        answers = [file.read_text() for file in self._folder.glob("limits.*")]
+        return json.dumps(self._limits) in answers and "null" not in answers
 
 
 class Vllm(Engine):
@@ -47,6 +77,14 @@ class Vllm(Engine):
     adapters_flag = "lora-modules"
     needs_nvcc_for = "DeepGEMM, and FlashInfer unless it was installed with --kernels"
     fetches_kernels = ("download-kernels",)
+    api_key_variable = "VLLM_API_KEY"
+    dials = VllmDials
+    outward = (
+        "*-transfer-config *-events-config kv-offloading-backend collect-detailed-traces profiler-config *-save-path "
+        "log-config-file logging-config.pylogging_config_file compilation-config.cache_dir engram-config.peer_group_* "
+        "data-parallel-*rank data-parallel-*-lb mm-shm-cache-buffer-name uds device-ids "
+        "env:VLLM_DP_* env:VLLM_*_HOST env:VLLM_LOGGING_CONFIG_PATH env:VLLM_TORCH_PROFILER_* env:VLLM_*_BUFFER_NAME"
+    )
     aliases: ClassVar = {
         "tp": "tensor-parallel-size",
         "pp": "pipeline-parallel-size",
@@ -61,8 +99,9 @@ class Vllm(Engine):
         "sc": "speculative-config",
         "device-memory-utilization": "gpu-memory-utilization",
     }
-    environment: ClassVar = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    environment: ClassVar = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK}
     environment_prefixes = ("VLLM_",)
+    tuning_environment: ClassVar = {"VLLM_HOST_IP": LOOPBACK}
     roles: ClassVar = {
         "tp": "tensor-parallel-size",
         "batch": "max-num-seqs",
@@ -161,7 +200,7 @@ class Vllm(Engine):
             factor *= number(knobs, "tensor-parallel-size", 1) * number(knobs, "pipeline-parallel-size", 1)
         experts_apart = knobs.get("enable-expert-parallel") and number(knobs, "data-parallel-size", 1) > 1
         batched = experts_apart and knobs.get("all2all-backend") in _BATCHED_ALL_TO_ALL
-        tokens = factor * (256 if batched else number(defaults, "max-num-batched-tokens", 1))
+        tokens = factor * (BATCHED_TOKENS if batched else number(defaults, "max-num-batched-tokens", 1))
         if knobs.get("enable-chunked-prefill") is False or setting.model.task != "generate":
             tokens = max(tokens, context_of(knobs, self.context_flag, setting.model))
         sequences = factor * number(defaults, "max-num-seqs", 1)
@@ -184,7 +223,7 @@ class Vllm(Engine):
         encoder = ["mm-encoder-tp-mode"] if alone else []
         if number(knobs, "data-parallel-size", 1) > 1:
             return [*encoder, "api-server-count"]  # Each rank has one already.
-        return [*encoder, "all2all-backend", *(["enable-expert-parallel"] if alone else [])]
+        return [*encoder, "all2all-backend", LOW_LATENCY, *(["enable-expert-parallel"] if alone else [])]
 
     def task(self, knobs: Knobs) -> Task | None:
         said = {knobs.get(name) for name in ("runner", "convert", "task")}
@@ -193,10 +232,24 @@ class Vllm(Engine):
             return "rerank"
         return "generate" if "generate" in said else "embed" if said & {"pooling", "embed", "embedding"} else None
 
-    def request(self, model: str, request: ClientRequest) -> tuple[str, Json]:
-        # It renders the tools all the same, and any other choice needs a parser that the launch may lack.
-        path, body = super().request(model, request)
-        return path, body | ({"tool_choice": "none"} if "tools" in body else {})
+    def pinned(self, flags: Knobs, revision: str) -> Knobs:
+        """Heads that lie in the model's own checkpoint are loaded from `main`, whatever --revision says."""
+        fields, pinned = _speculation_fields(flags), super().pinned(flags, revision)
+        if re.search("mtp|dspark", str(fields["method"])) and not (fields["model"] or fields.get("revision")):
+            pinned["speculative-config.revision"] = revision
+        return pinned
+
+    def start_environment(self, flags: Knobs) -> dict[str, str]:
+        """Only several front ends wait with a timeout. The variable enters the compile hash, so the rest go without."""
+        has_several = number(flags, "data-parallel-size", 1) > 1 or flags.get("api-server-count") not in (None, 1)
+        return {"VLLM_ENGINE_READY_TIMEOUT_S": str(_READY_TIMEOUT_S)} if has_several else {}
+
+    def shm_gib(self, flags: Knobs) -> int:
+        """Each data-parallel rank keeps its offloaded KV cache in /dev/shm."""
+        if not flags.get("kv-offloading-size"):
+            return 0
+        offloaded_gib = number(flags, "kv-offloading-size", 0.0) * number(flags, "data-parallel-size", 1)
+        return SHARED_MEMORY_GIB + math.ceil(offloaded_gib)
 
     def shape(self, knobs: Knobs, setting: Setting) -> Shape:
         knobs = self.defaults_beside(knobs, setting) | knobs
@@ -214,6 +267,7 @@ class Vllm(Engine):
             dp_attention=dp > 1 and setting.model.expert_count > 0,
             dcp=number(knobs, "decode-context-parallel-size", 1),
             expert_parallel=bool(knobs["enable-expert-parallel"]),
+            refines_blocks=setting.since("0.32"),
             batch=batch,
             # The V0 engine prefilled a whole context at once, unless that was over 32k.
             token_budget=number(knobs, "max-num-batched-tokens", max(context, 2048) if context <= 32768 else 2048),
@@ -268,16 +322,20 @@ class Vllm(Engine):
             return "a model that embeds or reranks needs a max-num-batched-tokens that holds its context"
         if knobs.get("attention-backend") == "FLASH_ATTN" and shape.kv_bytes < 2 and card.capability < 9:
             return "FlashAttention reads an fp8 KV cache only from compute capability 9.0"
+        is_batched = shape.dp_attention and knobs.get("all2all-backend") == "deepep_low_latency"
+        if is_batched and setting.since("0.32") and shape.token_budget >= 512 and "env:NVSHMEM_QP_DEPTH" not in knobs:
+            return "DeepEP's low-latency mode has no room for so many tokens in a step"
         drafter = shape.speculation.drafter if shape.speculation and shape.speculation.method == "model" else None
         if drafter and drafter.vocabulary != setting.model.vocabulary:
             return "a draft model's vocabulary must be exactly as large as the model's"
         return None
 
     def read_log(self, log: str) -> Startup:
-        kv_cache_gib = r"(?:Available KV cache memory: |reserved for KV Cache is |set \()(-?[\d.]+)(?:/[\d.]+\))? ?GiB"
+        # The last counts: an extensible cache gets its final size after the warm-up.
+        sized = r"(?:Available KV cache memory: |Extended KV cache to \d+ blocks \(|reserved for KV Cache is |set \()"
         blocks = last_count(r"# (?:GPU|cuda) blocks: (\d+)", log)
         return Startup(
-            kv_cache_gib=last_number(kv_cache_gib, log),
+            kv_cache_gib=last_number(sized + r"(-?[\d.]+)(?:/[\d.]+\))? ?GiB", log),
             kv_cache_tokens=last_count(r"[GC]PU KV cache size: ([\d,]+) tokens", log) or (blocks and 16 * blocks),
             context=last_count(r"Auto-fit max_model_len: reduced from \d+ to (\d+)", log),
             missing_kernels=self.missing_kernels(log),
@@ -292,11 +350,15 @@ class Vllm(Engine):
             return None
 
 
+def _speculation_fields(knobs: Knobs) -> dict[str, Any]:
+    short = {"method": "spec-method", "model": "spec-model", "num_speculative_tokens": "spec-tokens"}
+    return {field: knobs.get(flag) for field, flag in short.items()} | json_flag(knobs, "speculative-config")
+
+
 def _speculation(knobs: Knobs, setting: Setting) -> Speculation | None:
     if not any(name.startswith("spec") and value for name, value in knobs.items()):
         return None
-    short = {"method": "spec-method", "model": "spec-model", "num_speculative_tokens": "spec-tokens"}
-    fields = {field: knobs.get(flag) for field, flag in short.items()} | json_flag(knobs, "speculative-config")
+    fields = _speculation_fields(knobs)
     said = str(fields["method"] or fields["model"]).lower()  # Without a method, it goes by the draft's name.
     method: Method = next((method for word, method in _METHODS.items() if word in said), "model")
     return setting.speculation(method, number(fields, "num_speculative_tokens", 3), fields["model"])

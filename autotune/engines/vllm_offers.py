@@ -15,6 +15,10 @@ from autotune.records import Knobs, Value
 from autotune.spec.space import Knob, knob_value
 
 GRAPH_TOKENS = "compilation-config.max_prefill_cudagraph_capture_tokens"
+LOW_LATENCY = "low-latency-all-to-all"
+# Its token budget under an all-to-all backend whose buffers grow with that budget.
+BATCHED_TOKENS = 256
+_OWN_SHM_GIB = 2  # What each GPU's processes take of /dev/shm for themselves.
 
 # The rivals of the backend that it picks itself, by the major compute capability.
 _ATTENTION: dict[tuple[str, int], list[Value]] = {
@@ -37,10 +41,7 @@ _MOE: dict[tuple[str, int], list[Value]] = {
     ("mxfp4", 9): ["triton", "marlin"],
     ("mxfp4", 10): ["flashinfer_trtllm", "flashinfer_cutlass"],
 }
-_ALL_TO_ALL: dict[int, list[Value]] = {
-    9: ["deepep_low_latency", "deepep_high_throughput"],
-    10: ["deepep_low_latency", "flashinfer_nvlink_two_sided"],
-}
+_ALL_TO_ALL: dict[int, list[Value]] = {9: ["deepep_high_throughput"], 10: ["flashinfer_nvlink_two_sided"]}
 
 
 def grows_cache(setting: Setting) -> bool:
@@ -64,7 +65,7 @@ def offers(setting: Setting) -> dict[str, Knob]:
             values=_MOE.get((expert_format(model), major), []), needs=["experts"], overlaps=["kernel-config*"]
         ),
         "kv-offloading-size": Knob(
-            values=[*offload_sizes(setting)],
+            values=[*offload_sizes(setting, setting.host.shm_gib - _OWN_SHM_GIB)],
             needs=["gpu", "conversations"],
             only_with={"enable-prefix-caching": True},
             overlaps=["kv-transfer-config*"],
@@ -75,6 +76,10 @@ def offers(setting: Setting) -> dict[str, Knob]:
             only_with={"enable-expert-parallel": True},
         ),
     }
+    if card.has_nvlink and major in _ALL_TO_ALL:
+        small: Knobs = dict.fromkeys(("max-num-batched-tokens", "max-num-seqs"), BATCHED_TOKENS)
+        way = {"all2all-backend": "deepep_low_latency", **small}
+        knobs[LOW_LATENCY] = knobs["all2all-backend"].model_copy(update={"values": [knob_value(way)], "bundle": True})
     if setting.since("0.34"):  # It still takes `fp8`, with a warning.
         knobs["quantization"] = Knob(values=["fp8_per_tensor"], needs=["gpu", "unquantized", "lossy_allowed"])
     if grows_cache(setting):  # Any fraction would only shrink the cache.

@@ -13,6 +13,7 @@ import structlog
 from autotune.engines import engine_of
 from autotune.engines.base import Setting
 from autotune.engines.help import check
+from autotune.engines.isolation import check_isolation
 from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.errors import AutotuneError, InputError
@@ -168,6 +169,8 @@ def _launched(text: str, stall_s: float) -> Iterator[tuple[Server, Endpoint, lis
         check(found.flags, engine.name, name, value)
     installed = msgspec.structs.replace(found.installed, environment=found.installed.environment | settings)
     launch = render(engine.name, own.knobs, own.model, own.revision, installed).instrumented(found.flags)
+    for note in check_isolation(engine, own.knobs, [*launch.environment, *deployed.private]):
+        log.warning(note)
     size = engine.shape(own.knobs, Setting(read_model({}), machine.card(None), installed.version)).gpus
     gpus = [gpu.nvml_id for gpu in machine.gpus[:size]]
     with tempfile.TemporaryFile() as log_file:

@@ -46,6 +46,7 @@ class Gpu:
     # What CUDA_VISIBLE_DEVICES calls it: its index, or its UUID if it is a MIG slice or CUDA counts otherwise.
     cuda_name: str = ""
     reports_power: bool = False
+    uuid: str = ""
 
     @property
     def is_slice(self) -> bool:
@@ -262,6 +263,7 @@ def _gpu(index: int, handle: Any, piece: Any, cuda_name: str) -> Gpu:
         cores=tuple(64 * place + bit for place, word in enumerate(words) for bit in range(64) if word >> bit & 1),
         cuda_name=cuda_name,
         reports_power=_optional(pynvml.nvmlDeviceGetPowerUsage, piece) is not None,
+        uuid=pynvml.nvmlDeviceGetUUID(piece),
     )
 
 

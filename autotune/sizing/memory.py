@@ -7,6 +7,7 @@ from autotune.sizing.draft import Speculation
 from autotune.sizing.model import Model
 
 GIB = 2**30
+_FINEST_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Shape:
     pp: int = 1
     dp: int = 1
     expert_parallel: bool = False
+    # Whether the engine can cut the experts' fp8 blocks finer than the checkpoint has them.
+    refines_blocks: bool = False
     kv_dtype: str = "auto"
     # Set only if the engine quantizes the weights as it loads them.
     weight_bits: float | None = None
@@ -90,6 +93,10 @@ def weights_gib(model: Model, shape: Shape) -> float:
 
 def _layer_bytes(model: Model, shape: Shape) -> float:
     dense, experts = bytes_per_weight(model, shape)
+    if model.quantization and model.quantization.method == "mxfp4" and model.expert_width:
+        # Its kernels pad each GPU's part of an expert to whole tiles.
+        width = model.expert_width / (1 if shape.expert_parallel else shape.tp * shape.pooled_ranks)
+        experts *= math.ceil(width / 128) * 128 / width * math.ceil(model.hidden / 256) * 256 / model.hidden
     return (model.dense * dense + model.experts * experts / shape.pooled_ranks) / shape.tp
 
 
@@ -147,7 +154,9 @@ def indivisible(model: Model, shape: Shape) -> str | None:
     if shape.dcp > 1 and any(group.kv_heads * shape.dcp > tp for group in model.attention):
         return f"decode context parallel size {shape.dcp} needs that many GPUs for each KV head"
     tp *= shape.pooled_ranks
-    block = model.quantization and model.quantization.block
+    method, block = (model.quantization.method, model.quantization.block) if model.quantization else (None, None)
+    if block and shape.refines_blocks and model.expert_count and method == "fp8":
+        block = min(block, _FINEST_BLOCK)
     width = model.expert_width or model.mlp_width
     if block and tp > 1 and not shape.expert_parallel and width % block == 0 and width % (tp * block):
         return f"an MLP width of {width} over {tp} GPUs does not divide into quantization blocks of {block}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from autotune.bench.base import Bench
-from autotune.engines.dials import DIALS
+from autotune.engines import ENGINES
 from autotune.records import Config, Knobs, Value
 from autotune.search.domain import Domain
 
@@ -23,7 +23,7 @@ class LiveLimits:
         """What to launch for it: limits as high as the engine's defaults, which keeps the compile hash still too."""
         space, raised = self._domain.spaces[config.engine], {}
         for name, value in self.of(config).items():
-            if name not in DIALS[config.engine].unbounded:
+            if name not in _unbounded(config):
                 usual = max(_height(space.start[name]), _height(space.defaults.get(name)))
                 under = [each for each in space.knobs[name].values if _height(each) <= usual]
                 raised[name] = max([value, *under], key=_height)
@@ -33,7 +33,7 @@ class LiveLimits:
     def reaches(self, ceiling: Config, config: Config) -> bool:
         if ceiling.engine != config.engine or not (limits := self.of(ceiling)):
             return False
-        unbounded = DIALS[config.engine].unbounded
+        unbounded = _unbounded(config)
         is_under = all(
             name in unbounded or _height(config.knobs.get(name)) <= _height(top) for name, top in limits.items()
         )
@@ -46,6 +46,10 @@ class LiveLimits:
                 f"{engine}'s batch settings could not be changed while it ran, so each trial had to restart it, "
                 f"which takes longer. {why}"
             )
+
+
+def _unbounded(config: Config) -> tuple[str, ...]:
+    return dials.unbounded if (dials := ENGINES[config.engine].dials) else ()
 
 
 def _height(value: Value) -> float:

@@ -1,9 +1,11 @@
 """Checks made before any GPU time is spent."""
 
+import math
 import shutil
 from pathlib import Path
 
-from autotune.engines.base import Engine
+from autotune.bench.ray.cluster import Node
+from autotune.engines.base import Engine, Host
 from autotune.engines.locate import Found
 from autotune.errors import AutotuneError, InputError
 from autotune.sizing.hardware import Machine
@@ -91,6 +93,18 @@ def check_host(machine: Machine, gpus: int) -> list[str]:
     if 0 <= machine.open_files < _LEAST_OPEN_FILES:
         warnings.append(f"The open-file limit is {machine.open_files}, which caps the load. Raise it: ulimit -n 65536.")
     return warnings
+
+
+def host_of(nodes: list[Node], engine: str) -> Host:
+    """What the engine has on every one of these nodes."""
+    ram_gib, shm_gib, missing = math.inf, math.inf, frozenset[str]()
+    for node in nodes:
+        machine, found = node.found.machine, node.found.engines[engine]
+        ram_gib, missing = min(ram_gib, machine.ram_gib / max(len(machine.gpus), 1)), missing | found.toolchain.missing
+        image = found.installed.image and node.found.images[found.installed.image.name]
+        if not image or image.runtime.settings.ipc_host:  # Any other container has a /dev/shm of its own.
+            shm_gib = min(shm_gib, machine.shm_free_gib / max(len(node.gpus), 1))
+    return Host(ram_gib, shm_gib, missing)
 
 
 def check_disk(folder: Path) -> None:

@@ -10,6 +10,7 @@ from autotune.bench.placement import by_links
 from autotune.bench.ray.cluster import Cluster, Node
 from autotune.bench.ray.worker import Needs
 from autotune.engines import ENGINES
+from autotune.engines.isolation import check_isolation
 from autotune.engines.locate import Found
 from autotune.engines.space import Space
 from autotune.errors import AutotuneError, InputError
@@ -18,7 +19,6 @@ from autotune.measure.requests.tokens import Tokens
 from autotune.measure.requests.workload import Workload
 from autotune.measure.runtime.hub_cache import cache_of
 from autotune.measure.runtime.image import WantedImage
-from autotune.measure.runtime.server import FIXED_PORTS
 from autotune.records import Image, Installed, Manifest, Served
 from autotune.search.domain import Domain
 from autotune.search.params import Axes, axes_of
@@ -123,8 +123,8 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     found = {name: each for name, each in nodes[0].found.engines.items() if name not in dropped}
     versions = {name: each.installed.version for name, each in found.items()}
     flags = {name: each.flags for name, each in found.items()}
-    host_gib = min(node.found.machine.ram_gib / max(len(node.found.machine.gpus), 1) for node in nodes)
-    spaces = request.spaces(model, card, largest, context, versions, flags, workload.facts, checkpoints, host_gib)
+    hosts = {name: preflight.host_of(nodes, name) for name in found}
+    spaces = request.spaces(model, card, largest, context, versions, flags, workload.facts, checkpoints, hosts)
     rivals = _rivals(nodes, images, about_images)
     spaces = [with_rivals(space, rivals.get(space.engine.name, {}), about_images) for space in spaces]
     spaces = [space.as_stored(begun.space) for space in spaces] if begun.space else spaces
@@ -146,8 +146,12 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     untried = [note for space in spaces for note in space.notes] + unused
     untried += [] if spec.lossless else derivatives.notes(card, spec.checkpoint)
     notes += untried + about_images
-    if ports := list(filter(FIXED_PORTS.fullmatch, request.own_environment)):
-        notes.append(f"The baseline's {', '.join(ports)} is left out of trials, since those run side by side.")
+    for space in spaces:
+        installed = _installed(request, space.engine.name, found[space.engine.name])
+        variables = [*installed.environment, *installed.host_paths, *needs.private.get(space.engine.name, ())]
+        notes += check_isolation(
+            space.engine, dict.fromkeys(space.added, True) | space.fixed | (space.own or {}), variables
+        )
     if not model.known and model.task == "generate":
         little = "only weights that do not fit are" if model.counted else "nothing is"
         notes.append(f"The architecture {model.family} is not known, so {little} ruled out before a launch.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from autotune.engines import DEFAULT_ENGINE, ENGINES, engine_named, engine_of
-from autotune.engines.base import Engine, Invocation, Setting, number
+from autotune.engines.base import Engine, Host, Invocation, Setting, number
 from autotune.engines.help import Flags
 from autotune.engines.space import Overrides, Space, build_space
 from autotune.errors import InputError
@@ -124,7 +124,7 @@ class Request:
         flags: Mapping[str, Flags],
         traffic: frozenset[str] = frozenset(),
         checkpoints: tuple[Checkpoint, ...] = (),
-        host_gib: float | None = None,
+        hosts: Mapping[str, Host] | None = None,
     ) -> list[Space]:
         """One for each engine in `versions`."""
         spaces, drafts = [], tuple(describe_draft(name, model) for name in self.spec.draft)
@@ -140,7 +140,9 @@ class Request:
             known = flags.get(engine.name)
             host = {name: value for name, value in host.items() if known is None or name in known}
             overrides = Overrides(host | pinned, added, own, context, self.spec.lossless, traffic)
-            setting = Setting(model, card, versions[engine.name], drafts, checkpoints, host_gib=host_gib)
+            setting = Setting(
+                model, card, versions[engine.name], drafts, checkpoints, host=(hosts or {}).get(engine.name, Host())
+            )
             spaces.append(build_space(engine, setting, gpus, overrides, known))
         return spaces
 

@@ -76,6 +76,16 @@ async def a_cancelled_call_frees_the_gpus_for_the_next_launch(bench):
         assert (await replica.start(0)).seconds > 0
 
 
+async def a_log_can_be_read_while_the_engine_starts(bench):
+    log = []
+    async with launch(bench, "stuck", log=log.append) as replica:
+        starting = asyncio.create_task(replica.start(0))
+        while "loading shard 20" not in "".join(log):
+            assert not starting.done()
+            await asyncio.sleep(0.1)
+        starting.cancel()
+
+
 async def the_quality_gate_tells_a_damaged_model(bench):
     async with launch(bench) as sound, launch(bench, "damaged") as damaged:
         await asyncio.gather(sound.start(0), damaged.start(0))
@@ -90,6 +100,7 @@ CLAUSES = [
     a_cancelled_call_frees_the_gpus_for_the_next_launch,
     the_quality_gate_tells_a_damaged_model,
 ]
+ON_RAY = [*CLAUSES, a_log_can_be_read_while_the_engine_starts]
 
 
 @pytest.mark.parametrize("clause", CLAUSES)
@@ -110,7 +121,7 @@ def test_on_ray(lab):
     lab.gpus(2)
     command = [sys.executable, "-m", "tests.bench.test_contract", lab.model]
     done = subprocess.run(command, cwd=ROOT, env=lab.environment, capture_output=True, text=True)
-    assert done.stdout.split() == [clause.__name__ for clause in CLAUSES], done.stderr
+    assert done.stdout.split() == [clause.__name__ for clause in ON_RAY], done.stderr
 
 
 def test_a_study_can_be_run_from_inside_an_event_loop():
@@ -123,7 +134,7 @@ def test_a_study_can_be_run_from_inside_an_event_loop():
 async def _on_ray(cluster, model):
     spec, tokens = TrafficSpec(input_tokens=32, output_tokens=12), Tokens.of(locate(model))
     bench = RayBench(cluster, prepare(spec, read_rows(spec), tokens), tokens, 30, print, None)
-    for clause in CLAUSES:
+    for clause in ON_RAY:
         await clause(bench)
         print(clause.__name__)
 

@@ -162,9 +162,9 @@ def test_the_pin_is_the_digest_of_the_named_repository(name, known, pinned):
 
 def test_docker_is_given_its_gpus_and_its_own_variables_stay_its_own():
     runtime = ContainerRuntime(Client("docker", False, {}), "sha256:abc", {"NVIDIA_VISIBLE_DEVICES": "all"})
-    gpus = [Gpu(index, "H100", 80, 9, cuda_name=str(index)) for index in (2, 3)]
+    gpus = [Gpu(index, "H100", 80, 9, cuda_name=str(index), uuid=f"GPU-{index}") for index in (2, 3)]
     environment = runtime.inherited({"HF_TOKEN": TOKEN}) | {"CUDA_VISIBLE_DEVICES": "2,3", "DOCKER_HOST": "x"}
     options, by_reference = runtime.options(["vllm"], environment, Resources(gpus))
-    assert {'--gpus="device=2,3"', "--env=HF_TOKEN", "--env=DOCKER_HOST=x", "--network=host"} <= set(options)
+    assert {'--gpus="device=GPU-2,GPU-3"', "--env=HF_TOKEN", "--env=DOCKER_HOST=x", "--network=host"} <= set(options)
     assert by_reference == {"HF_TOKEN": TOKEN}
     assert runtime.options(["vllm"], environment, Resources())[1]["NVIDIA_VISIBLE_DEVICES"] == "void"

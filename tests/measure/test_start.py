@@ -62,6 +62,14 @@ def test_new_lines_and_a_running_compiler_are_progress():
     assert stalls_at(waiting, process_name="cicc") is None
 
 
+def test_a_start_that_waits_for_another_launchs_compiler_has_not_hung(monkeypatch):
+    monkeypatch.setattr("psutil.process_iter", lambda: [SimpleNamespace(name=lambda: "cicc")])
+    progress = Progress(SimpleNamespace(work_done=lambda: (0, 0), members=list), 300, 0)
+    assert not any(progress.has_stalled(now) for now in range(0, 3600, 10))
+    monkeypatch.setattr("psutil.process_iter", list)
+    assert progress.has_stalled(4000)
+
+
 def started(lab, engine, version, stall_s, **script):
     installed = Installed(str(lab.engine(engine, version=version, **script)), version)
     with tempfile.TemporaryFile() as log:
@@ -99,9 +107,13 @@ def test_an_engine_calls_itself_past_any_proxy(inherited, direct):
 
 
 def test_no_fixed_port_is_passed_on_from_the_host_or_the_baseline():
-    inherited = {"MASTER_PORT": "29500", "MASTER_ADDR": "node-7", "LMDEPLOY_DIST_MASTER_PORT": "1", "REDIS_PORT": "2"}
+    inherited = {"MASTER_PORT": "29500", "MASTER_ADDR": "node-7", "REDIS_PORT": "2"}
     own = Installed("vllm", "1", environment={"VLLM_PORT": "tcp://10.0.0.1:80", "VLLM_DP_MASTER_PORT": "3"})
-    assert launch_environment(order("vllm", inherited, own)).keys() == {"REDIS_PORT", "PYTHONUNBUFFERED"}
+    assert launch_environment(order("vllm", inherited, own)).keys() == {
+        "REDIS_PORT",
+        "VLLM_HOST_IP",
+        "PYTHONUNBUFFERED",
+    }
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import pytest
 
-from autotune.engines.dials import SGLangDials, VllmDials
+from autotune.engines.sglang import SGLangDials
+from autotune.engines.vllm import VllmDials
 from autotune.report import render
 from autotune.sizing.roofline import Lengths
 from benchmarks.simulation import run_study

@@ -11,7 +11,6 @@ from autotune.bench.placement import Place
 from autotune.bench.ray.cluster import Cluster, Node
 from autotune.bench.ray.worker import Worker
 from autotune.engines import ENGINES
-from autotune.engines.dials import DIALS
 from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
 from autotune.measure.client.pooling import Measurement
@@ -26,8 +25,7 @@ from autotune.records import Config, Knobs, Quality, Reference, Startup
 
 # A worker that is busy or gone is killed after this long, and its guard ends the engine.
 _STOP_S = 8
-# Flags with these words may have files of their own to fetch.
-_FETCHING = ("spec", "tokenizer", "remote-code", "lora", "adapters")
+_LOG_EVERY_S = 1
 
 
 class RayBench(Bench):
@@ -85,7 +83,7 @@ class RayBench(Bench):
         self._freed.set()
 
     def live_knobs(self, config: Config) -> Container[str]:
-        dials, node = DIALS.get(config.engine), next(iter(self.cluster.nodes.values()), None)
+        dials, node = ENGINES[config.engine].dials, next(iter(self.cluster.nodes.values()), None)
         if not (dials and node):
             return ()
         found = node.found.images[config.image].found if config.image else node.found.engines[config.engine]
@@ -97,18 +95,19 @@ class RayBench(Bench):
 
 
 def _order(launch: Launch, node: Node, place: Place, stall_s: float) -> Order:
-    """The launch on this node, and offline, so that it never waits on the hub."""
+    """The launch as this node has its engine and its weights."""
     engine, image, cache = ENGINES[launch.engine], node.found.images.get(launch.image or ""), node.found.hub_cache
     found, runtime = (image.found, image.runtime) if image else (node.found.engines[launch.engine], HostRuntime())
     if DOWNLOAD_FLAG in launch.flags and cache:
         launch = replace(launch, flags=launch.flags | {DOWNLOAD_FLAG: cache})
+    if engine.loads_folder:
+        drafts = {name: node.weights.get(str(value), value) for name, value in launch.flags.items() if "draft" in name}
+        launch = replace(launch, flags=launch.flags | drafts)
     if engine.loads_folder and "revision" in launch.flags:
         flags = {engine.served_name_flag: launch.model} | launch.flags
         flags = {name: value for name, value in flags.items() if name != "revision"}
         launch = replace(launch, model=node.weights[launch.model], flags=flags)
-    fetches = any(word in name for name in launch.flags for word in _FETCHING)
-    inherited = node.found.environment | ({} if fetches else {"HF_HUB_OFFLINE": "1"})
-    return Order(launch, found.installed, inherited, stall_s, place.gpus, place.cores, runtime, cache)
+    return Order(launch, found.installed, node.found.environment, stall_s, place.gpus, place.cores, runtime, cache)
 
 
 class _RayReplica:
@@ -156,7 +155,10 @@ class _RayReplica:
         self._in_a_call = True
         try:
             self._worker = self._worker or await bench.worker(node)
-            answer = await bench.cluster.call(node, getattr(self._worker, method).remote(*arguments))
+            reference = getattr(self._worker, method).remote(*arguments)
+            while method == "wait_until_ready" and not await bench.cluster.is_done(reference, _LOG_EVERY_S):
+                self._log(await bench.cluster.call(node, self._worker.new_log.remote()))
+            answer = await bench.cluster.call(node, reference)
             # Fetched as we go, so that a lost node leaves most of its log.
             self._log(await bench.cluster.call(node, self._worker.new_log.remote()))
         except LaunchError as error:

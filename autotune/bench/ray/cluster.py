@@ -137,6 +137,11 @@ class Cluster:
             return await asyncio.wait_for(reference, timeout_s)
         return None
 
+    async def is_done(self, reference: Any, timeout_s: float) -> bool:
+        """Whether the call has ended by then, in whatever way."""
+        done, _ = await asyncio.to_thread(self._ray.wait, [reference], timeout=timeout_s)
+        return bool(done)
+
     def kill(self, actor: Any) -> None:
         self._ray.kill(actor)
 

@@ -93,7 +93,7 @@ class Agent:
         started_in = psutil.Process(os.getppid()).environ()
         environment = {name: value for name, value in started_in.items() if not name.startswith("RAY_")}
         if Path(environment.get("HOME", ""), "ray_bootstrap_config.yaml").exists():
-            environment["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
+            environment["HOME"] = environment.pop("AUTOTUNE_ENGINE_HOME", "") or pwd.getpwuid(os.getuid()).pw_dir
         os.environ["HOME"] = environment.get("HOME", "")  # The weights must go where the engine will look.
         # A cluster may be told not to set CUDA_VISIBLE_DEVICES for its workers.
         ours = [] if on_cpu else ray.get_runtime_context().get_accelerator_ids()["GPU"]
@@ -115,6 +115,9 @@ class Worker:
         self._server: Server | None = None
 
     def start(self, order: Order) -> list[str]:
+        """Offline, so that it never waits on the hub; unless it may need more from there, and the hub answers."""
+        if not (hub_cache.may_fetch(order.launch.flags) and hub_cache.hub_answers()):
+            order = replace(order, environment=order.environment | hub_cache.OFFLINE)
         self._server, self._order, self._is_adjusted = None, order, False
         wait_for_memory(order.gpus)
         self._server = Server(order, self._log)
@@ -175,7 +178,7 @@ class Worker:
 
     def texts(self, prompts: list[list[int]], tokens: int) -> list[str]:
         with self._running().blamed():
-            requests = [ClientRequest(prompt, tokens) for prompt in prompts]
+            requests = [ClientRequest(prompt, tokens, settings={"temperature": 0}) for prompt in prompts]
             samples = self._prober.endpoint.complete(requests, self._order.stall_s)
             if all(sample.error for sample in samples):
                 raise LaunchError(request_failure(str(samples[0].error)))

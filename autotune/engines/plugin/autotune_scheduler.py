@@ -1,8 +1,8 @@
 """A scheduler for vLLM whose limits can be lowered while it runs. It is for tuning only, and never exported.
 
 This runs inside the engine's Python, and imports nothing of autotune. The limits come from the JSON file that
-AUTOTUNE_LIMITS names, read when a request finds the scheduler idle. vLLM's interface is not public, so each scheduler
-writes back the limits that it has taken on, and takes that word back if a step ever exceeds them.
+AUTOTUNE_LIMITS names, read when a request comes. vLLM's interface is not public, so each scheduler writes back the
+limits that it has taken on. It writes null if it was busy and could not take them on, or if a step ever exceeds them.
 """
 
 import json
@@ -28,9 +28,9 @@ class _Live:
 
     def add_request(self: Any, request: Any) -> None:
         file = Path(os.environ["AUTOTUNE_LIMITS"])
-        if not self.running and file.exists() and (asked := file.read_text()) != self._asked:
+        if file.exists() and (asked := file.read_text()) != self._asked:
             self._asked = asked
-            self._answer(json.loads(asked) if self._take_on(json.loads(asked)) else None)
+            self._answer(json.loads(asked) if not self.running and self._take_on(json.loads(asked)) else None)
         self._base.add_request(self, request)
 
     def schedule(self: Any, *arguments: Any, **options: Any) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autotune.engines.base import Engine, Setting
 from autotune.engines.help import Flags, check, complaint
+from autotune.engines.offers import lacks_kernels
 from autotune.engines.space.configs import Space
 from autotune.errors import InputError, suggest
 from autotune.records import CHECKPOINT, Knobs, Value
@@ -172,8 +173,10 @@ class _Builder:
         return self.flags is None or not any(complaint(self.flags, name, value) for name, value in knobs.items())
 
     def _fits(self, knobs: Knobs) -> bool:
-        shape = self.engine.shape(knobs, self.setting)
-        return max(shape.gpus, shape.dcp) <= self.gpus
+        """Whether there are GPUs enough for it, and the install has its kernels."""
+        shape, missing = self.engine.shape(knobs, self.setting), self.setting.host.missing
+        is_lacking = any(lacks_kernels(value, missing) for name, value in knobs.items() if name.endswith("-backend"))
+        return max(shape.gpus, shape.dcp) <= self.gpus and not is_lacking
 
     def _dtypes(self, values: list[Value], today: Value) -> list[Value]:
         """A GPU runs both 16-bit types at one speed, and float32 far slower. A CPU may have only float32."""

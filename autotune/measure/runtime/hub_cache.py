@@ -1,6 +1,7 @@
 """One cache of models on each machine, for our downloads and for every engine."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -9,6 +10,11 @@ from autotune.records import Knobs
 from autotune.spec.deployed.record import Container
 
 DOWNLOAD_FLAG = "download-dir"
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+_FETCHING = re.compile("spec|tokenizer|lora|adapters|config-path")
+_HUB_ID = re.compile(r"(?<![\w./-])\w[\w.-]*/[\w.-]+")
+_HUB_TIMEOUT_S = 5
+_UNAVAILABLE = (403, 407, 429, 500, 502, 503, 504)  # A proxy that has no route answers too.
 # Each variable that moves the cache, strongest first, with the cache's place under it.
 _VARIABLES = {
     "HF_HUB_CACHE": "",
@@ -42,6 +48,21 @@ def token() -> str | None:
     from huggingface_hub import get_token
 
     return get_token()
+
+
+def may_fetch(flags: Knobs) -> bool:
+    """Whether these flags may load something from the hub: a draft, a tokenizer, an adapter or a model's own code."""
+    values = (str(value) for name, value in flags.items() if _FETCHING.search(name))
+    return bool(flags.get("trust-remote-code")) or any(map(_HUB_ID.search, values))
+
+
+def hub_answers() -> bool:
+    from huggingface_hub import constants, get_session
+
+    try:
+        return get_session().head(constants.ENDPOINT, timeout=_HUB_TIMEOUT_S).status_code not in _UNAVAILABLE
+    except Exception:  # noqa: BLE001  The hub's client has changed its HTTP library, and with it the kinds of error.
+        return False
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import structlog
 
 from autotune.engines import ENGINES
 from autotune.engines.locate import Found, flags_of, settings_of, version_said
+from autotune.engines.toolchain import KERNEL_PACKAGES, Toolchain
 from autotune.errors import AutotuneError
 from autotune.measure.runtime.runtimes import Client, ContainerRuntime, Resources
 from autotune.records import Image, Installed
@@ -53,6 +54,7 @@ class _Facts(msgspec.Struct):
     build: str | None
     cache: str | None
     has_workdir: bool
+    missing: frozenset[str]
 
 
 def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequence[Gpu]) -> ReadyImage:
@@ -73,7 +75,9 @@ def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequen
         return _run(runtime, argv, given, Resources(gpus, mounts=[script]))
 
     workdir = wanted.settings.workdir
-    facts = _facts(ask("python3", _SCRIPT_MOUNT, engine.name, command, workdir or "/"), wanted.name, client)
+    facts = _facts(
+        ask("python3", _SCRIPT_MOUNT, engine.name, command, workdir or "/", *KERNEL_PACKAGES), wanted.name, client
+    )
     if facts.executable is None:
         raise AutotuneError(
             f"The image {wanted.name} has no command {command}. "
@@ -97,7 +101,7 @@ def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequen
     if (entrypoint := " ".join(config.get("Entrypoint") or [])) and engine.name not in entrypoint:
         notes.append(f"The entrypoint of {wanted.name} is left out, in trials and exports: {redact(entrypoint):.100}")
     installed = Installed(command, version, command == engine.name, settings, image)
-    return ReadyImage(Found(installed, flags, facts.build), runtime, notes)
+    return ReadyImage(Found(installed, flags, facts.build, Toolchain(facts.missing)), runtime, notes)
 
 
 def _client(wanted: WantedImage, environment: Mapping[str, str]) -> Client:

@@ -1,4 +1,4 @@
-"""Prints what an image holds of an engine: `image_script.py ENGINE COMMAND WORKDIR`. It runs inside it."""
+"""Prints what an image holds of an engine: `image_script.py ENGINE COMMAND WORKDIR PACKAGE...`."""
 
 import json
 import os
@@ -35,4 +35,5 @@ def cache() -> "str | None":
 
 if __name__ == "__main__":
     facts = {"executable": shutil.which(sys.argv[2]), "version": version(sys.argv[1]), "build": build()}
-    print(json.dumps(facts | {"cache": cache(), "has_workdir": Path(sys.argv[3]).is_dir()}))
+    missing = [name for name in sys.argv[4:] if not util.find_spec(name)]
+    print(json.dumps(facts | {"cache": cache(), "has_workdir": Path(sys.argv[3]).is_dir(), "missing": missing}))

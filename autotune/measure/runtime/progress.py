@@ -1,6 +1,7 @@
 """Tells a slow start from one that hangs."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
@@ -10,7 +11,8 @@ from autotune.measure.runtime.process import Process
 _BUSY_CORES = 0.2
 _GROWTH_BYTES = 2**26
 _SILENT_STALLS = 4  # A deadlocked collective spins on the CPU, so busy silence has a limit too.
-_COMPILERS = {"nvcc", "cicc", "ptxas", "cudafe++", "nvlink", "fatbinary", "cc1", "cc1plus", "clang", "clang++"}
+_CUDA_COMPILERS = {"nvcc", "cicc", "ptxas", "cudafe++", "nvlink", "fatbinary"}
+_COMPILERS = {*_CUDA_COMPILERS, "cc1", "cc1plus", "clang", "clang++"}
 # What differs between two lines that say the same: dates, times, durations, rates, and the ports of our own polls.
 _PASSING = re.compile(
     r"\b(\d{4}[-/])?\d\d-\d\d(?=[ T]\d)|\b[IWE]\d{4}\b|\d*(:\d+)+([.,]\d+)?"
@@ -19,7 +21,7 @@ _PASSING = re.compile(
 
 
 class Progress:
-    """A start makes progress while it logs something new or runs a compiler, and for a while if it only works."""
+    """A start makes progress while it logs something new or a compiler runs, and for a while if it only works."""
 
     def __init__(self, process: Process, stall_s: float, now: float) -> None:
         self._process, self._stall_s = process, stall_s
@@ -40,15 +42,18 @@ class Progress:
             is_busy = self._work[0] - before[0] > _BUSY_CORES * (now - self._looked)
             if is_busy or self._work[1] - before[1] > _GROWTH_BYTES:
                 self._worked = now
-            if is_busy and self._is_compiling():
+            # FlashInfer builds under one lock, so a start may wait idle while another launch compiles for both.
+            is_waiting = now - self.advanced > self._stall_s / 2 and _any_named(psutil.process_iter(), _CUDA_COMPILERS)
+            if is_waiting or (is_busy and _any_named(self._process.members(), _COMPILERS)):
                 self.advanced = now
             self._looked = now
         idle_s = now - max(self.advanced, self._worked)
         return idle_s > self._stall_s or now - self.advanced > _SILENT_STALLS * self._stall_s
 
-    def _is_compiling(self) -> bool:
-        for member in self._process.members():
-            with suppress(psutil.Error):
-                if member.name() in _COMPILERS:
-                    return True
-        return False
+
+def _any_named(processes: Iterable[psutil.Process], names: set[str]) -> bool:
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.name() in names:
+                return True
+    return False

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
 
+from autotune.engines import ENGINES
 from autotune.measure.runtime.process import ContainerProcess, HostProcess, Process
 from autotune.sizing.hardware import Gpu
 from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Container, Mount
 
 _INIT, _INIT_MOUNT = Path(__file__).with_name("container_init.py"), "/run/autotune-init.py"
 # What a container takes from the host's environment: the way to the hub, and an engine's own key.
-_PASSED = re.compile(r"HF_(TOKEN|ENDPOINT|HUB_\w+_TIMEOUT|HUB_DISABLE_\w+|HUB_OFFLINE)|VLLM_API_KEY")
-_PROXY = re.compile(r"(https?|all|no)_proxy", re.IGNORECASE)
+_PASSED = re.compile(r"HF_(TOKEN|ENDPOINT|HUB_\w+_TIMEOUT|HUB_DISABLE_\w+|HUB_OFFLINE)|(?i:(https?|all|no)_proxy)")
+_API_KEYS = {engine.api_key_variable for engine in ENGINES.values()}
 # These would steer Docker or Podman itself, so they cannot go through its environment. They name places, not secrets.
 _CLIENTS_OWN = re.compile(r"HOME|PATH|TMPDIR|LD_\w+|XDG_\w+|(DOCKER|CONTAINERS?)_(HOST|CONTEXT|CONFIG|CONF|\w+_CONF)")
 # Compilers that would otherwise keep their caches outside ~/.cache.
@@ -29,6 +30,7 @@ class Resources:
     mounts: Sequence[Mount] = ()
     # Those that its flags name.
     named: Sequence[Mount] = ()
+    shm_gib: int = 0
 
 
 class Runtime(Protocol):
@@ -80,7 +82,7 @@ class ContainerRuntime:
 
     def inherited(self, host: Mapping[str, str]) -> dict[str, str]:
         caches = {name: f"{self.cache}/{folder}" for name, folder in _CACHES.items() if self.cache}
-        passed = {name: value for name, value in host.items() if _PASSED.fullmatch(name) or _PROXY.fullmatch(name)}
+        passed = {name: value for name, value in host.items() if _PASSED.fullmatch(name) or name in _API_KEYS}
         return caches | self.variables | passed
 
     def start(
@@ -94,6 +96,7 @@ class ContainerRuntime:
     ) -> tuple[list[str], dict[str, str]]:
         """For `docker create`, with the variables that it must find in its own environment."""
         settings = self.settings
+        shm_bytes = max(settings.shm_bytes or SHARED_MEMORY_GIB << 30, resources.shm_gib << 30)
         # The container has only its own GPUs, and counts them from 0.
         given = {name: value for name, value in environment.items() if not name.endswith("_VISIBLE_DEVICES")}
         # Without this, a host whose default runtime is NVIDIA's would add every GPU that the image asks for.
@@ -106,10 +109,10 @@ class ContainerRuntime:
             *("--network=host", "--pids-limit=-1", "--log-driver=none", "--no-healthcheck"),
             # Under SELinux the mounts would be refused, and relabelling them would change the user's files.
             "--security-opt=label=disable",
-            "--ipc=host" if settings.ipc_host else f"--shm-size={settings.shm_bytes or SHARED_MEMORY_GIB << 30}",
+            "--ipc=host" if settings.ipc_host else f"--shm-size={shm_bytes}",
             *(f"--ulimit={limit}" for limit in settings.ulimits),
             *([f"--workdir={settings.workdir}"] if settings.workdir else []),
-            *self._gpu_options([gpu.cuda_name for gpu in resources.gpus]),
+            *self._gpu_options([gpu.uuid for gpu in resources.gpus]),
             *(_mount_option(mount) for mount in self._mounts(resources)),
             *(f"--env={name}" if name in by_reference else f"--env={name}={value}" for name, value in given.items()),
             *("--entrypoint=python3", self.image_id, "-I", "-S", _INIT_MOUNT, ",".join(map(str, resources.cores))),
@@ -118,6 +121,7 @@ class ContainerRuntime:
         return [*options, *(["env", *unset] if unset else []), *command], by_reference
 
     def _gpu_options(self, names: list[str]) -> list[str]:
+        """By UUID: under Slurm, a job counts its GPUs from 0, and the runtime counts all the machine's."""
         if self.client.is_podman:
             return [f"--device=nvidia.com/gpu={name}" for name in names]
         return [f'--gpus="device={",".join(names)}"'] if names else []  # Docker reads this value as CSV.

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import random
-import re
 import signal
 import socket
 import tempfile
@@ -19,8 +18,8 @@ from msgspec.structs import replace
 
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK
-from autotune.engines.dials import DIALS, PLUGIN
 from autotune.engines.faults import read_faults
+from autotune.engines.isolation import isolated_environment, isolated_flags
 from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
 from autotune.measure.client.endpoint import Endpoint, call, served_models
@@ -39,8 +38,6 @@ _MEMORY_WAIT_S = 60
 _MEMORY_SLACK_GIB = 0.5
 _MAX_LOG_BYTES = 2**23
 _DYING_S = 0.5
-# Left alone, an engine finds free ports for its own processes. With these, launches side by side would take the same.
-FIXED_PORTS = re.compile(r"MASTER_(ADDR|PORT)|(VLLM|SGLANG|LMDEPLOY)(_\w+)?_PORT")
 
 
 @dataclass(frozen=True)
@@ -62,8 +59,9 @@ class Order:
 
 
 def launch_environment(order: Order) -> dict[str, str]:
+    engine = ENGINES[order.launch.engine]
     environment = order.runtime.inherited(order.environment) | order.private | order.launch.environment
-    environment |= ENGINES[order.launch.engine].tuning_environment
+    environment = isolated_environment(engine, environment) | engine.tuning_environment
     if order.hub_cache:
         environment |= hub_cache.pointed_at(order.hub_cache, environment)
     executable = Path(order.installed.executable)
@@ -74,8 +72,7 @@ def launch_environment(order: Order) -> dict[str, str]:
         direct = environment.get("no_proxy") or environment.get("NO_PROXY")
         direct = direct if direct == "*" else ",".join(filter(None, [direct, LOOPBACK, "localhost"]))
         environment |= {"no_proxy": direct, "NO_PROXY": direct}
-    kept = {name: value for name, value in environment.items() if not FIXED_PORTS.fullmatch(name)}
-    return kept | {"PYTHONUNBUFFERED": "1"}
+    return environment | {"PYTHONUNBUFFERED": "1"}
 
 
 def claim_port(claims: ExitStack, side_ports: Sequence[int] = ()) -> int:
@@ -123,7 +120,8 @@ class Server:
         self._url = f"http://{LOOPBACK}:{port}"
         self._began = monotonic()
         self._sent_bytes = 0
-        launch, environment = order.launch, launch_environment(order)
+        launch = dataclasses.replace(order.launch, flags=isolated_flags(self._engine, order.launch.flags))
+        environment = launch_environment(order)
         self._secrets, self._unstored = order.environment | environment, list(order.private.values())
         mounts = model_paths(launch)
         if order.hub_cache and Path(order.hub_cache).is_dir():
@@ -134,20 +132,20 @@ class Server:
             variables, files = confined(home, environment, order.runtime)
             environment, mounts = environment | variables, mounts + files
         self.dials = None
-        if launch.live:
+        if launch.live and self._engine.dials:
             scratch = Path(self._claim.enter_context(tempfile.TemporaryDirectory(prefix="autotune-")), "dials")
             scratch.mkdir()
             scratch.chmod(0o777)  # For an image's own user. The folder above it keeps the host's users out.
-            self.dials = DIALS[launch.engine](scratch)
+            self.dials = self._engine.dials(scratch)
             launch = dataclasses.replace(launch, flags=launch.flags | self.dials.flags)
             environment |= self.dials.environment(environment)
-            mounts += [same_path(scratch, read_only=False), same_path(PLUGIN)]
+            mounts += [same_path(scratch, read_only=False), *map(same_path, self.dials.plugins)]
         self.command = launch.argv(order.installed.executable, LOOPBACK, port)
         allow_many_files()
         log.seek(0)
         log.truncate()
-        self._api_key = environment.get("VLLM_API_KEY")
-        resources = Resources(order.gpus, order.cores, mounts, named_paths(launch))
+        self._api_key = environment.get(self._engine.api_key_variable)
+        resources = Resources(order.gpus, order.cores, mounts, named_paths(launch), launch.shm_gib)
         self.process = order.runtime.start(revealed(self.command, environment), environment, log, resources)
 
     def wait_until_ready(self) -> tuple[Endpoint, Startup]:

@@ -2,17 +2,26 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 
-_SECRET_WORDS = r"api[-_]?keys?|(hf|hub|auth|access|api|bearer)[-_]?token|secrets?|passw(or)?d|passphrase"
-_NAME = re.compile(
-    rf"(^|[-_.])({_SECRET_WORDS}|credentials?|(access|private|license)[-_]?key|authorization|cookie)($|[-_.])"
-    r"|(^|[-_.])((?<!per.)(?<!eos.)(?<!bos.)(?<!pad.)token|pass|dsn|auth|pat|creds)$|[-_](key|pwd|pw)$"
-    r"|(password|secret|apikey)$",
-    re.IGNORECASE,
+# These are matched against a name's words in lower case, so sessionToken and SESSION_TOKEN2 are both "session token".
+_SECRET = re.compile(
+    r"pass ?(wor|w)d|passphrase|secret|credential|authorization|cookie|connection ?string"
+    r"|(api|access|private|account|license) ?key|(hf|hub|auth|access|api|bearer) ?token(?!iz)"
+    r"|\b(pass|pwd|pw|pat|dsn|auth|creds|sas)( (prod|production|staging|dev|test))?$"
 )
-# Many flags of an engine end in "token", and none of those is a secret.
-_FLAG = re.compile(rf"(^|[-_])({_SECRET_WORDS})($|[-_])|[-_]key$|^-*token$", re.IGNORECASE)
+_TOKEN_OR_KEY = re.compile(r"token\b|\bkey\b|\w keys$")
+# A model has tokens and keys too.
+_OF_A_MODEL = re.compile(
+    r"\b(eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|class|image|video|audio|vision|think|per|from|to|first"
+    r"|last|next|new|max|min|num|prefill|decode|speculative|routing|cache|graph|input|output|prompt|public|sort)\b"
+    r"|(token|key) (ids?|index|counts?|latency|len|length|size|limit|budgets?|threshold|type|map|usage|value|scheme"
+    r"|mode|block|space|pooling|distribution|oracle|assert|dim|layers?)\b"
+)
+# A switch, or where a secret is kept.
+_ABOUT_ONE = re.compile(r"\b(allow|enable|disable)\b|^(use|no)\b|(file|path|dir| name| ref)$")
 # The settings of the engines, of the libraries under them and of the system.
 _HARMLESS = re.compile(
     r"(VLLM|SGLANG|SGL|LMDEPLOY|TM|NCCL|NVSHMEM|UCX|GLOO|FI|CUDA|CUBLAS|CUDNN|NVIDIA|ROCM|HIP|HSA|TORCH[A-Z]*|PYTORCH"
@@ -20,40 +29,101 @@ _HARMLESS = re.compile(
     r"|RAY|LD|LC|XDG)_\w+|PYTHON[A-Z]+|MASTER_(ADDR|PORT)|LANG|TZ|HOME|TMPDIR|CC|CXX|DO_NOT_TRACK|(?i:no_proxy)"
 )
 _TOO_SHORT_TO_HIDE_ANYTHING = re.compile(r"-?\d{1,3}(\.\d{1,3})?|true|false|yes|no|on|off", re.IGNORECASE)
-_TEXT = r"""(?:"(?:\\.|[^"\\]){0,9999}+"|'[^'\n]{0,9999}+')"""
-_FIELD = re.compile(r"""(?<![\w-])(["']?)([A-Za-z][\w-]{0,60}+)\1(?:=|:[ \t]*)""")
-_VALUE = re.compile(rf"""{_TEXT}|\[[^]\n]{{0,9999}}+\]|[^\s'"&,;{{}}\])]+""")
+_NO_VALUE = re.compile(r"(?i:none|null|true|false)|\*\*\*|\$[{(].*|\$[A-Z_][A-Z0-9_]*|")
+# A quoted text. In JSON that is itself the text of a JSON value, its quotes have backslashes.
+_TEXT = r"""(?:"(?:\\.|[^"\\]){0,9999}+"|'[^'\n]{0,9999}+'|\\"(?:\\[^"]|[^"\\]){0,9999}+\\")"""
+_FIELD = re.compile(r"""(?<![\w-])(\\?["']|)([A-Za-z][\w-]{0,60}+)\1(?:=|\s?:\s*+)""")
+_VALUE = re.compile(rf"""{_TEXT}|\[[^]]{{0,9999}}+\]|\{{[^{{}}]{{0,9999}}+\}}|[^\s'"&,;{{}}\])]+""")
+_ITEM = re.compile(rf"""{_TEXT}(\s*:)?|(?:\$\{{\w+\}}|[^\s,\[\]{{}}])+""")
 # In each, the secret is what follows the first group.
 _PATTERNS = (
     re.compile(r"""(://[^/\s:@"']*:)[^\s/"]+(?=@)"""),
     re.compile(r"""((?:https?|rediss?|amqps?)://)[^/\s:@"']+(?=@)"""),
-    re.compile(r"""([?&](?:sig|signature|key|X-Amz-Signature|X-Goog-Signature)=)[^\s&"']+""", re.IGNORECASE),
+    re.compile(r"""([?&](?:sig|signature|X-Amz-Signature|X-Goog-Signature)=)[^\s&"'\\]+""", re.IGNORECASE),
     re.compile(r"()\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|AKIA[A-Z0-9]{16})"),
-    re.compile(r"""(\bBearer\s+)[^\s"']+"""),
+    re.compile(r"""(\bBearer(?:\s+|%20)|(?i:authorization)[:=]\s*(?:Basic|Token)\s+)[^\s"'\\]+"""),
 )
 # A word of a sentence about such a flag is no key. Further keys are told by the flag or the end that follows them.
 _AFTER_FLAG = re.compile(
-    r"(--(?:[a-z]+-)*(?:api-keys?|hf-token|password)[ \t]+)(?!(?:was|is|and|or|to|in|for|has|must)\b)[^\s-]\S*"
+    r"(--(?:[a-z]+-)*(?:api-keys?|hf-token|password)[ \t]+)(?!(?:was|is|and|or|to|in|for|has|must)\b|\"?\$\{)[^\s-]\S*"
     r"(?:(?:[ \t]+[^\s-]\S*)+(?=[ \t]+--)|(?:[ \t]+(?!-)\S*\d\S*)*)"
 )
 # What stands in a stored flag for a secret. The variable of that name holds it.
-REFERENCE = re.compile(r"\$\{(AUTOTUNE_SECRET_\d+)\}")
+REFERENCE = re.compile(r"\$\{(AUTOTUNE_SECRET_\w+)\}")
 _SHORTEST = 8  # Masking a shorter value would also mask ordinary words and numbers.
 
 
+@lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
-    """Whether a variable, or a field of a JSON value, of this name holds a secret."""
-    return _NAME.search(name) is not None
+    """Whether a variable, a flag or a field of this name holds a secret, however the name is spelled."""
+    words = " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+    if name == "PWD" or _ABOUT_ONE.search(words):
+        return False
+    return bool(_SECRET.search(words) or (_TOKEN_OR_KEY.search(words) and not _OF_A_MODEL.search(words)))
 
 
 def is_secret_flag(flag: str) -> bool:
-    return _FLAG.search(flag) is not None
+    """Trials run without such a flag. So a flag that only mentions a token, as many do, is none."""
+    return is_secret(flag) and not re.search(r"(?i)(?<!api.)token[-_](?!\d)", flag)
 
 
 def is_harmless(name: str, value: str) -> bool:
     """Whether a variable's value may be stored. Any that is not known to be harmless is taken for a secret."""
     is_known = _HARMLESS.fullmatch(name) or _TOO_SHORT_TO_HIDE_ANYTHING.fullmatch(value)
     return bool(is_known and value) and not is_secret(name) and redact(value, {}) == value
+
+
+class Vault:
+    """The one way in for the values of a command. It takes their secrets out, and leaves references to them."""
+
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        """`known` are secrets wherever they appear, such as the values of the deployment's secret variables."""
+        self._known = list(known)
+        self._names: dict[str, str] = {}
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {name: secret for secret, name in self._names.items()}
+
+    def keep(self, flag: str, values: Iterable[str]) -> list[str]:
+        """A secret flag is left as it is, since `command.public` withholds all of it."""
+        name, *fields = flag.split(".")
+        if is_secret_flag(name):
+            return list(values)
+        if any(map(is_secret, fields)):
+            return [value if _NO_VALUE.fullmatch(value) else self._refer(value) for value in values]
+        return [replace_secrets(value, self._refer, self._known) for value in values]
+
+    def _refer(self, secret: str) -> str:
+        return reference(self._names.setdefault(secret, f"AUTOTUNE_SECRET_{len(self._names) + 1}"))
+
+
+def variable_for(flag: str) -> str:
+    """The variable from which an export takes the value of a withheld flag."""
+    return "AUTOTUNE_SECRET_" + re.sub(r"\W", "_", flag.lstrip("-"), flags=re.ASCII).upper()
+
+
+def reference(variable: str) -> str:
+    return f"${{{variable}}}"
+
+
+def revealed(words: Iterable[str], environment: Mapping[str, str]) -> list[str]:
+    """A command with its secrets back in place, for the engine alone."""
+    return [REFERENCE.sub(lambda match: environment.get(match[1], match[0]), word) for word in words]
+
+
+def shell_word(text: str) -> str:
+    """Quoted for a shell, which fills in each reference, and stops if its variable is not set."""
+    if found := REFERENCE.search(text):
+        before, after = (part and shell_word(part) for part in (text[: found.start()], text[found.end() :]))
+        return f'{before}"${{{found[1]}:?}}"{after}'
+    quoted = shlex.quote(text)
+    return f"'{quoted}'" if quoted.startswith("=") else quoted  # zsh expands =name.
+
+
+def shell_line(words: Iterable[str]) -> str:
+    """A command that works when it is pasted."""
+    return " ".join(map(shell_word, words))
 
 
 def redact(text: str, environment: Mapping[str, str] = os.environ, also: Iterable[str] = ()) -> str:
@@ -66,7 +136,12 @@ def replace_secrets(text: str, stand_in: Callable[[str], str], values: Iterable[
     """These values, and whatever has the form of a secret."""
 
     def replaced(secret: str) -> str:
-        return secret if secret == "***" or REFERENCE.search(secret) else stand_in(secret)
+        return secret if _NO_VALUE.fullmatch(secret) or "${AUTOTUNE_SECRET_" in secret else stand_in(secret)
+
+    def in_its_quotes(item: re.Match[str]) -> str:
+        quote = next((quote for quote in ("'", '"', '\\"') if item[0].startswith(quote)), "")
+        is_a_name = item[1] is not None
+        return item[0] if is_a_name else quote + replaced(item[0].removeprefix(quote).removesuffix(quote)) + quote
 
     for value in sorted(values, key=lambda value: (-len(value), value)):
         text = text.replace(value, replaced(value)) if len(value) >= _SHORTEST and value in text else text
@@ -75,27 +150,14 @@ def replace_secrets(text: str, stand_in: Callable[[str], str], values: Iterable[
     parts, done = [], 0
     for field in _FIELD.finditer(text):
         found = field.start() >= done and _names_secret(field) and _VALUE.match(text, field.end())
-        if found and not re.fullmatch(r"None|null|[Tt]rue|[Ff]alse|\"?\$[{(A-Z].*|\"\"|''", found[0]):
-            items = rf"""{_TEXT}|[^\s,\[\]]+"""
-            hidden = re.sub(items, lambda item: _in_its_quotes(item[0], replaced), found[0])
-            parts += [text[done : field.end()], hidden]
+        if found and not found[0].startswith(("$(", "'\"${")) and found[0] not in ("$", "Bearer", "Basic", "Token"):
+            parts += [text[done : field.end()], _ITEM.sub(in_its_quotes, found[0])]
             done = found.end()
     return "".join([*parts, text[done:]])
 
 
 def _names_secret(field: re.Match[str]) -> bool:
     quote, name = field[1], field[2]
-    if not quote and ("-" in name or not field[0].endswith("=")):
-        # A flag, or a word of a sentence before a colon.
-        return is_secret_flag(name) and name.lower() != "token"
+    if not quote and not field[0].endswith("="):  # This may be a word of a sentence before a colon.
+        return is_secret_flag(name) and name.lower() not in ("token", "key", "pass", "auth") and "\n" not in field[0]
     return is_secret(name)
-
-
-def _in_its_quotes(item: str, replaced: Callable[[str], str]) -> str:
-    quote = item[0] if item[0] in "'\"" else ""
-    return quote + replaced(item[len(quote) : len(item) - len(quote)]) + quote
-
-
-def revealed(words: Iterable[str], environment: Mapping[str, str]) -> list[str]:
-    """A command with its secrets back in place, for the engine alone."""
-    return [REFERENCE.sub(lambda match: environment.get(match[1], match[0]), word) for word in words]

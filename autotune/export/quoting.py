@@ -1,13 +1,12 @@
 """Keeps a user's text as text, in a shell, in YAML and in comments."""
 
 import re
-import shlex
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import yaml
 
-from autotune.secrets import REFERENCE
+from autotune.secrets import REFERENCE, shell_word
 
 # Readers of YAML 1.1 and 1.2 disagree on words such as y and 1e3, so only these go without quotes.
 _PLAIN = re.compile(r"(--)?[A-Za-z/][\w./-]+", re.ASCII)
@@ -31,14 +30,6 @@ def _inert(line: str) -> str:
     """Prose stays readable: one pair of quotes around a line that has an apostrophe or a bracket."""
     by_word = " ".join(map(shell_word, line.split()))
     return by_word if by_word == line or re.search(r'[$`"\\!]', line) else f'"{line}"'
-
-
-def shell_word(text: str) -> str:
-    if (reference := REFERENCE.search(text)) is not None:
-        before, after = (part and shell_word(part) for part in (text[: reference.start()], text[reference.end() :]))
-        return f'{before}"${{{reference[1]}:?}}"{after}'
-    quoted = shlex.quote(text)
-    return f"'{quoted}'" if quoted.startswith("=") else quoted  # zsh expands =name.
 
 
 def flag_lines(argv: list[str], quote: Callable[[str], str] = shell_word) -> list[str]:

@@ -1,9 +1,10 @@
 """A Slurm batch script for one machine."""
 
 from autotune.export.balancer import START
-from autotune.export.quoting import comments, continued, flag_lines, shell_word
+from autotune.export.quoting import comments, continued, flag_lines
 from autotune.export.recipe import Recipe
 from autotune.export.shell import assignments, host_balancer
+from autotune.secrets import shell_word
 
 _CORES_PER_GPU = 8  # Slurm's default is one core for the whole job, which starves an engine.
 

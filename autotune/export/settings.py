@@ -5,11 +5,11 @@ import re
 
 import msgspec
 
-from autotune.export.quoting import comments, shell_word, to_yaml
+from autotune.export.quoting import comments, to_yaml
 from autotune.export.recipe import Recipe
 from autotune.export.shell import host_balancer
 from autotune.records import Knobs, Value
-from autotune.secrets import REFERENCE
+from autotune.secrets import REFERENCE, shell_word
 from autotune.spec.command import fields_merged, knobs_to_argv
 from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 

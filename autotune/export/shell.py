@@ -3,8 +3,9 @@
 from pathlib import PurePosixPath
 
 from autotune.export.balancer import START, address, nginx_conf
-from autotune.export.quoting import continued, flag_lines, shell_comments, shell_word
+from autotune.export.quoting import continued, flag_lines, shell_comments
 from autotune.export.recipe import Recipe
+from autotune.secrets import shell_word
 
 
 def shell(recipe: Recipe) -> str:

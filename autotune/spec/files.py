@@ -1,6 +1,5 @@
 """Reads files as people save them: any BOM, any line ending, gzipped or not."""
 
-import codecs
 import gzip
 import io
 import re
@@ -18,34 +17,53 @@ from autotune.errors import InputError, suggest
 MAX_SETTINGS_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_NODES = 100_000
+# Unicode, and what Windows saves in Western Europe, Russia, China, Japan and Korea. Any more are too easily confused.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252", "cp1251", "gb18030", "cp932", "cp949")
+_SAMPLE_BYTES = 2**16
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 @contextmanager
-def open_text(path: Path, what: str, errors: str = "strict") -> Iterator[IO[str]]:
+def open_text(path: Path, what: str, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
     try:
         with path.expanduser().open("rb") as file:
             stream = cast(io.BufferedReader, gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file)  # noqa: SIM115
-            yield io.TextIOWrapper(stream, encoding_of(stream.peek(2**16), errors), errors)
+            encoding = encoding_of(_sample(stream) if file.seekable() else stream.peek(_SAMPLE_BYTES))
+            yield io.TextIOWrapper(stream, encoding, errors)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"The {what} {path} is a damaged gzip file: {error}. Copy or compress it again.") from None
     except OSError as error:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror or error}. Check the path.") from None
     except UnicodeError:
-        raise InputError(f"The {what} {path} is not text in one encoding. Save it as UTF-8.") from None
+        raise InputError(f"The {what} {path} begins as {encoding}, but not all of it is. Save it as UTF-8.") from None
 
 
-def encoding_of(head: bytes, errors: str = "strict") -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head[1:2] == head[3:4] == b"\0":
-        return "utf-16-le"
-    try:
-        codecs.getincrementaldecoder("utf-8")(errors).decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+def encoding_of(data: bytes) -> str:
+    import chardet
+
+    return chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
+
+
+def _sample(stream: IO[bytes]) -> bytes:
+    """The first block that is not plain ASCII, which is the same in every encoding; or else the first block."""
+    first = block = stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
+    while block and block.isascii() and b"\0" not in block:
+        block = stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
+    stream.seek(0)
+    return block or first
+
+
+def is_too_deep(value: object, levels: int) -> bool:
+    """YAML's aliases can make a small file hold very many values, so those are counted too."""
+    level = [value]
+    for _ in range(levels):
+        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if sum(map(len, nested)) > MAX_NODES:
+            return True
+        if not (level := [child for children in nested for child in children]):
+            return False
+    return True
 
 
 class Spelled(float):
@@ -130,13 +148,7 @@ def parse_settings(text: str, what: str, path: object) -> dict[str, Any]:
         raise InputError(f"{place}: {problem}. Write `key: value` lines, indented with spaces.") from None
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise InputError(f"The {what} {path} must hold one set of `key: value` lines.")
-    level: list[Any] = documents
-    for _ in range(MAX_DEPTH):
-        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
-        if sum(map(len, nested)) > MAX_NODES:
-            raise too_deep
-        level = [child for children in nested for child in children]
-    if level:
+    if is_too_deep(documents[0], MAX_DEPTH):
         raise too_deep
     return {str(key): value for key, value in documents[0].items()}
 

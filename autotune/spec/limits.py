@@ -6,20 +6,17 @@ from dataclasses import dataclass
 
 from autotune.errors import InputError
 
-_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
-_SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
-_PART = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)")
 _STATISTIC = re.compile(r"(ttft|tpot|e2e|user_tok_per_s)_p(\d+(?:\.\d+)?)")
 _SPEED = "user_tok_per_s"
 
 
 def parse_seconds(value: object, what: str) -> float:
-    text = str(value).strip().lower()
-    parts = [(float(n), _SECONDS.get(unit) or _SECONDS.get(unit.removesuffix("s"))) for n, unit in _PART.findall(text)]
-    seconds = sum(number * (unit or math.nan) for number, unit in parts)
-    if _PART.sub("", text) or not 0 < seconds < math.inf:
+    from pytimeparse2 import parse
+
+    seconds = parse(text) if (text := str(value).strip())[-1:].isalpha() else None
+    if not seconds or seconds < 0:
         raise InputError(f"{what}: {value!r} is not a positive duration with a unit. Write 500ms, 90s, 20m or 1h30m.")
-    return seconds
+    return float(seconds)
 
 
 def format_seconds(seconds: float) -> str:

@@ -11,9 +11,10 @@ import pytest
 from autotune.engines import ENGINES
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.client import connection
-from autotune.measure.client.endpoint import Endpoint, call, discover
+from autotune.measure.client.endpoint import Endpoint, discover
 from autotune.measure.client.telemetry import scrape
 from autotune.spec.client_request import ClientRequest, Texts
+from autotune.web import call
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 
@@ -56,7 +57,10 @@ def test_an_endless_answer_is_cut_off(part, status, prompt, said):
 @pytest.mark.parametrize(("part", "pause_s"), [(b"x" * 10**6, 0), (b"x", 0.02)], ids=["fast", "slow"])
 def test_an_endless_body_is_cut_off(part, pause_s):
     with answering(itertools.repeat(part), pause_s=pause_s) as url:
-        assert call(url, timeout_s=0.5) == (0, "its answer does not end")
+        assert call(url, timeout_s=0.5) in (
+            (0, "its answer did not end in 0.5 s"),
+            (0, "its answer is over the limit of 64 MiB"),
+        )
 
 
 def test_deeply_nested_json_is_no_answer():

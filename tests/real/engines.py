@@ -5,7 +5,7 @@ import signal
 import subprocess
 from contextlib import contextmanager
 
-from autotune.measure.client.endpoint import call
+from autotune.web import call
 from tests.standin.lab import ROOT, Lab, until
 
 HOME = ROOT / ".engines"

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from autotune.measure.client.endpoint import call
 from autotune.measure.requests.workload import prepare, read_rows
 from autotune.measure.runtime.server import free_port
 from autotune.sizing.hub import download, locate
 from autotune.spec.command import knobs_to_argv
 from autotune.spec.study import TrafficSpec
+from autotune.web import call
 from tests.real.engines import MODEL, SMALL_VLLM, real_lab, running
 
 SHARED_TOKENS = 128  # One block of the prefix cache on the CPU.

@@ -15,7 +15,6 @@ import psutil
 from autotune.engines import ENGINES
 from autotune.engines.locate import Found, find, with_toolchain
 from autotune.errors import AutotuneError
-from autotune.measure.client.endpoint import call
 from autotune.measure.client.pooling import Measurement
 from autotune.measure.client.prober import LaunchError, Prober, request_failure
 from autotune.measure.client.session import sessions
@@ -31,6 +30,7 @@ from autotune.records import Finding, Knobs, Quality, Reference, Startup
 from autotune.sizing.hardware import Machine, survey
 from autotune.sizing.hub import Source, download
 from autotune.spec.client_request import ClientRequest
+from autotune.web import call
 
 
 @dataclass(frozen=True)

@@ -2,31 +2,25 @@
 
 import asyncio
 import os
-import re
-import urllib.request
 from dataclasses import dataclass, field, replace
-from http.client import HTTPException
 from time import monotonic
 from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
 
 import msgspec
 import numpy as np
 import uvloop
 
 from autotune.engines import DEFAULT_ENGINE, ENGINES
-from autotune.errors import AutotuneError, InputError
+from autotune.errors import AutotuneError
 from autotune.measure.client.connection import Connections
 from autotune.measure.client.stream import Sample
 from autotune.measure.requests.tokens import plain_ids
 from autotune.secrets import redact
+from autotune.spec.address import server_of
 from autotune.spec.client_request import ClientRequest
+from autotune.web import call, headers
 
 API_KEY_VARIABLES = ("AUTOTUNE_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
-_MAX_ANSWER_BYTES = 2**26
-# A proxy in the environment would be measured along with the engine.
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
@@ -41,7 +35,7 @@ class Endpoint:
     root: str | None = None
 
     def connections(self) -> Connections:
-        return Connections(self.url, _headers(self.api_key))
+        return Connections(self.url, headers(self.api_key))
 
     def request(self, request: ClientRequest) -> tuple[str, bytes]:
         path, body = ENGINES[self.engine].request(self.model, request)
@@ -74,26 +68,6 @@ class Endpoint:
         return samples
 
 
-def call(url: str, api_key: str | None = None, body: bytes | None = None, timeout_s: float = 10) -> tuple[int, str]:
-    """The status and text of the answer; status 0, and why, if none came."""
-    request = urllib.request.Request(url, body)
-    for name, value in _headers(api_key).items():
-        request.add_unredirected_header(name, value)
-    try:
-        with _direct.open(request, timeout=timeout_s) as response:
-            data, until = bytearray(), monotonic() + timeout_s
-            while part := response.read1(_MAX_ANSWER_BYTES // 64):
-                data += part
-                if len(data) > _MAX_ANSWER_BYTES or monotonic() > until:
-                    return 0, "its answer does not end"
-            return response.status, data.decode(errors="replace")
-    except HTTPError as error:
-        error.close()
-        return error.code, str(error.reason)
-    except (OSError, HTTPException, ValueError) as error:
-        return 0, str(getattr(error, "reason", error))
-
-
 def served_models(url: str, api_key: str | None = None) -> list[dict[str, Any]]:
     status, text = call(f"{url}/v1/models", api_key)
     if status in (401, 403):
@@ -109,10 +83,7 @@ def served_models(url: str, api_key: str | None = None) -> list[dict[str, Any]]:
 
 def discover(url: str, model: str | None = None) -> Endpoint:
     """Ask a server what it serves and which engine it is."""
-    address = re.fullmatch(r"(https?://)?([\w.:\[\]-]+(?:/[\w./-]*?)??)(?:/v1(?:/[\w/]*)?)?/?", url.strip())
-    if not address or not _has_host(f"//{address[2]}"):
-        raise InputError(f"{redact(url)!r} is not a server's address. Write it as http://127.0.0.1:8000.")
-    url = (address[1] or "http://") + address[2]
+    url = server_of(url)
     api_key = next(filter(None, map(os.environ.get, API_KEY_VARIABLES)), None)
     models = served_models(url, api_key)
     entry = next((each for each in models if each["id"] == model), models[0])
@@ -137,17 +108,6 @@ def one_stream_tok_per_s(endpoint: Endpoint) -> float:
     if sample.error:
         raise AutotuneError(f"A request to {endpoint.url} failed: {redact(sample.error)}. Look at the server's log.")
     return 1000 / (sample.tpot_ms or sample.e2e_ms / sample.tokens)
-
-
-def _has_host(url: str) -> bool:
-    try:
-        return bool((parts := urlsplit(url)).hostname) and parts.port != 0
-    except ValueError:
-        return False
-
-
-def _headers(api_key: str | None) -> dict[str, str]:
-    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key.strip()}"} if api_key else {})
 
 
 def _json_object(text: str) -> dict[str, Any] | None:

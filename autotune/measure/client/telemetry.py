@@ -13,9 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from autotune.engines import ENGINES
 from autotune.engines.base import Engine
-from autotune.measure.client.endpoint import Endpoint, call
+from autotune.measure.client.endpoint import Endpoint
 from autotune.records import Telemetry
 from autotune.sizing.hardware import Reading, read_gpus
+from autotune.web import call
 
 _EVERY_S = 1.0
 # NVML gives power and use as their means over the last second, so an earlier reading holds the idle time before.

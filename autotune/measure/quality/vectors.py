@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autotune.measure.client.endpoint import Endpoint, call
+from autotune.measure.client.endpoint import Endpoint
 from autotune.measure.client.prober import LaunchError, request_failure
 from autotune.measure.client.session import sessions
 from autotune.measure.requests.workload import Workload
 from autotune.records import Quality, Reference
+from autotune.web import call
 
 _TEXTS = 32
 _DIMENSIONS = 256  # So many tell as much as all, and the study stores them.

@@ -22,7 +22,7 @@ from autotune.engines.faults import read_faults
 from autotune.engines.isolation import isolated_environment, isolated_flags
 from autotune.engines.launch import Launch
 from autotune.errors import AutotuneError
-from autotune.measure.client.endpoint import Endpoint, call, served_models
+from autotune.measure.client.endpoint import Endpoint, served_models
 from autotune.measure.client.load import allow_many_files
 from autotune.measure.client.prober import GpusTaken, LaunchError
 from autotune.measure.runtime import hub_cache
@@ -33,6 +33,7 @@ from autotune.measure.runtime.runtimes import HostRuntime, Resources, Runtime
 from autotune.records import Finding, Installed, Startup
 from autotune.secrets import redact, revealed
 from autotune.sizing.hardware import Gpu, read_gpus
+from autotune.web import call
 
 _MEMORY_WAIT_S = 60
 _MEMORY_SLACK_GIB = 0.5

@@ -1,6 +1,7 @@
 """What an engine's /metrics say of the requests that it has served."""
 
 import math
+import os
 import re
 import time
 from collections import defaultdict
@@ -10,15 +11,16 @@ from pathlib import Path
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from autotune.errors import InputError
+from autotune.errors import AutotuneError, InputError
 from autotune.records import Histogram, Served
-from autotune.spec.address import without_secrets
+from autotune.spec.address import metrics_of, without_secrets
 from autotune.spec.files import open_text
-from autotune.spec.traffic.fetch import MAX_SCRAPE_BYTES, fetch_metrics
 from autotune.spec.traffic.records import is_parquet
 from autotune.spec.traffic.values import MAX_TOKENS
+from autotune.web import MAX_ANSWER_BYTES, call
 
 RATE_WINDOW_S = 5.0
+TIMEOUT_S = 10.0
 _FEW_REQUESTS = 100
 _LINES_BEFORE_METRICS = 30
 # Ray Serve and some collectors write vllm:x as ray_vllm_x or vllm_x.
@@ -79,9 +81,9 @@ def is_scrape(path: Path) -> bool:
 def served_in_file(path: Path) -> Served:
     """Its rate is only told, since it rests on the file's date, which a copy changes."""
     with open_text(path, "workload file") as file:
-        text = file.read(MAX_SCRAPE_BYTES + 1)
-    if len(text) > MAX_SCRAPE_BYTES:
-        raise InputError("It is over the limit of 32 MiB for a scrape. Save one engine's /metrics.")
+        text = file.read(MAX_ANSWER_BYTES + 1)
+    if len(text) > MAX_ANSWER_BYTES:
+        raise InputError("It is over the limit of 64 MiB for a scrape. Save one engine's /metrics.")
     scrape = _Scrape(text)
     served, rate = scrape.served(), scrape.rate_until(path.stat().st_mtime)
     about = "The scrape does not show the rate of requests."
@@ -92,12 +94,12 @@ def served_in_file(path: Path) -> Served:
 
 def served_at(url: str) -> Served:
     try:
-        scrape, read_at = _Scrape(fetch_metrics(url)), time.monotonic()
+        scrape, read_at = _Scrape(_fetch(url)), time.monotonic()
         served = scrape.served()
         rate, when = scrape.rate_until(time.time()), "since the server started"
         if rate is None:
             time.sleep(RATE_WINDOW_S)
-            earlier, served = served, _Scrape(fetch_metrics(url)).served()
+            earlier, served = served, _Scrape(_fetch(url)).served()
             rate = max(served.requests - earlier.requests, 0) / (time.monotonic() - read_at)
             when = f"in the {RATE_WINDOW_S:g} s between two readings"
     except InputError as error:
@@ -105,6 +107,21 @@ def served_at(url: str) -> Served:
         raise InputError(str(error) if shown in str(error) else f"{shown}: {error}") from None
     about = f"{rate:.3g} requests/s came {when}." if rate else f"No request ended {when}, so there is no rate."
     return replace(served, rate=rate or None, notes=[*served.notes, about])
+
+
+def _fetch(url: str) -> str:
+    status, text = call(metrics_of(url), os.environ.get("AUTOTUNE_API_KEY"), timeout_s=TIMEOUT_S)
+    shown = without_secrets(url)
+    if not status:
+        raise AutotuneError(f"{shown} does not answer: {text}. Check the address, and that the server is up.")
+    if status in (401, 403):
+        raise AutotuneError(f"{shown} wants an API key (HTTP {status}). Put it in AUTOTUNE_API_KEY.")
+    if status != 200:
+        raise AutotuneError(
+            f"{shown} has no metrics (HTTP {status}). Give the address of an engine's /metrics; SGLang serves them "
+            "with --enable-metrics. A file of requests must be downloaded first."
+        )
+    return text
 
 
 class _Scrape:

@@ -1,7 +1,7 @@
 """What the parts hand each other. A study stores these, so a change here is a change of its format."""
 
-from enum import Enum
-from typing import Any, Literal
+from enum import Enum, StrEnum, auto
+from typing import Literal, Self
 
 from msgspec import Struct, json
 
@@ -17,31 +17,70 @@ _KEYS = json.Encoder(order="sorted")
 CHECKPOINT = "checkpoint"
 # Nor is the one that names another image of the engine.
 IMAGE = "image"
-MEMORY_CAUSES = ("out_of_memory", "kv_too_small", "context_truncated")
-# What an install lacks, it may lack for one backend only. If the baseline needs it, no other launch is worth trying.
-INSTALL_CAUSES = ("broken_install", "missing_compiler", "unsupported_gpu")
 
 
 class Blame(Enum):
-    """Whose fault a failure is, with its causes. Every other cause is the configuration's."""
+    """Whose fault a failure is."""
 
-    CONFIGURATION = ()
+    CONFIGURATION = auto()
     # It says nothing of the configuration, so the launch is tried again.
-    ENVIRONMENT = (
-        *("gpu_busy", "port_in_use", "worker_lost", "node_lost", "disk_full", "out_of_time", "not_live"),
-        *("gpu_fault", "rendezvous", "stopped_early", "permission_denied", "host_limit", "stale_cache"),
-    )
+    ENVIRONMENT = auto()
     # No configuration of that engine can mend it.
-    MODEL = (
-        "model_access",
-        "unsupported_model",
-        "remote_code",
-        "context_too_long",
-        "driver_mismatch",
-        "no_gpu",
-        "fabric_manager",
-        "corrupt_checkpoint",
-    )
+    MODEL = auto()
+
+
+class Cause(StrEnum):
+    """The causes of failure that a study acts on, each with its blame. Any other is the configuration's fault."""
+
+    blame: Blame
+
+    def __new__(cls, name: str, blame: Blame = Blame.CONFIGURATION) -> Self:
+        cause = str.__new__(cls, name)
+        cause._value_, cause.blame = name, blame
+        return cause
+
+    OUT_OF_MEMORY = "out_of_memory"
+    HOST_OUT_OF_MEMORY = "host_out_of_memory"
+    KV_TOO_SMALL = "kv_too_small"
+    CONTEXT_TRUNCATED = "context_truncated"
+    BROKEN_INSTALL = "broken_install"
+    MISSING_COMPILER = "missing_compiler"
+    UNSUPPORTED_GPU = "unsupported_gpu"
+    CRASH = "crash"
+    KERNEL_CRASH = "kernel_crash"
+    NCCL = "nccl"
+    BAD_FLAG = "bad_flag"
+    BAD_IMAGE = "bad_image"
+    BAD_CHECKPOINT = "bad_checkpoint"
+    QUALITY = "quality"
+    REPETITION = "repetition"
+    UNKNOWN = "unknown"
+    GPU_BUSY = "gpu_busy", Blame.ENVIRONMENT
+    PORT_IN_USE = "port_in_use", Blame.ENVIRONMENT
+    WORKER_LOST = "worker_lost", Blame.ENVIRONMENT
+    NODE_LOST = "node_lost", Blame.ENVIRONMENT
+    DISK_FULL = "disk_full", Blame.ENVIRONMENT
+    OUT_OF_TIME = "out_of_time", Blame.ENVIRONMENT
+    NOT_LIVE = "not_live", Blame.ENVIRONMENT
+    GPU_FAULT = "gpu_fault", Blame.ENVIRONMENT
+    RENDEZVOUS = "rendezvous", Blame.ENVIRONMENT
+    STOPPED_EARLY = "stopped_early", Blame.ENVIRONMENT
+    PERMISSION_DENIED = "permission_denied", Blame.ENVIRONMENT
+    HOST_LIMIT = "host_limit", Blame.ENVIRONMENT
+    STALE_CACHE = "stale_cache", Blame.ENVIRONMENT
+    MODEL_ACCESS = "model_access", Blame.MODEL
+    UNSUPPORTED_MODEL = "unsupported_model", Blame.MODEL
+    REMOTE_CODE = "remote_code", Blame.MODEL
+    CONTEXT_TOO_LONG = "context_too_long", Blame.MODEL
+    DRIVER_MISMATCH = "driver_mismatch", Blame.MODEL
+    NO_GPU = "no_gpu", Blame.MODEL
+    FABRIC_MANAGER = "fabric_manager", Blame.MODEL
+    CORRUPT_CHECKPOINT = "corrupt_checkpoint", Blame.MODEL
+
+
+MEMORY_CAUSES = (Cause.OUT_OF_MEMORY, Cause.KV_TOO_SMALL, Cause.CONTEXT_TRUNCATED)
+# What an install lacks, it may lack for one backend only. If the baseline needs it, no other launch is worth trying.
+INSTALL_CAUSES = (Cause.BROKEN_INSTALL, Cause.MISSING_COMPILER, Cause.UNSUPPORTED_GPU)
 
 
 class Config(Struct, frozen=True):
@@ -74,16 +113,16 @@ class Finding(Struct, frozen=True):
 
     @property
     def blame(self) -> Blame:
-        return next((blame for blame in Blame if self.cause in blame.value), Blame.CONFIGURATION)
+        return next((cause.blame for cause in Cause if cause == self.cause), Blame.CONFIGURATION)
 
     @property
     def is_crash(self) -> bool:
         """Whether an engine died in a way that need not happen again."""
-        crashes = ("crash", "kernel_crash", "nccl", "out_of_memory", "host_out_of_memory", "broken_install", "unknown")
-        return self.cause in crashes
+        crashes = Cause.CRASH, Cause.KERNEL_CRASH, Cause.NCCL, Cause.BROKEN_INSTALL, Cause.UNKNOWN
+        return self.cause in (*crashes, Cause.OUT_OF_MEMORY, Cause.HOST_OUT_OF_MEMORY)
 
 
-OUT_OF_TIME = Finding("out_of_time", "The study ended before it was measured.", "Run it again, with time to spare.")
+OUT_OF_TIME = Finding(Cause.OUT_OF_TIME, "The study ended before it was measured.", "Run it again, with time to spare.")
 
 
 class Percentiles(Struct, frozen=True):
@@ -308,64 +347,3 @@ class Served(Struct, frozen=True):
     hit_rate: float
     rate: float | None = None
     notes: list[str] = []
-
-
-class Manifest(Struct):
-    """Everything about a study but its trials."""
-
-    format: int
-    autotune_version: str
-    created: str
-    spec: dict[str, Any]
-    model_revision: str | None
-    workload: str
-    workload_digest: str
-    device: str
-    gpus: int
-    driver: str | None
-    engines: dict[str, Installed]
-    context: int | None
-    # Each knob's values in the search, as `engine/knob`.
-    space: dict[str, list[Value]]
-    limits: str | None = None
-    reference: Reference | None = None
-    baseline: int | None = None
-    dropped_engines: dict[str, str] = {}
-    notes: list[str] = []
-    spent_s: float = 0.0
-    outcome: Outcome | None = None
-    # The study's GPUs on each machine.
-    nodes: list[int] = []
-    # What CUDA_VISIBLE_DEVICES calls them, in an order in which neighbours are well connected.
-    gpu_names: list[list[str]] = []
-    # The trial that fixed the limits and the quality reference.
-    standard: int | None = None
-    # Set once the search has ended, so that a resumed study goes on with its confirmation.
-    searched: Stop | None = None
-    # The model's other checkpoints in the search, each with its commit if it is on the hub.
-    checkpoints: dict[str, str | None] = {}
-    # By name, the images that compete with an engine's first.
-    images: dict[str, Installed] = {}
-    task: Task = "generate"
-    # Whether the figures take it that a conversation stays on one replica.
-    has_conversations: bool = False
-    # The metrics that the workload was made from, so that a resumed study needs no server.
-    served: Served | None = None
-    # The notes that cast no doubt on the result. Every other one is a warning.
-    remarks: list[str] = []
-
-    @property
-    def pins(self) -> dict[str, Image]:
-        """Every image of the study, by its name."""
-        return {each.image.name: each.image for each in (self.engines | self.images).values() if each.image}
-
-    def served_at(self, workload: str) -> Served | None:
-        return self.served if self.spec.get("workload") == workload else None
-
-    def installed(self, config: Config) -> Installed:
-        return self.images[config.image] if config.image else self.engines[config.engine]
-
-    def can_launch(self, config: Config) -> bool:
-        """Of a configuration from an earlier study."""
-        has_image = config.image in (None, *self.images)
-        return config.engine in self.engines and config.checkpoint in (None, *self.checkpoints) and has_image

@@ -31,20 +31,20 @@ async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sam
         search = Search(bench, setup, journal, budget, sampler, runner)
         stop = journal.manifest.searched if challengers(journal) else None
         if stop is None:
-            journal.manifest.searched = None
+            journal.end_search(None)
             try:
                 async with budget.enforced():
                     stop = await search.calibrate() or await search.run()
             except OutOfTime:
                 stop = "budget"
         await runner.finish()
-    journal.manifest.searched = stop
+    journal.end_search(stop)
     flag_checkpoints(setup.domain, journal)
     flag_images(journal)
     if runner.examiner.standard is None:
         return outcome(journal, budget, stop, None, has_prior=False)
 
-    confirmation = Confirmation(Relauncher(bench, setup, journal, budget), journal.consult(sampler.read))
+    confirmation = Confirmation(Relauncher(bench, setup, journal, budget), sampler.read(journal.study))
     finish = await confirmation.race(Finalists(journal, sampler).simplest())
     if _champion_seems_slower(setup, journal):
         with suppress(OutOfTime, NoRoom):

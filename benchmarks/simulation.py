@@ -8,11 +8,11 @@ import structlog
 from autotune import __version__
 from autotune.bench.loop import simulate
 from autotune.bench.simulated import SimulatedBench, World
-from autotune.records import Installed, Manifest
+from autotune.records import Installed
 from autotune.search.params import axes_of
 from autotune.search.sampler import Sampler
-from autotune.store.folder import FORMAT
 from autotune.store.journal import Journal
+from autotune.store.manifest import Manifest
 from autotune.store.result import Result
 from autotune.study.budget import Budget
 from autotune.study.setup import Setup
@@ -26,10 +26,9 @@ def silence() -> None:
 def manifest_of(setup: Setup) -> Manifest:
     spec, domain = setup.spec, setup.domain
     return Manifest(
-        format=FORMAT,
         autotune_version=__version__,
         created="2026-01-01T00:00:00+00:00",
-        spec=spec.stored(),
+        spec=spec,
         model_revision=None,
         workload="simulated",
         workload_digest="",
@@ -57,7 +56,7 @@ async def study(
     bench = SimulatedBench(world, setup.domain.nodes, setup.domain.lengths.output_tokens, journal.note)
     budget = Budget(setup.spec, bench.now, journal.manifest.spent_s, journal.trials + journal.confirmations)
     outcome = await tune(bench, setup, journal, budget, sampler(setup, journal))
-    journal.manifest.spent_s = budget.now
+    journal.spend(budget.now)
     journal.conclude(outcome)
     return journal.result()
 

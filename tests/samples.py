@@ -2,12 +2,13 @@
 
 import random
 
+from msgspec.structs import replace
+
 from autotune.records import (
     Config,
     Finding,
     Gain,
     Installed,
-    Manifest,
     Memory,
     Outcome,
     Percentiles,
@@ -16,7 +17,9 @@ from autotune.records import (
     Telemetry,
     Trial,
 )
-from autotune.store.folder import FORMAT, Folder
+from autotune.spec.study import StudySpec
+from autotune.store.folder import Folder
+from autotune.store.manifest import Manifest
 from autotune.store.result import load
 
 SPACE = {
@@ -75,6 +78,13 @@ def trial(number, knobs, role="candidate"):
     )
 
 
+def amend(result, spec=None, **fields):
+    """Makes a result that of a study with other settings or other fields in its manifest."""
+    spec = spec if isinstance(spec, StudySpec) else result.manifest.spec.model_copy(update=spec)
+    nodes = {"nodes": [fields["gpus"]]} if "gpus" in fields else {}
+    object.__setattr__(result, "manifest", replace(result.manifest, spec=spec, **nodes | fields))
+
+
 def study(path, trials=12, model="org/model", finished=True):
     """Writes a study of 8 GPUs in which every fifth trial fails, and opens it."""
     rng, folder = random.Random(0), Folder(path)
@@ -90,15 +100,15 @@ def study(path, trials=12, model="org/model", finished=True):
     ratio = winner.score / made[0].score
     outcome = Outcome("better", "It won every relaunch.", winner.number, Gain(ratio, 0.95 * ratio, 1.05 * ratio))
     manifest = Manifest(
-        format=FORMAT,
         autotune_version="0.1.0",
         created="2026-01-01T00:00:00+00:00",
-        spec={"model": model, "gpus": 8},
+        spec=StudySpec(model=model, gpus=8, arrivals="closed"),
         model_revision=None if model.startswith("/") else "0123456789abcdef0123456789abcdef01234567",
         workload="chat: about 1,024 tokens in and 256 out",
         workload_digest="0" * 16,
         device="H100",
         gpus=8,
+        nodes=[8],
         driver="580.65",
         engines={"vllm": Installed("/usr/bin/vllm", "0.33.0", True, {"VLLM_NO_USAGE_STATS": "1"})},
         context=8192,

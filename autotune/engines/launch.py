@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from autotune.engines import ENGINES
 from autotune.engines.base import LOOPBACK
-from autotune.records import CHECKPOINT, IMAGE, Installed, Knobs, Manifest, Trial
+from autotune.records import Installed, Knobs
 from autotune.spec.command import fields_merged
 from autotune.spec.space import ENV
 
@@ -52,13 +52,3 @@ def render(engine: str, flags: Knobs, model: str, revision: str | None, installe
     image = installed.image.name if installed.image else None
     environment = adapter.start_environment(named) | installed.environment | variables
     return Launch(engine, model, named, environment, image=image)
-
-
-def launch_of(trial: Trial, manifest: Manifest) -> Launch:
-    """Another checkpoint is served under the model's name, so that no client has to change."""
-    engine, model, revision = trial.config.engine, manifest.spec["model"], manifest.model_revision
-    flags = {name: value for name, value in trial.flags.items() if name not in (CHECKPOINT, IMAGE)}
-    if checkpoint := trial.config.checkpoint:
-        flags = {ENGINES[engine].served_name_flag: model} | flags
-        model, revision = checkpoint, manifest.checkpoints[checkpoint]
-    return render(engine, flags, model, revision, manifest.installed(trial.config))

@@ -9,9 +9,11 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from autotune.records import Gain, Manifest, Trial
-from autotune.store.changes import upgrades
+from autotune.records import Gain, Trial
+from autotune.sizing.cards import price_of
+from autotune.store.changes import changed, upgrades
 from autotune.store.fleet import Fleet
+from autotune.store.manifest import Manifest
 from autotune.store.result import Result
 from autotune.study.verdict import LEAST_GAIN, change, is_regression
 
@@ -47,12 +49,10 @@ class Comparison(Struct):
 
 def other_question(old: Manifest, new: Manifest) -> list[str]:
     """Why the scores of two studies do not measure the same thing."""
-    pairs = {name: (old.spec.get(name, "the default"), new.spec.get(name, "the default")) for name in _QUESTION}
-    pairs["context"] = old.context, new.context
-    reasons = [f"{name}: {before} -> {now}" for name, (before, now) in pairs.items() if before != now]
-    return reasons + (
-        [f"workload: {old.workload} -> {new.workload}"] if old.workload_digest != new.workload_digest else []
-    )
+    specs = old.spec.stored(), new.spec.stored()
+    reasons = changed({name: (specs[0][name], specs[1][name]) for name in _QUESTION})
+    reasons += changed({"context": (old.context, new.context)})
+    return reasons + ([f"workload: {old.workload} -> {new.workload}"] * (old.workload_digest != new.workload_digest))
 
 
 def scores(result: Result, trial: Trial | None) -> list[float]:
@@ -66,22 +66,22 @@ def winning_trial(result: Result) -> Trial | None:
 
 def compare(old: Result, new: Result, trial: Trial | None = None) -> Comparison:
     """The earlier study's winner against the later one's, or against this trial of the later one."""
-    changed = upgrades(old.manifest, new.manifest)
+    upgraded = upgrades(old.manifest, new.manifest)
     before, after = scores(old, winning_trial(old)), scores(new, trial or winning_trial(new))
     reasons = other_question(old.manifest, new.manifest)
     reasons += [f"{each.study.name} is unfinished" for each in (old, new) if each.was_cut_short and not trial]
     reasons += [] if before else [f"{old.study.name} has no winner"]
     if reasons:
-        return _not_comparable(reasons, changed)
+        return _not_comparable(reasons, upgraded)
     if not after:
-        return Comparison("regression", "It no longer starts, or meets the limits at no load.", None, changed)
+        return Comparison("regression", "It no longer starts, or meets the limits at no load.", None, upgraded)
     if old.objective in ("goodput", "throughput"):
         after = [score * max(old.manifest.gpus, 1) / max(new.manifest.gpus, 1) for score in after]
     moved = change(before, after)
     reason = f"It scores {moved.ratio:.2f}x as much {_interval(moved)}.{_own_limits(old, new)}"
     better = moved.low > 1 and moved.ratio >= LEAST_GAIN
     return Comparison(
-        "regression" if is_regression(moved) else "better" if better else "no_clear_change", reason, moved, changed
+        "regression" if is_regression(moved) else "better" if better else "no_clear_change", reason, moved, upgraded
     )
 
 
@@ -114,8 +114,8 @@ def compare_all(results: Sequence[Result], settings: dict[str, Any]) -> Comparis
     return replace(found, costs=[cost for place in order if (cost := costs[place])], demand=demand)
 
 
-def _not_comparable(reasons: list[str], changed: list[str]) -> Comparison:
-    return Comparison("not_comparable", f"The studies are not comparable ({'; '.join(reasons)}).", None, changed)
+def _not_comparable(reasons: list[str], upgraded: list[str]) -> Comparison:
+    return Comparison("not_comparable", f"The studies are not comparable ({'; '.join(reasons)}).", None, upgraded)
 
 
 def _by_cost(old: Result, new: Result, price_ratio: float) -> Comparison:
@@ -124,26 +124,27 @@ def _by_cost(old: Result, new: Result, price_ratio: float) -> Comparison:
     money = "money" if old.gpu_price and new.gpu_price else "GPU time"
     reason = f"For the same {money}, {new.study.name} serves {moved.ratio:.2f}x as much as {old.study.name}"
     reason += f" {_interval(moved)}.{_own_limits(old, new)}"
-    changed = upgrades(old.manifest, new.manifest)
+    upgraded = upgrades(old.manifest, new.manifest)
     if old.model != new.model:
         reason += " Their answers were not compared."
-        changed = [f"model: {old.model} -> {new.model}", *changed]
+        upgraded = [f"model: {old.model} -> {new.model}", *upgraded]
     verdict: Literal["cheaper", "dearer"] = "cheaper" if moved.ratio > 1 else "dearer"
-    return Comparison(verdict if moved.low > 1 or moved.high < 1 else "no_clear_change", reason, moved, changed)
+    return Comparison(verdict if moved.low > 1 or moved.high < 1 else "no_clear_change", reason, moved, upgraded)
 
 
 def _with(result: Result, settings: dict[str, Any]) -> Result:
     """A study keeps its own price where the new ones name none for its card."""
-    changed = dataclasses.replace(result, manifest=replace(result.manifest, spec=result.manifest.spec | settings))
-    changed.manifest.spec["gpu_price"] = changed.gpu_price or result.gpu_price
-    return changed
+    price = price_of(result.manifest.device, settings.get("gpu_price")) or result.gpu_price
+    spec = result.manifest.spec.model_copy(update=settings | {"gpu_price": price})
+    return dataclasses.replace(result, manifest=replace(result.manifest, spec=spec))
 
 
 def _other_traffic(old: Manifest, new: Manifest) -> list[str]:
     """Another tokenizer makes other tokens of the same workload, so between models its description is enough."""
-    is_same = old.spec["model"] != new.spec["model"] and old.workload == new.workload
+    is_same = old.spec.model != new.spec.model and old.workload == new.workload
     digest = old.workload_digest if is_same else new.workload_digest
-    return other_question(old, replace(new, spec=new.spec | {"model": old.spec["model"]}, workload_digest=digest))
+    spec = new.spec.model_copy(update={"model": old.spec.model})
+    return other_question(old, replace(new, spec=spec, workload_digest=digest))
 
 
 def _prices(results: Sequence[Result]) -> list[float] | None:

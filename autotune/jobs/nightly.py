@@ -1,17 +1,18 @@
 """`autotune nightly`: tune several jobs in one budget, each from its own history."""
 
+import dataclasses
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from time import monotonic
 
 import structlog
+from msgspec.structs import replace
 
 from autotune.errors import AutotuneError, InputError
 from autotune.export import FILE_NAMES, export
 from autotune.jobs.compare import compare, other_question, scores, winning_trial
 from autotune.jobs.run import Tonight, run_study
-from autotune.records import Manifest
 from autotune.report.measures import measures_of
 from autotune.report.nights import night_files
 from autotune.secrets import redact
@@ -20,6 +21,7 @@ from autotune.spec.study import StudySpec
 from autotune.store.changes import upgrades
 from autotune.store.folder import Folder, locked, write_atomically
 from autotune.store.history import History, Night, Status, prune_logs
+from autotune.store.manifest import Manifest
 from autotune.store.result import Result, load
 from autotune.study.prepare import Prepared
 from autotune.study.request import Request
@@ -80,21 +82,20 @@ def _run_job(job: StudySpec, history: History, budget_s: float, accept: bool) ->
 def _earlier(history: History, crowned: Result | None) -> Manifest | None:
     """Of the champion's study, or else of the last that there is."""
     folders = (Folder(history.studies / night.study) for night in reversed(history.nights()) if night.study)
-    return crowned.manifest if crowned else next((each.manifest() for each in folders if each.exists), None)
+    return crowned.manifest if crowned else next((each.read().manifest for each in folders if each.exists), None)
 
 
-def _recall(history: History, crowned: Result | None, prepared: Prepared) -> Prior | None:
+def _recall(history: History, crowned: Result | None, prepared: Prepared) -> Prepared:
     """Also carries the limits and the quality reference over, or each night would measure against a new standard."""
     manifest, champion = prepared.manifest, crowned and winning_trial(crowned)
     if not crowned or not champion or other_question(crowned.manifest, manifest):
-        return None
+        return prepared
     if not manifest.can_launch(champion.config):
         if reason := manifest.dropped_engines.get(champion.config.engine):
             raise AutotuneError(f"The champion cannot be measured. {reason}")
-        return None
-    manifest.limits = crowned.manifest.limits
-    if manifest.model_revision == crowned.manifest.model_revision:
-        manifest.reference = crowned.manifest.reference
+        return prepared
+    reference = crowned.manifest.reference if manifest.model_revision == crowned.manifest.model_revision else None
+    manifest = replace(manifest, limits=crowned.manifest.limits, reference=reference)
     names = [night.study for night in history.nights()[-_NIGHTS_RECALLED:] if night.study]
     folders = dict.fromkeys([crowned.study, *(history.studies / name for name in names)])
     studies = [
@@ -102,7 +103,8 @@ def _recall(history: History, crowned: Result | None, prepared: Prepared) -> Pri
         for result in (load(folder) for folder in folders if Folder(folder).exists)
         if not other_question(result.manifest, manifest) and result.manifest.device == manifest.device
     ]
-    return Prior(prepared.setup.domain.changed(champion.config, {}), scores(crowned, champion), studies)
+    prior = Prior(prepared.setup.domain.changed(champion.config, {}), scores(crowned, champion), studies)
+    return dataclasses.replace(prepared, manifest=manifest, setup=dataclasses.replace(prepared.setup, prior=prior))
 
 
 def _judge(night: Night, history: History, crowned: Result | None, result: Result, accept: bool) -> None:
@@ -127,7 +129,7 @@ def _judge(night: Night, history: History, crowned: Result | None, result: Resul
     # Exports name versions, so they follow an upgrade that did no harm.
     if winner and (crown or (status == "no_change" and night.what_changed)):
         files = {file: export(result, winner, kind) for kind, file in FILE_NAMES.items()}
-        if result.manifest.spec.get("deployed", {}).get("file"):
+        if (deployed := result.manifest.spec.deployed) and deployed.file:
             try:
                 files["baseline.patch"] = export(result, winner, "patch")
             except InputError as error:

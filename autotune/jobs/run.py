@@ -1,37 +1,42 @@
 """`autotune run`: start or resume a study."""
 
 import asyncio
+import dataclasses
+import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import monotonic
 
 import structlog
+from msgspec.structs import replace
 
 from autotune.bench.loop import block_on
 from autotune.bench.ray.bench import RayBench
 from autotune.bench.ray.cluster import Cluster, Node
 from autotune.doctor.diagnosis import speed_findings
 from autotune.errors import AutotuneError
+from autotune.jobs.anew import refusal_to_go_on
 from autotune.jobs.understood import announce
 from autotune.measure.runtime import hub_cache
-from autotune.records import Manifest
 from autotune.report import render
 from autotune.report.limits import limits_words
 from autotune.report.narration import Narrator
 from autotune.search.goal import DERIVED_E2E_LIMIT, DERIVED_LIMITS, Goal
 from autotune.spec.limits import format_seconds
 from autotune.spec.study import StudySpec
+from autotune.store.changes import differences
 from autotune.store.folder import Folder, locked, write_atomically
 from autotune.store.journal import Journal
+from autotune.store.manifest import Manifest
 from autotune.store.result import Result, load
 from autotune.store.stored import StoredJournal, stored_manifest
 from autotune.study.budget import Budget
 from autotune.study.prepare import Begun, Prepared, baseline_cache, prepare, unusable
 from autotune.study.request import Request
-from autotune.study.setup import Prior, Setup
+from autotune.study.setup import Setup
 from autotune.tune import sampler_for, tune
 
 _TICK_S = 0.25
@@ -55,7 +60,8 @@ class Tonight:
     database_name: str
     # Its budget counts from here, downloads included, since the night must end on time.
     began: float
-    recall: Callable[[Prepared], Prior | None]
+    # Adds what earlier nights found.
+    recall: Callable[[Prepared], Prepared]
     # Of an earlier night, whose workload the job keeps.
     earlier: Manifest | None = None
 
@@ -76,21 +82,23 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
                 pass
         name = tonight.database_name if tonight else folder.path.name
         earlier = stored_manifest(folder.path, spec.storage, name)
+        if earlier and earlier.sealed:
+            return _sealed_result(earlier, spec, cluster)
         begun = Begun.of_night(tonight.earlier, spec) if tonight else Begun.of(earlier, spec)
         prepared = prepare(request, cluster, begun)
-        setup = replace(prepared.setup, prior=tonight.recall(prepared) if tonight else None)
+        prepared = tonight.recall(prepared) if tonight else prepared
         with locked(folder.path, "The study"):
             journal, finished = StoredJournal(prepared.manifest, folder.path, spec.storage, name), False
             try:
-                if _reopen(spec, journal):
+                if _goes_on(journal, earlier.spec if earlier else spec):
                     _announce(spec, journal.manifest, folder.path, len(journal.trials))
                     for node in cluster.nodes.values():
                         node.weights.update({each.name: cluster.download(node, each) for each in prepared.sources})
                     cluster.connect()
-                    journal.manifest.spent_s += monotonic() - tonight.began if tonight else 0
+                    journal.spend(journal.manifest.spent_s + (monotonic() - tonight.began if tonight else 0))
                     spares = partial(_spares, request, prepared, cluster)
                     bench = RayBench(cluster, prepared.workload, prepared.tokens, spec.stall_s, journal.note, spares)
-                    block_on(_run(bench, setup, journal, watch))
+                    block_on(_run(bench, prepared.setup, journal, watch))
                 finished = True
             finally:
                 journal.close(patient=finished)
@@ -98,18 +106,34 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
     return load(folder.path)
 
 
-def _reopen(spec: StudySpec, journal: StoredJournal) -> bool:
+def _goes_on(journal: Journal, before: StudySpec) -> bool:
     """A study that has its verdict goes on only if it is given more time or more trials."""
-    stored = {name: value for name, value in journal.earlier_spec.items() if name in ("budget", "trials")}
-    before = StudySpec(model=spec.model, **stored)
-    more_trials = spec.trials != before.trials and (spec.trials or 10**9) > (before.trials or 0)
-    was_cut_short = journal.result().was_cut_short
-    if more_trials or (spec.budget_s > before.budget_s and not was_cut_short):
-        journal.manifest.searched = None
+    spec, was_cut_short = journal.manifest.spec, journal.result().was_cut_short
+    if _has_more_trials(spec, before) or (spec.budget_s > before.budget_s and not was_cut_short):
+        journal.end_search(None)
     elif not was_cut_short:
         return False
     journal.conclude(None)
     return True
+
+
+def _has_more_trials(spec: StudySpec, before: StudySpec) -> bool:
+    return (spec.trials or math.inf) > (before.trials or math.inf)
+
+
+def _sealed_result(earlier: Manifest, spec: StudySpec, cluster: Cluster) -> Result:
+    """Its verdict, if it has one and nothing has changed. It takes no more trials."""
+    with locked(spec.folder, "The study"):
+        StoredJournal(earlier, spec.folder, spec.storage, spec.folder.name).close(patient=False)
+    result, before = load(spec.folder), earlier.spec
+    if result.was_cut_short or _has_more_trials(spec, before) or spec.budget_s > before.budget_s:
+        raise refusal_to_go_on(result, spec, [])
+    as_then = spec.model_copy(update={"arrivals": spec.arrivals or before.arrivals})
+    fresh = prepare(Request.of(as_then), cluster, Begun.of(earlier, spec)).manifest
+    if changes := differences(earlier, fresh):
+        raise refusal_to_go_on(result, spec, changes)
+    log.warning(f"This is the stored result. {earlier.sealed}. To measure anew, give another --name.")
+    return dataclasses.replace(result, manifest=replace(earlier, spec=as_then))
 
 
 async def _run(bench: RayBench, setup: Setup, journal: Journal, watch: Watcher | None) -> None:
@@ -127,12 +151,10 @@ async def _run(bench: RayBench, setup: Setup, journal: Journal, watch: Watcher |
     finally:
         study.cancel()
         await asyncio.wait([study])
-        journal.manifest.spent_s = budget.now
+        with suppress(AutotuneError):  # A full disk must not hide why the study stopped.
+            journal.spend(budget.now)
         if outcome:
             journal.conclude(outcome)
-        else:
-            with suppress(AutotuneError):
-                journal.save(journal.manifest)
 
 
 async def _spares(request: Request, prepared: Prepared, cluster: Cluster, lost: Node) -> list[Node]:
@@ -177,8 +199,10 @@ def _announce(spec: StudySpec, manifest: Manifest, folder: Path, resumed: int) -
         log.warning(
             "The budget is likely too small: a confirmed answer takes 4 launches of a minute or more. Try --budget 30m."
         )
-    for text in *manifest.notes, *manifest.dropped_engines.values():
-        (log.info if text in manifest.remarks else log.warning)(text)
+    for note in manifest.notes:
+        (log.warning if note.is_warning else log.info)(note.text)
+    for reason in manifest.dropped_engines.values():
+        log.warning(reason)
 
 
 def _write_report(folder: Folder) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from autotune.records import Probe, Trial
 from autotune.report.facts import Facts
-from autotune.report.front import Point, latency_ms, load_curve
+from autotune.report.front import FrontPoint, latency_ms, load_curve
 from autotune.report.trials import label, state_words
 from autotune.report.words import capitalised, cause_words, figure, in_units, load_words, statistic_name
 from autotune.search.goal import Goal
@@ -114,7 +114,7 @@ def _latency(statistic: Statistic) -> Reading:
 def _front(facts: Facts) -> Json:
     tradeoff, statistic = facts.tradeoff, facts.tradeoff.statistics[0]
 
-    def spots(points: Iterable[Point]) -> list[Spot]:
+    def spots(points: Iterable[FrontPoint]) -> list[Spot]:
         return [(p.latency_ms, p.output_tok_per_s, _at(facts.result, p.trial, p.probe)) for p in points]
 
     within = spots(point for point in tradeoff.points if point.within_limits)

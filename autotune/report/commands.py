@@ -10,7 +10,7 @@ from autotune.store.result import Deployment, Result
 
 
 @dataclass(frozen=True)
-class Line:
+class DiffLine:
     # "-" if only the baseline has it, "+" if only the winner, else a space.
     sign: str
     text: str
@@ -21,7 +21,7 @@ class Line:
         return f"{self.sign} {self.text}" + (f"  # {self.comment}" if self.comment else "")
 
 
-def command_diff(result: Result) -> list[Line]:
+def command_diff(result: Result) -> list[DiffLine]:
     """Empty unless they differ. Variables that both set alike are left out."""
     if not (result.baseline and result.winner) or result.baseline.trial == result.winner.trial:
         return []
@@ -29,12 +29,12 @@ def command_diff(result: Result) -> list[Line]:
     same_engine = result.baseline.engine == result.winner.engine
     changes = {f"--{name}": values for name, values in result.changes.items() if same_engine}
 
-    def line(sign: str, key: str, text: str) -> Line:
+    def line(sign: str, key: str, text: str) -> DiffLine:
         before, after = changes.get(key, (None, None))
         unnamed, words = (after, "now the default") if sign == "-" else (before, "was the default")
         is_told = key in dict(old) and key in dict(new)
         is_silent = is_told or unnamed is None or isinstance(unnamed, bool)
-        return Line(sign, text, "" if is_silent else f"{words}, {printable(setting(unnamed))}")
+        return DiffLine(sign, text, "" if is_silent else f"{words}, {printable(setting(unnamed))}")
 
     # A line that goes stands before the one that replaces it, or else after the one that it followed.
     places, place = {key: float(at) for at, (key, _) in reversed(list(enumerate(new)))}, -1.0
@@ -46,7 +46,7 @@ def command_diff(result: Result) -> list[Line]:
         if (key, text) not in old:
             placed.append((at, line("+", key, text)))
         elif not key.endswith("="):
-            placed.append((at, Line(" ", text)))
+            placed.append((at, DiffLine(" ", text)))
     return [each for _, each in sorted(placed, key=lambda pair: pair[0])]
 
 

@@ -7,11 +7,11 @@ from functools import cached_property
 from autotune.export.recipe import Recipe
 from autotune.export.shell import one_replica
 from autotune.records import Memory, Startup
-from autotune.report.commands import Line, command_diff
+from autotune.report.commands import DiffLine, command_diff
 from autotune.report.effects import Effects, effects
-from autotune.report.figures import Figures
+from autotune.report.figures import ReportFigures
 from autotune.report.fleet import fleet_sentences
-from autotune.report.front import Point
+from autotune.report.front import FrontPoint
 from autotune.report.limits import breach, limits_words
 from autotune.report.words import counted, figure, load_words, statistic_name
 from autotune.spec.limits import format_seconds
@@ -26,18 +26,14 @@ _TIME_PARTS = {"starts": "starting engines", "probes": "measuring", "confirmatio
 
 
 @dataclass(frozen=True)
-class Facts(Figures):
+class Facts(ReportFigures):
     @property
     def headline(self) -> str:
         return _HEADLINES[self.result.verdict]
 
     @property
     def reason(self) -> str:
-        outcome = self.result.outcome
-        # The first release stored a count of launches here, which the table gives.
-        if outcome.verdict == "better" and outcome.gain and outcome.reason.startswith("Its "):
-            return f"Trial {outcome.winner} stayed clearly ahead when it and the baseline were relaunched."
-        return outcome.reason
+        return self.result.outcome.reason
 
     @property
     def objective_words(self) -> str:
@@ -56,7 +52,7 @@ class Facts(Figures):
 
     @property
     def limits(self) -> str:
-        is_derived = self.tradeoff.goal.limits and not self.result.manifest.spec.get("slo")
+        is_derived = self.tradeoff.goal.limits and not self.result.manifest.spec.slo
         return limits_words(self.tradeoff.goal) + " (derived from the baseline; --slo sets your own)" * bool(is_derived)
 
     @property
@@ -72,7 +68,7 @@ class Facts(Figures):
 
     @property
     def remarks(self) -> list[str]:
-        return [note for note in self.result.manifest.notes if note not in self.result.warnings]
+        return [note.text for note in self.result.manifest.notes if not note.is_warning]
 
     @property
     def fleet(self) -> str:
@@ -104,10 +100,10 @@ class Facts(Figures):
         )
 
     @cached_property
-    def diff(self) -> list[Line]:
+    def diff(self) -> list[DiffLine]:
         return command_diff(self.result)
 
-    def export_command(self, point: Point | None = None) -> str:
+    def export_command(self, point: FrontPoint | None = None) -> str:
         """A name finds a study in the usual place, and shows no private path."""
         study = self.result.study
         choice = ["--trial", str(point.trial.number), "--load", f"{point.probe.load:.12g}"] if point else []

@@ -19,7 +19,7 @@ _BURSTY = 1.1  # The gap between chunks, over TPOT.
 
 
 @dataclass(frozen=True)
-class Figures:
+class ReportFigures:
     result: Result
 
     @cached_property

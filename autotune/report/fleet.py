@@ -22,7 +22,7 @@ def fleet_rows(deployment: Deployment) -> dict[str, str]:
 
 def fleet_sentences(result: Result) -> list[str]:
     winner, baseline = result.winner, result.baseline
-    is_unpriced = result.manifest.spec.get("gpu_price") and not result.gpu_price
+    is_unpriced = result.manifest.spec.gpu_price and not result.gpu_price
     unpriced = [f"--gpu-price has no price for {result.manifest.device}."] if is_unpriced else []
     if not (winner and (fleet := winner.fleet)):
         return unpriced

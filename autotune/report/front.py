@@ -12,7 +12,7 @@ from autotune.store.result import Result
 
 
 @dataclass(frozen=True)
-class Point:
+class FrontPoint:
     trial: Trial
     probe: Probe
     latency_ms: float
@@ -58,10 +58,10 @@ class Tradeoff:
         return measured or [usual[-1]]
 
     @cached_property
-    def points(self) -> list[Point]:
+    def points(self) -> list[FrontPoint]:
         """Without trials that failed, whose answers may be wrong, and loads at which a queue grew without end."""
         return [
-            Point(trial, probe, ms, self.goal.meets(probe))
+            FrontPoint(trial, probe, ms, self.goal.meets(probe))
             for trial in self.result.trials
             if trial.state != "failed" and (trial.quality is None or trial.quality.passed)
             for probe in load_curve(trial)
@@ -69,9 +69,9 @@ class Tradeoff:
         ]
 
     @cached_property
-    def front(self) -> list[Point]:
+    def front(self) -> list[FrontPoint]:
         """From the quickest to the most productive."""
-        front: list[Point] = []
+        front: list[FrontPoint] = []
         for point in sorted(self.points, key=lambda point: (point.latency_ms, -point.output_tok_per_s)):
             if not front or point.output_tok_per_s > front[-1].output_tok_per_s:
                 front.append(point)

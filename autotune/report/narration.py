@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import structlog
 
-from autotune.records import Finding, Probe, Trial
+from autotune.records import Cause, Finding, Probe, Trial
 from autotune.report.front import latency_ms
 from autotune.report.limits import bottleneck_words, breach, first_miss, goal_of, limits_words
 from autotune.report.measures import measures_of
@@ -54,7 +54,7 @@ class Narrator(Listener):
     def ended(self, launch: Trial) -> None:
         result = self._so_far()
         name, goal = _name(result, launch), goal_of(result)
-        if (failure := launch.failure) and failure.cause == "out_of_time":
+        if (failure := launch.failure) and failure.cause == Cause.OUT_OF_TIME:
             self._say(f"{name} was stopped before it was measured: there is no time left for it.")
         elif failure:
             self._say(f"{name} failed ({cause_words(failure)}): {_brief(failure)}", log.warning)

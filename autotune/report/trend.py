@@ -7,7 +7,7 @@ from autotune.report.pages import HTML
 
 
 @dataclass(frozen=True)
-class Night:
+class NightMark:
     time: str
     output_tok_per_s: float | None
     status: str
@@ -22,12 +22,12 @@ def trend_page(jobs: dict[str, list[tuple[str, float | None, str]]], units: dict
     return HTML.get_template("trend.html").render(jobs=nights, units=units or {})
 
 
-def _nights(points: list[tuple[str, float | None, str]]) -> list[Night]:
+def _nights(points: list[tuple[str, float | None, str]]) -> list[NightMark]:
     seconds = {time: datetime.fromisoformat(time).timestamp() for time, _, _ in points}
     first, last = min(seconds.values(), default=0), max(seconds.values(), default=0)
     top = max((speed or 0 for _, speed, _ in points), default=0) or 1
     return [
-        Night(
+        NightMark(
             time,
             speed,
             status,

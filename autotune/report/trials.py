@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from autotune.records import Knobs, Probe, Trial
+from autotune.records import Cause, Knobs, Probe, Trial
 from autotune.report.limits import bottleneck_words, breach, first_miss, goal_of
 from autotune.report.relaunches import probes_at, repeated, repeated_name, throughput
 from autotune.report.words import cause_words, in_units, setting
@@ -28,7 +28,7 @@ _COLUMNS = (
 
 
 @dataclass(frozen=True)
-class Row:
+class TrialRow:
     trial: Trial
     label: str
     state: str
@@ -49,7 +49,7 @@ def label(trial: Trial) -> str:
 
 def state_words(trial: Trial) -> str:
     if trial.failure:
-        return "stopped" if trial.failure.cause == "out_of_time" else "failed"
+        return "stopped" if trial.failure.cause == Cause.OUT_OF_TIME else "failed"
     if trial.role == "confirmation" and trial.state == "dropped":
         return "not counted"
     return "running" if trial.state == "running" else "measured" if trial.best else "broke a limit"
@@ -70,12 +70,12 @@ def changes(result: Result, trial: Trial) -> Knobs:
     return {name: value for name, value in trial.config.knobs.items() if baseline.knobs.get(name) != value}
 
 
-def trial_rows(result: Result) -> list[Row]:
+def trial_rows(result: Result) -> list[TrialRow]:
     goal = goal_of(result)
     return [_row(result, goal, trial, label(trial), [trial.best] if trial.best else []) for trial in result.trials]
 
 
-def relaunch_rows(result: Result) -> list[Row]:
+def relaunch_rows(result: Result) -> list[TrialRow]:
     goal, rows = goal_of(result), []
     for launch in result.confirmations:
         trial = repeated(result, launch)
@@ -85,9 +85,9 @@ def relaunch_rows(result: Result) -> list[Row]:
     return rows
 
 
-def _row(result: Result, goal: Goal, trial: Trial, name: str, probes: list[Probe]) -> Row:
+def _row(result: Result, goal: Goal, trial: Trial, name: str, probes: list[Probe]) -> TrialRow:
     probe = min(probes, key=goal.excess, default=None)
-    return Row(
+    return TrialRow(
         trial,
         name,
         "broke a limit" if probe and trial.state == "complete" and not goal.meets(probe) else state_words(trial),

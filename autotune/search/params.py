@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import msgspec
-import optuna
 from optuna.distributions import BaseDistribution, CategoricalChoiceType, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
@@ -68,11 +67,3 @@ def state_of(trial: Trial, winner: int | None) -> TrialState:
         return TrialState.FAIL
     lost = trial.state == "dropped" if winner is None else trial.number != winner
     return TrialState.PRUNED if lost and trial.score else TrialState.COMPLETE
-
-
-def tell(asked: optuna.Trial, score: float | None, state: TrialState) -> None:
-    if state != TrialState.FAIL and not asked.constraints:
-        asked.set_constraint("works_within_limits", 0 if score else 1)
-    if state == TrialState.PRUNED:  # A pruned trial's value is the last that it reported.
-        asked.storage.set_trial_intermediate_value(asked._trial_id, 0, score or 0.0)
-    asked.study.tell(asked, (score or 0.0) if state == TrialState.COMPLETE else None, state)

@@ -4,16 +4,26 @@ import hashlib
 import json
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from autotune.errors import InputError
 from autotune.records import Knobs
 from autotune.spec.address import url_of, without_secrets
 from autotune.spec.columns import parse_columns
-from autotune.spec.command import parse_command
 from autotune.spec.deployed.read import file_of, read_deployed
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.files import field_names, read_settings, validate
@@ -289,13 +299,33 @@ class StudySpec(TrafficSpec):
     def folder(self) -> Path:
         """Without a name, each distinct study has a folder of its own, so the same command finds it again."""
         typed = {"baseline": self.deployed.typed} if self.deployed and self.deployed.typed else {}
-        digest = hashlib.sha256(json.dumps(identity(self.stored()) | typed, sort_keys=True).encode()).hexdigest()
+        given = _identity(self.model_dump(mode="json", exclude_defaults=True))
+        digest = hashlib.sha256(json.dumps(given | typed, sort_keys=True).encode()).hexdigest()
         slug = re.sub(r"[^a-z0-9.]+", "-", Path(self.model).name.lower()).strip("-.")[:60] or "study"
         return self.dir.expanduser() / (self.name or f"{slug}-{digest[:6]}")
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide what a trial measures."""
+        return _identity(self.stored())
+
     def stored(self) -> dict[str, Any]:
-        """The settings that differ from the defaults, so that a new setting leaves old studies as they are."""
-        return self.model_dump(mode="json", exclude_defaults=True, exclude={"dir"})
+        """Every setting, defaults included, so that a later change of a default leaves the study as it was."""
+        return self.model_dump(mode="json", exclude={"dir"}) | {"arrivals": self.pattern}
+
+    @classmethod
+    def of_stored(cls, stored: dict[str, Any]) -> Self:
+        """Only the types are checked. The rules for input may have changed since, and its files may be gone."""
+        try:
+            return cls.model_construct(**dict(_types_of_spec().model_validate(dict(stored))))
+        except ValidationError as error:
+            raise ValueError(f"its setting {error.errors()[0]['loc'][0]} is missing or damaged") from None
+
+
+@cache
+def _types_of_spec() -> type[BaseModel]:
+    fields: dict[str, Any] = {name: (each.annotation, each.default) for name, each in StudySpec.model_fields.items()}
+    return create_model("StoredSpec", **fields)
 
 
 def _absolute(name: str) -> str:
@@ -304,11 +334,10 @@ def _absolute(name: str) -> str:
     return os.path.normpath(path.absolute()) if path.exists() else name
 
 
-def identity(stored: dict[str, Any]) -> dict[str, Any]:
-    """Of the baseline, only what runs counts: not its file's name, nor a value that an earlier release stored."""
-    settings = {name: value for name, value in stored.items() if name not in _ADJUSTABLE}
-    deployed = settings.pop("deployed", {})
-    settings |= {"baseline": str(parse_command(settings["baseline"]))} if settings.get("baseline") else {}
+def _identity(dumped: dict[str, Any]) -> dict[str, Any]:
+    """Of the baseline, only what runs counts, and not its file's name."""
+    settings = {name: value for name, value in dumped.items() if name not in _ADJUSTABLE}
+    deployed = settings.pop("deployed", None) or {}
     return settings | ({"the baseline's image": deployed["image"]} if deployed.get("image") else {})
 
 

@@ -1,17 +1,20 @@
 """What sets two studies apart, each as `what: before -> now`."""
 
-from autotune.records import Manifest
-from autotune.spec.command import parse_command
-from autotune.spec.study import identity
+from collections.abc import Mapping
+
+from autotune.store.manifest import Manifest
 
 
 def differences(old: Manifest, new: Manifest) -> list[str]:
     """What makes two studies' trials incomparable."""
-    specs = identity(old.spec), identity(new.spec)
-    pairs = {name: tuple(spec.get(name, "the default") for spec in specs) for name in sorted(specs[0] | specs[1])}
+    specs = old.spec.identity, new.spec.identity
+    pairs = {name: tuple(spec.get(name) for spec in specs) for name in sorted(specs[0] | specs[1])}
     if old.workload_digest != new.workload_digest and len(set(map(str, pairs.get("workload", ())))) == 1:
         pairs["the workload's requests"] = old.workload_digest, new.workload_digest
-    return [f"{name}: {before} -> {now}" for name, (before, now) in pairs.items() if before != now] + upgrades(old, new)
+    digests = {old.baseline_digest, new.baseline_digest} - {None}
+    is_same_command = old.spec.baseline == new.spec.baseline
+    variables = ["a variable of the baseline has another value"] if is_same_command and len(digests) > 1 else []
+    return changed(pairs) + variables + upgrades(old, new)
 
 
 def upgrades(old: Manifest, new: Manifest) -> list[str]:
@@ -19,7 +22,7 @@ def upgrades(old: Manifest, new: Manifest) -> list[str]:
     pairs: dict[str, tuple[object, object]] = {
         "GPU": (old.device, new.device),
         "GPU count": (old.gpus, new.gpus),
-        "GPUs on each node": (sorted(old.nodes or new.nodes), sorted(new.nodes or old.nodes)),
+        "GPUs on each node": (sorted(old.nodes), sorted(new.nodes)),
         "driver": (old.driver, new.driver),
         "model revision": (old.model_revision, new.model_revision),
     }
@@ -27,15 +30,18 @@ def upgrades(old: Manifest, new: Manifest) -> list[str]:
         pairs[f"revision of {name}"] = old.checkpoints[name], new.checkpoints[name]
     for name in sorted(old.pins | new.pins):
         pairs[f"image {name}"] = _pinned(old, name), _pinned(new, name)
-    # The first release stored the values of a baseline's unknown variables.
-    unstored = set(parse_command(new.spec.get("baseline") or "").withheld)
     for name in sorted(old.engines | new.engines):
         before, now = old.engines.get(name), new.engines.get(name)
         pairs[name] = before.version if before else "absent", now.version if now else "absent"
         if before and now:
-            for variable in sorted((before.environment | now.environment).keys() - unstored):
-                pairs[variable] = before.environment.get(variable, "unset"), now.environment.get(variable, "unset")
-    return [f"{name}: {before} -> {now}" for name, (before, now) in pairs.items() if before != now]
+            for variable in sorted(before.environment | now.environment):
+                pairs[variable] = before.environment.get(variable), now.environment.get(variable)
+    return changed(pairs)
+
+
+def changed(pairs: Mapping[str, tuple[object, ...]]) -> list[str]:
+    worded = {name: ["unset" if each is None else each for each in pair] for name, pair in pairs.items()}
+    return [f"{name}: {before} -> {now}" for name, (before, now) in worded.items() if before != now]
 
 
 def _pinned(manifest: Manifest, image: str) -> str:

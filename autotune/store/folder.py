@@ -3,22 +3,19 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
-from autotune.errors import AutotuneError, InputError
-from autotune.records import Manifest, Trial
+from autotune.errors import AutotuneError
+from autotune.records import Trial
+from autotune.store.manifest import Manifest, Records, plain, read_manifest, refuse_later_format, unreadable
+from autotune.store.migrations import FORMAT
 
-FORMAT = 1
 Record = TypeVar("Record")
-
-
-class _Versioned(msgspec.Struct):
-    format: int
 
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
@@ -58,18 +55,22 @@ class Folder:
     def exists(self) -> bool:
         return (self.path / "study.json").is_file()
 
-    def manifest(self) -> Manifest:
-        return decode_manifest((self.path / "study.json").read_bytes(), self.path / "study.json")
-
-    def trials(self) -> list[Trial]:
-        return self._launches("trials")
-
-    def confirmations(self) -> list[Trial]:
-        return self._launches("confirmations")
+    def read(self) -> Records:
+        """A study of an earlier format is migrated. Where it is read-only or running, that happens in memory alone."""
+        records, is_current = self._read()
+        if not is_current:
+            with suppress(AutotuneError, OSError), locked(self.path, "The study"):
+                records, is_current = self._read()  # Its run may have ended meanwhile.
+                # The manifest comes last, and until it is replaced the study is whole in its earlier format.
+                if not is_current:
+                    for launch in records.launches:
+                        self.save(launch)
+                    self.save(records.manifest)
+        return records
 
     def save(self, record: Manifest | Trial) -> None:
         file = self.path / "study.json" if isinstance(record, Manifest) else self._stem(record).with_suffix(".json")
-        write_atomically(file, msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
+        write_atomically(file, msgspec.json.format(msgspec.json.encode(plain(record)), indent=1) + b"\n")
 
     def holds(self, trial: Trial) -> bool:
         return self._stem(trial).with_suffix(".json").exists()
@@ -81,7 +82,8 @@ class Folder:
             stems = (file.stem for file in self.path.glob(f"{kind}/*"))
             return max((int(stem) + 1 for stem in stems if stem.isdecimal()), default=0)
 
-        return max([past("trials"), *(each.after_trials or 0 for each in self.confirmations())]), past("confirmations")
+        searched = (each.after_trials or 0 for each in self._launches("confirmations"))
+        return max([past("trials"), *searched]), past("confirmations")
 
     def log_path(self, trial: Trial) -> Path:
         return self._stem(trial).with_suffix(".log")
@@ -89,29 +91,19 @@ class Folder:
     def _stem(self, trial: Trial) -> Path:
         return self.path / ("confirmations" if trial.role == "confirmation" else "trials") / f"{trial.number:04d}"
 
+    def _read(self) -> tuple[Records, bool]:
+        stored = _decode(file := self.path / "study.json", dict[str, Any])
+        refuse_later_format(stored, file)
+        launches = [*self._launches("trials"), *self._launches("confirmations")]
+        return Records(read_manifest(stored, launches, file), launches), stored["format"] == FORMAT
+
     def _launches(self, kind: str) -> list[Trial]:
-        launches = (_decode(file.read_bytes(), Trial, file) for file in self.path.glob(f"{kind}/[0-9]*.json"))
+        launches = (_decode(file, Trial) for file in self.path.glob(f"{kind}/[0-9]*.json"))
         return sorted(launches, key=lambda launch: launch.number)
 
 
-def decode_manifest(data: bytes, source: object) -> Manifest:
-    if (stored := _decode(data, _Versioned, source).format) > FORMAT:
-        raise InputError(f"{source} has format {stored}, and this release reads up to {FORMAT}. Upgrade autotune.")
-    manifest = _decode(data, Manifest, source)
-    if not isinstance(manifest.spec.get("model"), str):
-        raise _unreadable(source, "its spec names no model")
-    return manifest
-
-
-def _decode(data: bytes, kind: type[Record], source: object) -> Record:
+def _decode(file: Path, kind: type[Record]) -> Record:
     try:
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(file.read_bytes(), type=kind)
     except msgspec.DecodeError as error:
-        raise _unreadable(source, error) from None
-
-
-def _unreadable(source: object, why: object) -> InputError:
-    return InputError(
-        f"{source} cannot be read: {why}. Restore it from a copy; or delete it and run the study again, which takes "
-        "it from the study's database."
-    )
+        raise unreadable(file, error) from None

@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from autotune.engines.launch import launch_of
 from autotune.errors import InputError, suggest
-from autotune.records import Blame, Gain, Knobs, Manifest, Outcome, Probe, Trial, Verdict
+from autotune.records import Blame, Gain, Knobs, Outcome, Probe, Trial, Verdict
 from autotune.search.goal import Goal
 from autotune.sizing.cards import price_of
 from autotune.spec.limits import Statistic, parse_limits
 from autotune.store.fleet import Fleet, fleet_for
 from autotune.store.folder import Folder
+from autotune.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,10 @@ class Result:
 
     @property
     def outcome(self) -> Outcome:
-        return self.manifest.outcome or Outcome(
-            "unfinished", "It is still running, or was interrupted. The same command resumes it."
-        )
+        sealed = self.manifest.sealed
+        stopped = f"{sealed}, so it cannot go on. Run its command again to be shown how to start from its best trial."
+        running = "It is still running, or was interrupted. The same command resumes it."
+        return self.manifest.outcome or Outcome("unfinished", stopped if sealed else running)
 
     @property
     def verdict(self) -> Verdict:
@@ -81,36 +82,38 @@ class Result:
         return self.outcome.gain
 
     @property
+    def notes(self) -> list[str]:
+        return [note.text for note in self.manifest.notes]
+
+    @property
     def warnings(self) -> list[str]:
         """The notes that anyone who relies on the figures should know of."""
-        return [note for note in self.manifest.notes if note not in self.manifest.remarks]
+        return [note.text for note in self.manifest.notes if note.is_warning]
 
     @property
     def model(self) -> str:
-        return str(self.manifest.spec["model"])
+        return self.manifest.spec.model
 
     @property
     def objective(self) -> str:
-        return str(self.manifest.spec.get("objective", "goodput"))
+        return self.manifest.spec.objective
 
     @property
     def latency(self) -> Statistic | None:
         """The one to be lowered, if that is the objective."""
-        name = self.manifest.spec.get("latency", "e2e_p50")
-        return Statistic.parse(name) if self.objective == "latency" else None
+        return Statistic.parse(self.manifest.spec.latency) if self.objective == "latency" else None
 
     @property
     def load_unit(self) -> str:
-        spec = self.manifest.spec
-        return "requests/s" if spec.get("rate") or spec.get("arrivals", "closed") != "closed" else "users"
+        return "users" if self.manifest.spec.pattern == "closed" else "requests/s"
 
     @property
     def demand(self) -> float | None:
-        return self.manifest.spec.get("demand")
+        return self.manifest.spec.demand
 
     @property
     def gpu_price(self) -> float | None:
-        return price_of(self.manifest.device, self.manifest.spec.get("gpu_price"))
+        return price_of(self.manifest.device, self.manifest.spec.gpu_price)
 
     @property
     def gpu_minutes(self) -> float:
@@ -131,14 +134,10 @@ class Result:
     @property
     def time_spent_s(self) -> dict[str, float]:
         """Where the study's time went, averaged over its GPUs, so that the parts add up to the whole."""
-        slots, parts = sum(max(gpus, 1) for gpus in self.manifest.nodes or [self.manifest.gpus]), Counter[str]()
+        slots, parts = sum(max(gpus, 1) for gpus in self.manifest.nodes), Counter[str]()
         for trial in self.trials:
-            starting_s, probing_s = trial.starting_s, trial.probing_s
-            if not starting_s + probing_s:  # The first release stored only a trial's span, and the time of its start.
-                span_s = max(trial.ended_s - trial.started_s, 0)
-                starting_s = min(trial.startup.seconds, span_s) if trial.startup else span_s
-                probing_s = span_s - starting_s
-            parts.update(starts=round(starting_s * len(trial.devices)), probes=round(probing_s * len(trial.devices)))
+            gpus = len(trial.devices)
+            parts.update(starts=round(trial.starting_s * gpus), probes=round(trial.probing_s * gpus))
         parts["confirmation"] = round(60 * sum(launch.gpu_minutes for launch in self.confirmations))
         seconds = {name: parts[name] / slots for name in ("starts", "probes", "confirmation")}
         return seconds | {"idle": max(self.manifest.spent_s - sum(seconds.values()), 0)}
@@ -204,11 +203,6 @@ class Result:
         return [min(most, deployment.replicas - placed) for placed in range(0, deployment.replicas, most)]
 
     def _measured_by_node(self, deployment: Deployment) -> list[int]:
-        # The first release did not store its nodes, but it did name the devices of each launch.
-        hosts = {device.rpartition(":")[0] for each in self.trials + self.confirmations for device in each.devices}
-        if not self.manifest.nodes:
-            machines = min(len(hosts), deployment.replicas) or 1
-            return [len(range(first, deployment.replicas, machines)) for first in range(machines)]
         size = deployment.gpus_per_replica
         counts = (gpus // size if size else 1 for gpus in self.manifest.nodes)
         return sorted(filter(None, counts), reverse=True) or [1]
@@ -229,7 +223,7 @@ class Result:
         size, holds = trial.gpus_per_replica if manifest.gpus else 0, shown is not None and goal.meets(shown)
         requests_per_s = statistics.fmean(p.requests_per_s for p in probes) * trial.replicas if probes else None
         open_loop = self.load_unit != "users"
-        launch = launch_of(trial, manifest)
+        launch = manifest.launch(trial)
         starts = [each.startup.seconds for each in (trial, *relaunches) if each.startup]
         return Deployment(
             trial=trial.number,
@@ -293,7 +287,7 @@ class Result:
             "gpu_minutes": self.gpu_minutes,
             "seconds": manifest.spent_s,
             "time_spent_s": self.time_spent_s,
-            "notes": manifest.notes,
+            "notes": self.notes,
             "warnings": self.warnings,
             "trials": [_flat(trial) for trial in self.trials],
             "confirmations": [_flat(launch) for launch in self.confirmations],
@@ -318,4 +312,5 @@ def load(study: str | Path, dir: str | Path = "runs") -> Result:
     if folder is None:
         remedy = suggest(str(study), (path.name for path in studies(Path(dir))), "`autotune list` shows the studies.")
         raise InputError(f"There is no study {study}, as a folder or under {dir}. {remedy}")
-    return Result(folder.path, folder.manifest(), folder.trials(), folder.confirmations())
+    records = folder.read()
+    return Result(folder.path, records.manifest, records.trials, records.confirmations)

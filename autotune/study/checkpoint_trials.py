@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from autotune.records import Blame, Config, Finding, Trial
+from autotune.records import Blame, Cause, Config, Finding, Trial
 from autotune.search.domain import Candidate, Domain
 from autotune.search.optimizer import Allowed, Optimizer
 from autotune.store.journal import Journal
@@ -33,7 +33,7 @@ def is_rejected(config: Config, trials: Sequence[Trial]) -> bool:
     key = config.engine, config.checkpoint
     same = [trial for trial in trials if config.checkpoint and (trial.config.engine, trial.config.checkpoint) == key]
     causes = {trial.failure.cause for trial in same if trial.failure}
-    return bool(causes & {"quality", "bad_checkpoint"}) and not any(trial.probes for trial in same)
+    return bool(causes & {Cause.QUALITY, Cause.BAD_CHECKPOINT}) and not any(trial.probes for trial in same)
 
 
 def may_calibrate(domain: Domain, config: Config) -> bool:
@@ -44,27 +44,31 @@ def may_calibrate(domain: Domain, config: Config) -> bool:
 
 def own_fault(config: Config, failure: Finding) -> Finding:
     """That an engine cannot load one checkpoint says nothing of the model's others, nor one image of the next."""
-    if config.image and not config.checkpoint and failure.blame is Blame.MODEL:
-        return replace(failure, cause="bad_image")
-    return replace(failure, cause="bad_checkpoint") if config.checkpoint and failure.blame is Blame.MODEL else failure
+    if failure.blame is not Blame.MODEL or not (config.checkpoint or config.image):
+        return failure
+    return replace(failure, cause=Cause.BAD_CHECKPOINT if config.checkpoint else Cause.BAD_IMAGE)
 
 
 def flag_checkpoints(domain: Domain, journal: Journal) -> None:
     """Names each that was not measured. What an earlier run of the study said of them is out of date."""
     manifest = journal.manifest
     for name in manifest.checkpoints:
-        manifest.notes = [note for note in manifest.notes if not note.startswith(f"--checkpoint {name} ")]
+        journal.retract(key := f"checkpoint {name}")
         trials = [trial for trial in journal.trials if trial.config.checkpoint == name]
         if not any(trial.probes for trial in trials):
-            journal.remark(_why_unmeasured(name, trials, domain, has_reference=manifest.reference is not None))
+            journal.remark(_why_unmeasured(name, trials, domain, has_reference=manifest.reference is not None), key)
         elif any(trial.number == manifest.standard for trial in trials) and journal.baseline not in trials:
-            journal.note(f"--checkpoint {name} gave the answers that others are compared with: the model does not fit.")
+            journal.note(
+                f"--checkpoint {name} gave the answers that others are compared with: the model does not fit.", key
+            )
 
 
 def _why_unmeasured(name: str, trials: list[Trial], domain: Domain, has_reference: bool) -> str:
     for trial in trials:
         if failure := trial.failure:
-            fate = "was rejected for the quality of its answers" if failure.cause == "quality" else "was not measured"
+            fate = (
+                "was rejected for the quality of its answers" if failure.cause == Cause.QUALITY else "was not measured"
+            )
             return f"--checkpoint {name} {fate} (trial {trial.number}). {failure.evidence}"
     layouts = [domain.candidate(config) for config in domain.layouts() if config.checkpoint == name]
     if layouts and all(each.ruled_out for each in layouts):

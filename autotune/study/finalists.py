@@ -52,7 +52,7 @@ class Finalists:
 
     def _leaders(self) -> tuple[list[Trial], Simplifier]:
         """The optimizer's pick comes first, since that allows for noise and the top score may be a lucky one."""
-        optimizer, leaders = self._journal.consult(self._sampler.read), challengers(self._journal)
+        optimizer, leaders = self._sampler.read(self._journal.study), challengers(self._journal)
         pick = optimizer.pick() if len(leaders) > 1 else None
         leaders.sort(key=lambda trial: pick is None or trial.config != pick[0])
         return leaders, Simplifier(optimizer, self._journal.trials, self._journal.baseline)

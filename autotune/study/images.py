@@ -9,7 +9,7 @@ from autotune.engines.locate import Found
 from autotune.engines.space import Space
 from autotune.errors import InputError
 from autotune.measure.runtime.image import WantedImage
-from autotune.records import IMAGE, Image
+from autotune.records import IMAGE, Image, Trial
 from autotune.spec.deployed.record import Container
 from autotune.spec.space import Knob
 from autotune.store.journal import Journal
@@ -85,22 +85,25 @@ def image_left_out(image: str, reason: str) -> str:
 
 def flag_images(journal: Journal) -> None:
     """Says how each rival image did. What an earlier run of the study said of them is out of date."""
-    manifest = journal.manifest
-    for name, installed in manifest.images.items():
-        manifest.notes = [note for note in manifest.notes if not note.startswith(f"--image {name} ")]
-        trials = [trial for trial in journal.trials if trial.config.image == name]
-        failed = next((trial for trial in trials if trial.failure), None)
-        if best := max((trial for trial in trials if trial.score), key=lambda trial: trial.score or 0, default=None):
-            same = [each for each in journal.trials if each.config.engine == best.config.engine]
-            if first := max((each.score or 0 for each in same if not each.config.image), default=0):
-                ratio = (best.score or 0) / first
-                journal.remark(
-                    f"--image {name} ({best.config.engine} {installed.version}) scored {ratio:.2f}x the best of the "
-                    f"first image in the search (trial {best.number}). No relaunch checked that ratio."
-                )
-        elif failed and failed.failure:
-            journal.remark(f"--image {name} failed (trial {failed.number}). {failed.failure.evidence}")
-        elif any(trial.probes for trial in trials):
-            journal.remark(f"--image {name} broke the limits at every load.")
-        else:
-            journal.remark(image_left_out(name, "the search ended before its turn"))
+    for name, installed in journal.manifest.images.items():
+        journal.retract(key := f"image {name}")
+        if fate := _fate(name, installed.version, journal.trials):
+            journal.remark(fate, key)
+
+
+def _fate(name: str, version: str, every: list[Trial]) -> str | None:
+    trials = [trial for trial in every if trial.config.image == name]
+    if best := max((trial for trial in trials if trial.score), key=lambda trial: trial.score or 0, default=None):
+        same = [each for each in every if each.config.engine == best.config.engine]
+        if not (first := max((each.score or 0 for each in same if not each.config.image), default=0)):
+            return None
+        return (
+            f"--image {name} ({best.config.engine} {version}) scored {(best.score or 0) / first:.2f}x the best of the "
+            f"first image in the search (trial {best.number}). No relaunch checked that ratio."
+        )
+    for trial in trials:
+        if trial.failure:
+            return f"--image {name} failed (trial {trial.number}). {trial.failure.evidence}"
+    if any(trial.probes for trial in trials):
+        return f"--image {name} broke the limits at every load."
+    return image_left_out(name, "the search ended before its turn")

@@ -1,7 +1,7 @@
 """An engine that quietly does something else must not win as what it was asked to be."""
 
 from autotune.measure.client.prober import LaunchError
-from autotune.records import Config, Finding, Knobs, Startup, Trial
+from autotune.records import Cause, Config, Finding, Knobs, Startup, Trial
 from autotune.search.domain import Domain
 from autotune.sizing.memory import cache_tokens
 
@@ -25,7 +25,7 @@ def check_label(trial: Trial, startup: Startup, domain: Domain, context: int | N
     served = min(filter(None, (startup.context, plain and held)), default=None)
     if served and context and served < context:
         evidence = f"It serves {served:,} tokens of context, and {context:,} are required."
-        raise LaunchError(Finding("context_truncated", evidence, "Give it more KV cache, or lower --context."))
+        raise LaunchError(Finding(Cause.CONTEXT_TRUNCATED, evidence, "Give it more KV cache, or lower --context."))
 
 
 def listed(knobs: Knobs) -> str:

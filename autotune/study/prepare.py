@@ -1,5 +1,6 @@
 """Everything that is settled before the budget's clock starts."""
 
+import hashlib
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -16,23 +17,23 @@ from autotune.engines.space import Space
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.quality.text import quality_prompts
 from autotune.measure.requests.tokens import Tokens
-from autotune.measure.requests.workload import Workload
+from autotune.measure.requests.workload import Workload, read_rows
 from autotune.measure.runtime.hub_cache import cache_of
 from autotune.measure.runtime.image import WantedImage
-from autotune.records import Image, Installed, Manifest, Served
+from autotune.records import Image, Installed, Served
 from autotune.search.domain import Domain
-from autotune.search.params import Axes, axes_of
+from autotune.search.params import axes_of
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hub import Source, describe, locate
-from autotune.spec.study import StudySpec, identity
-from autotune.store.folder import FORMAT
+from autotune.spec.study import StudySpec
+from autotune.store.manifest import Manifest, Note
 from autotune.study import preflight
 from autotune.study.checkpoints import left_out, read_checkpoints
 from autotune.study.images import image_left_out, wanted_images, with_rivals
 from autotune.study.request import Request
 from autotune.study.setup import Setup
-from autotune.study.traffic import traffic_of, workload_of
+from autotune.study.traffic import workload_of
 from autotune.study.weights import as_loaded
 
 
@@ -56,12 +57,10 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Begun:
-    """What a study keeps from its start, whatever has changed since on the hub or in autotune."""
+    """What a study keeps from its start, whatever has changed since on the hub, in a registry or on a server."""
 
     # By the name of each checkpoint.
     revisions: dict[str, str | None] = field(default_factory=dict)
-    space: Axes | None = None
-    workload_digest: str | None = None
     images: dict[str, Image] = field(default_factory=dict)
     served: Served | None = None
 
@@ -69,39 +68,26 @@ class Begun:
     def of(cls, earlier: Manifest | None, spec: StudySpec) -> "Begun":
         if earlier is None:
             return cls()
-        same_revision = earlier.spec.get("revision") == spec.revision
-        revisions = {earlier.spec["model"]: earlier.model_revision} if same_revision else {}
-        same_study = identity(earlier.spec) == identity(spec.stored())
-        space = earlier.space if same_study else None
-        return cls(
-            earlier.checkpoints | revisions,
-            space,
-            earlier.workload_digest,
-            earlier.pins,
-            earlier.served_at(spec.workload),
-        )
+        revisions = {earlier.spec.model: earlier.model_revision} if earlier.spec.revision == spec.revision else {}
+        return cls(earlier.checkpoints | revisions, earlier.pins, earlier.served_at(spec.workload))
 
     @classmethod
     def of_night(cls, earlier: Manifest | None, spec: StudySpec) -> "Begun":
         """A nightly job keeps only its workload."""
-        if earlier is None:
-            return cls()
-        return cls(workload_digest=earlier.workload_digest, served=earlier.served_at(spec.workload))
+        return cls(served=earlier.served_at(spec.workload) if earlier else None)
 
 
 def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     """Mistakes in the user's input are reported first, then the machine's faults, then a missing engine or weights."""
     spec, notes = request.spec, list(request.notes)
     images, about_images = wanted_images(request, begun.images)
-    traffic, refusal = traffic_of(spec, begun.served, bool(begun.workload_digest))
+    traffic = read_rows(spec, begun.served)
     request.stated_context()
     stated_card = card_of_type(spec.gpu_type) if spec.gpu_type else None
     source = locate(spec.model, begun.revisions.get(spec.model) or request.revision)
     derivatives, model = Derivatives(source), request.as_served(describe(source))
     tokens = Tokens.of(locate(spec.tokenizer) if spec.tokenizer else source)
-    workload = workload_of(request, traffic, tokens, model, begun.workload_digest)
-    if refusal and workload.digest != begun.workload_digest:
-        raise refusal
+    workload = workload_of(request, traffic, tokens, model)
     notes += workload.notes
     context = request.context(model, workload.longest_tokens)
     checkpoints, unused = read_checkpoints(spec, source, model, context, begun.revisions)
@@ -127,7 +113,6 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
     spaces = request.spaces(model, card, largest, context, versions, flags, workload.facts, checkpoints, hosts)
     rivals = _rivals(nodes, images, about_images)
     spaces = [with_rivals(space, rivals.get(space.engine.name, {}), about_images) for space in spaces]
-    spaces = [space.as_stored(begun.space) for space in spaces] if begun.space else spaces
     for space in spaces:
         if reason := _hopeless(space, Domain([space], workload.lengths, sizes)):
             dropped[space.engine.name] = reason
@@ -169,11 +154,12 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
 
     others = {name: (space, rivals[space.engine.name][name]) for space in spaces for name in space.setting.images}
     domain = Domain(spaces, workload.lengths, sizes, image_flags={name: e.flags for name, (_, e) in others.items()})
+    remarks = untried + domain.notes + cluster.notes
     manifest = Manifest(
-        format=FORMAT,
         autotune_version=__version__,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        spec=spec.stored(),
+        spec=spec,
+        baseline_digest=hashlib.sha256(spec.deployed.typed.encode()).hexdigest()[:16] if spec.deployed else None,
         model_revision=source.revision,
         workload=str(workload),
         workload_digest=workload.digest,
@@ -192,8 +178,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         task=model.task,
         has_conversations=workload.has_conversations,
         dropped_engines=dropped,
-        notes=list(dict.fromkeys(notes + domain.notes + cluster.notes)),
-        remarks=untried + domain.notes + cluster.notes,
+        notes=[Note(text, is_warning=text not in remarks) for text in dict.fromkeys(notes + remarks)],
     )
     prompts = quality_prompts(workload, tokens, context) if tokens else None
     return Prepared(Setup(spec, domain, prompts, workload.real_text), source, tokens, workload, manifest)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from autotune.bench.base import Bench, NoRoom, Replica
-from autotune.engines.launch import launch_of
 from autotune.measure.client.pooling import Measurement, pooled
 from autotune.measure.client.prober import LaunchError
 from autotune.measure.client.window import Plan
@@ -135,7 +134,7 @@ class _Group:
 
     async def _start_one(self) -> None:
         launch, write_log = self._launch, partial(self._journal.append_log, self._launch)
-        rendered = launch_of(launch, self._journal.manifest)
+        rendered = self._journal.manifest.launch(launch)
         self._stacks.append(stack := AsyncExitStack())
         for _ in range(_START_ATTEMPTS):
             try:
@@ -175,9 +174,9 @@ class _Group:
         if launch.probes:
             launch.state, launch.best = "complete", goal.best(launch.probes, launch.replicas)
             launch.score = goal.score(launch.best, launch.replicas) if launch.best else None
-        launch.ended_s = self._journal.manifest.spent_s = self._budget.now
+        launch.ended_s = self._budget.now
         self._journal.save(launch)
-        self._journal.save(self._journal.manifest)
+        self._journal.spend(launch.ended_s)
 
 
 async def _together(steps: Iterable[Coroutine[Any, Any, Answer]]) -> list[Answer]:

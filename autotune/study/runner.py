@@ -9,10 +9,9 @@ from typing import Literal, Self
 from msgspec.structs import replace
 
 from autotune.bench.base import Bench, NoRoom, Replica
-from autotune.engines.launch import launch_of
 from autotune.errors import AutotuneError
 from autotune.measure.client.prober import LaunchError
-from autotune.records import INSTALL_CAUSES, MEMORY_CAUSES, OUT_OF_TIME, Blame, Config, Finding, Probe, Trial
+from autotune.records import INSTALL_CAUSES, MEMORY_CAUSES, OUT_OF_TIME, Blame, Cause, Config, Finding, Probe, Trial
 from autotune.search.sampler import Sampler
 from autotune.store.folder import Folder
 from autotune.store.journal import Journal
@@ -27,7 +26,7 @@ from autotune.study.trial import Examiner, true_config
 # All is held against the baseline, so it gets more launches than a candidate does.
 _ATTEMPTS, _BASELINE_ATTEMPTS = 3, 6
 _CLOSE = 0.95
-_NO_ROOM = Finding("gpu_busy", "Too few of the study's GPUs are still free for it.", "Free them, and run again.")
+_NO_ROOM = Finding(Cause.GPU_BUSY, "Too few of the study's GPUs are still free for it.", "Free them, and run again.")
 # Given what an engine was started with, the next trial for it to take on live.
 FollowUp = Callable[[Config], Trial | None]
 
@@ -47,7 +46,8 @@ class Runner:
         self._attempts: Counter[int] = Counter()
         self._changed = asyncio.Event()
         for trial in journal.trials:
-            self._refresh(trial)
+            if trial.startup:
+                setup.domain.correct(trial.config, trial.startup)
 
     async def __aenter__(self) -> Self:
         return self
@@ -122,7 +122,7 @@ class Runner:
         """The trial, and then whichever others its engine can take on live."""
         manifest, space = self._journal.manifest, self._setup.domain.spaces[launched.engine]
         first, flags = trial, trial.flags if launched == trial.config else space.flags_of(launched)
-        launch = launch_of(replace(trial, config=launched, flags=flags), manifest).instrumented(space.flags or ())
+        launch = manifest.launch(replace(trial, config=launched, flags=flags)).instrumented(space.flags or ())
         launch = dataclasses.replace(launch, live=trial.number not in self._plain and bool(self.live.of(launched)))
         trial.startup = trial.live_on = None
         self._attempts[trial.number] += 1
@@ -171,12 +171,17 @@ class Runner:
 
     def _may_be_live_limits(self, trial: Trial, was_live: bool, launched: Config, failure: Finding) -> bool:
         """Whether our scheduler or our raised limits may be at fault. If so, the trial gets a plain launch."""
-        if failure.cause == "not_live" or "autotune_scheduler" in failure.evidence:
+        if failure.cause == Cause.NOT_LIVE or "autotune_scheduler" in failure.evidence:
             self.live.give_up(launched.engine, failure.evidence)
             return was_live
         has_served = any(each.startup and each.config.engine == launched.engine for each in self._journal.trials)
         by_memory = launched != trial.config and failure.cause in MEMORY_CAUSES
-        by_scheduler = not has_served and failure.cause in ("unknown", "crash", "broken_install", "bad_flag")
+        by_scheduler = not has_served and failure.cause in (
+            Cause.UNKNOWN,
+            Cause.CRASH,
+            Cause.BROKEN_INSTALL,
+            Cause.BAD_FLAG,
+        )
         if was_live and (by_memory or by_scheduler):
             self._plain.add(trial.number)
         return was_live and (by_memory or by_scheduler)
@@ -213,7 +218,7 @@ class Runner:
         if self._setup.domain.spaces.keys() - manifest.dropped_engines.keys() == {engine}:
             # The trial stays open, so that it runs again once the cause is mended.
             raise AutotuneError(f"{reason} The log is {Folder(self._journal.path).log_path(trial)}.")
-        manifest.dropped_engines = manifest.dropped_engines | {engine: reason}
+        self._journal.drop_engine(engine, reason)
 
     def _score(self, trial: Trial) -> None:
         goal = self.examiner.goal
@@ -228,17 +233,7 @@ class Runner:
             )
             trial.bottleneck = bottleneck(shown, self._setup.domain.candidate(trial.config), held_by_limits=held)
 
-    def _refresh(self, trial: Trial) -> None:
-        """Of a stored trial. The first release counted replicas over all the GPUs, as if they were of one node."""
-        domain = self._setup.domain
-        if trial.startup:
-            domain.correct(trial.config, trial.startup)
-        if trial.replicas != (replicas := domain.candidate(trial.config).replicas):
-            trial.replicas = replicas
-            trial.score = self.examiner.goal.score(trial.best, replicas) if trial.best else None
-            self._journal.save(trial)
-
     def _save(self, trial: Trial) -> None:
-        trial.ended_s = self._journal.manifest.spent_s = self._budget.now
+        trial.ended_s = self._budget.now
         self._journal.save(trial)
-        self._journal.save(self._journal.manifest)
+        self._journal.spend(trial.ended_s)

@@ -137,7 +137,7 @@ class Search:
 
         if sampled := self._ask(Opening(allowed, self._must_try(), place, price)):
             return sampled
-        unmeasured = self._journal.consult(self._sampler.read).unmeasured_budgets() if is_thrifty else []
+        unmeasured = self._sampler.read(self._journal.study).unmeasured_budgets() if is_thrifty else []
         owed = [] if is_last_call else list(filter(reaches, [*self._ablations(), *unmeasured]))
         return runner.new_trial(owed[0], "candidate") if owed else None
 
@@ -178,7 +178,7 @@ class Search:
         default, earlier = self._next_default(), runner.examiner.calibrator
         open_defaults = [trial for trial in runner.waiting if trial.role == "default" and self._is_in(trial.config)]
         if open_defaults and (default is None or self._rank(open_defaults[0].config) <= self._rank(default)):
-            journal.manifest.baseline = open_defaults[0].number
+            journal.choose_baseline(open_defaults[0])
             return open_defaults[0]
         if earlier and earlier.blame is Blame.ENVIRONMENT:
             return "environment" if self._bench.replicas(earlier.gpus_per_replica) else "no_gpu"
@@ -215,20 +215,20 @@ class Search:
         """One that has had no launch. Earlier nights count, so in a nightly job the sampler decides."""
         if self._setup.prior or not (layouts := owed_layouts(self._domain, self._journal.trials, self._allowed)):
             return None
-        return first_launches(self._journal.consult(self._sampler.read), layouts)[0]
+        return first_launches(self._sampler.read(self._journal.study), layouts)[0]
 
     def _is_owed_again(self, default: Trial) -> bool:
         """One that the environment broke in an earlier run gets a new trial."""
         return default.blame is Blame.ENVIRONMENT and not self._runner.has_run(default)
 
     def _new_default(self, config: Config) -> Trial:
-        baseline = self._journal.baseline
+        baseline, trial = self._journal.baseline, self._runner.new_trial(config, "default")
         if baseline is None or baseline.config.engine == config.engine or not self._is_in(baseline.config):
-            self._journal.manifest.baseline = self._journal.next_trial
-        return self._runner.new_trial(config, "default")
+            self._journal.choose_baseline(trial)
+        return trial
 
     def _ask(self, opening: Opening) -> Trial | None:
-        if not self._journal.consult(lambda study: self._sampler.has_next(study, opening)):
+        if not self._sampler.has_next(self._journal.study, opening):
             return None
         return self._runner.new_trial(config_of(self._domain, self._journal.ask(self._sampler)), "candidate")
 

@@ -1,7 +1,7 @@
 """What speculation gains depends on the text, and a preset's is not the user's."""
 
 from autotune.measure.client.prober import LaunchError
-from autotune.records import Config, Finding, Probe, Trial
+from autotune.records import Cause, Config, Finding, Probe, Trial
 from autotune.spec.presets import PRESETS
 from autotune.store.journal import Journal
 from autotune.study.setup import Setup
@@ -17,11 +17,11 @@ def refuse_if_flattered(setup: Setup, trial: Trial, probe: Probe) -> None:
     is_added = _speculates(setup, trial.config) and not _speculates(setup, next(space.first_configs()))
     if is_added and setup.spec.workload in PRESETS and _loops(probe):
         evidence = f"{probe.repeated:.0%} of its answers' text repeats itself, which makes speculation look too good."
-        raise LaunchError(Finding("repetition", evidence, _REAL_TEST))
+        raise LaunchError(Finding(Cause.REPETITION, evidence, _REAL_TEST))
 
 
 def flag_speculation(setup: Setup, journal: Journal, winner: Trial | None) -> None:
-    if any(trial.failure and trial.failure.cause == "repetition" for trial in journal.trials):
+    if any(trial.failure and trial.failure.cause == Cause.REPETITION for trial in journal.trials):
         journal.remark(
             "The model's answers to the built-in prompts repeat themselves, "
             f"so speculative decoding could not be judged. {_REAL_TEST}"

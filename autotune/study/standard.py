@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from autotune.bench.base import Replica
 from autotune.engines import ENGINES
 from autotune.measure.client.prober import LaunchError
-from autotune.records import Finding, Manifest, Quality, Reference, Trial
+from autotune.records import Cause, Finding, Quality, Reference, Trial
 from autotune.search.domain import Candidate
 from autotune.search.goal import Goal
+from autotune.store.manifest import Manifest
 from autotune.study.setup import Setup
 
 
@@ -24,13 +25,9 @@ class Standard:
     def stored(cls, setup: Setup, manifest: Manifest, trials: list[Trial]) -> "Standard | None":
         goal = Goal.of(setup.spec, manifest.limits)
         source = next((trial for trial in trials if trial.number == manifest.standard), None)
-        if source is None:
-            # The first release did not name it, and could leave a study with probes and no reference.
-            source = next((trial for trial in trials if trial.probes), None)
-            if source is None or (manifest.reference is None and needs_reference(setup, source)):
-                return None
-        candidate = setup.domain.candidate(source.config)
-        return None if goal.limits is None else cls(goal, candidate, manifest.reference, setup.spec.quality_tolerance)
+        if source is None or goal.limits is None:
+            return None
+        return cls(goal, setup.domain.candidate(source.config), manifest.reference, setup.spec.quality_tolerance)
 
     async def check_quality(self, candidate: Candidate, replica: Replica) -> Quality | None:
         """None if there is no reference, or if it computes as the standard does.
@@ -53,7 +50,9 @@ class Standard:
             )
         else:
             return
-        raise LaunchError(Finding("quality", evidence, "Keep the baseline's precision, or raise --quality-tolerance."))
+        raise LaunchError(
+            Finding(Cause.QUALITY, evidence, "Keep the baseline's precision, or raise --quality-tolerance.")
+        )
 
 
 def needs_reference(setup: Setup, source: Trial) -> bool:

@@ -101,7 +101,7 @@ class Examiner:
         has_enough = len(trial.probes) >= _LEAST_PROBES and self.goal.best(trial.probes, trial.replicas)
         if trial.probes and not self._budget.allows_probe(reserve_s() if has_enough else 0):
             return None
-        optimizer = self._journal.consult(self._sampler.read)
+        optimizer = self._sampler.read(self._journal.study)
         load = optimizer.next_load(trial.config, thorough=trial is self._journal.baseline)
         return load and min(load, self._most_rate()) if self._climbs_rates else load
 
@@ -116,7 +116,7 @@ class Examiner:
 
     async def _calibrate(self, trial: Trial, replica: Replica) -> None:
         """Nothing is stored until all of it is known, so a launch that is lost half-way leaves no half standard."""
-        manifest, goal, reference = self._journal.manifest, self.goal, self._journal.manifest.reference
+        goal, reference = self.goal, self._journal.manifest.reference
         if reference is None and needs_reference(self._setup, trial):
             with self._timed(trial):
                 reference = await make_reference(self._setup, replica)
@@ -132,17 +132,16 @@ class Examiner:
         is_wanted = goal.limits is None or self._climbs_rates
         unloaded = await self._probe(trial, replica, 1, "closed") if is_wanted else None
         self._unloaded_rate = unloaded.requests_per_s if unloaded else 0
+        limits = self._journal.manifest.limits
         if unloaded and goal.limits is None:
             if not unloaded.requests_ok:
                 raise LaunchError(request_failure(next(iter(unloaded.errors), "timed out")))
             goal = goal.derived_from(unloaded)
-            manifest.limits = format_limits(list(goal.limits or ()))
-            self._journal.listener.limits_derived()
-        manifest.reference, manifest.standard = reference, trial.number
+            limits = format_limits(list(goal.limits or ()))
+        self._journal.fix_standard(trial, limits, reference)
         self.fix(
             Standard(goal, self._setup.domain.candidate(trial.config), reference, self._setup.spec.quality_tolerance)
         )
-        self._journal.save(manifest)
         if unloaded and not goal.open_loop and not self._setup.domain.lengths.think_s:
             self._record(trial, unloaded)
         self._save(trial)

@@ -17,6 +17,7 @@ from autotune.export.settings import engine_yaml
 from autotune.export.shell import shell
 from autotune.export.systemd import systemd
 from autotune.records import Config, Installed
+from autotune.store.manifest import Note
 from tests import samples
 
 ODD = [
@@ -63,8 +64,8 @@ def made(folder, *, replicas=1, gpus=2, engine="vllm", model="org/model", flags=
         (folder / "my bin" / name).chmod(0o755)
     installed = {"version": "0.33.0", "on_path": True} | installed
     executable = str(folder / "my bin" / engine)
-    result.manifest.engines = {engine: Installed(executable, environment=environment or {}, **installed)}
-    result.manifest.gpus = replicas * gpus
+    samples.amend(result, engines={engine: Installed(executable, environment=environment or {}, **installed)})
+    samples.amend(result, gpus=replicas * gpus)
     trial = result.trials[0]
     trial.config, trial.flags = Config(engine, flags or {}), flags or {}
     trial.replicas, trial.gpus_per_replica = replicas, gpus or 1
@@ -73,7 +74,10 @@ def made(folder, *, replicas=1, gpus=2, engine="vllm", model="org/model", flags=
 
 def odd(folder, **settings):
     study = made(folder, flags=FLAGS, environment=ENVIRONMENT, model="org/it's $(touch run)\ntouch run; %h", **settings)
-    study[0].manifest.notes = ["It's (odd); touch run", '"; touch run; "', "`touch run` !! \\", "a\ntouch run"]
+    samples.amend(
+        study[0],
+        notes=list(map(Note, ["It's (odd); touch run", '"; touch run; "', "`touch run` !! \\", "a\ntouch run"])),
+    )
     return study
 
 
@@ -122,7 +126,7 @@ def test_every_format_says_what_was_measured(tmp_path, format):
 def test_every_head_has_the_gain_and_the_warnings_but_not_the_remarks(tmp_path, format):
     result = samples.study(tmp_path)
     warning = "The baseline's throughput drifted by 40% (a noisy machine)."
-    result.manifest.notes, result.manifest.remarks = [warning, "seed is not tried."], ["seed is not tried."]
+    samples.amend(result, notes=[Note(warning), Note("seed is not tried.", is_warning=False)])
     text = export(result, replace(result.winner, confirmations=2), format)
     assert f"Warning: {warning}" in text and "not tried" not in text
     assert f"{result.gain.ratio:.2f}x, 95% interval {result.gain.low:.2f}x" in text
@@ -158,7 +162,7 @@ def test_bad_options_are_refused(tmp_path, format, options, message):
 def test_secrets_are_only_named(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_very_private")
     result, deployment = made(tmp_path, flags={"chat-template": "/srv/chat.jinja"})
-    result.manifest.spec["baseline"] = "vllm serve org/model --api-key"
+    samples.amend(result, spec={"baseline": "vllm serve org/model --api-key"})
     for format in ("docker", "compose", "k8s", "systemd"):
         text = export(result, deployment, format)
         assert "HF_TOKEN" in text and "hf_very_private" not in text and "Add again: --api-key" in text

@@ -8,6 +8,7 @@ import yaml
 
 from autotune.engines import ENGINES
 from autotune.export import export
+from tests import samples
 from tests.export.test_export import ENVIRONMENT, FLAGS, made, odd, records, run, tool
 
 
@@ -63,7 +64,7 @@ def test_docker_gets_the_words_unchanged(tmp_path, replicas):
 @pytest.mark.parametrize("local", [False, True])
 def test_compose_reads_it(tmp_path, replicas, local):
     result, deployment = odd(tmp_path, replicas=replicas)
-    result.manifest.spec["model"] = "/models/mine" if local else result.model
+    samples.amend(result, spec={"model": "/models/mine" if local else result.model})
     deployment = result.deployment(result.trials[0])
     (tmp_path / "compose.yaml").write_text(export(result, deployment, "compose"))
     compose = [found] if (found := shutil.which("docker-compose")) else [tool("docker"), "compose"]

@@ -8,6 +8,7 @@ import yaml
 from autotune.engines import ENGINES
 from autotune.engines.locate import find
 from autotune.export import export
+from tests import samples
 from tests.export.test_export import made, records, run
 
 PATHS = {"CUDA_HOME": "/opt/cuda 13", "VLLM_TUNED_CONFIG_FOLDER": "/srv/tuned"}
@@ -32,7 +33,7 @@ def test_a_pod_outlasts_a_cold_compile_and_keeps_what_it_compiled(tmp_path):
 
 def test_a_pod_names_the_gpu_model_and_asks_for_cores_and_memory(tmp_path):
     study = made(tmp_path, gpus=4)
-    study[0].manifest.device = "NVIDIA H100 80GB HBM3"
+    samples.amend(study[0], device="NVIDIA H100 80GB HBM3")
     spec = pod(study)
     terms = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
     assert [term["matchExpressions"] for term in terms] == [
@@ -48,7 +49,7 @@ def test_a_pod_names_the_gpu_model_and_asks_for_cores_and_memory(tmp_path):
 )
 def test_every_format_takes_the_gpus_that_were_measured(tmp_path, names, gpus, groups):
     study = made(tmp_path, replicas=len(groups), gpus=gpus)
-    study[0].manifest.gpu_names = [names]
+    samples.amend(study[0], gpu_names=[names])
     # Without nginx, which would keep the script running.
     run(tmp_path, ["bash", "-c", export(*study, "shell").replace("command -v nginx", "false")])
     assert sorted(each["env"]["CUDA_VISIBLE_DEVICES"] for each in records(tmp_path)) == groups

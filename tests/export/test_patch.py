@@ -45,7 +45,7 @@ def result(tmp_path_factory):
 
 def patch_of(result, file, flags, variables=(), knobs=(), engine="vllm", **options):
     """Of a study of 8 GPUs with this baseline, whose winner has these flags."""
-    result.manifest.spec = StudySpec(baseline=str(file)).stored()
+    samples.amend(result, spec=StudySpec(baseline=str(file)))
     trial = result.trials[1]
     trial.flags = flags | {f"env:{name}": value for name, value in dict(variables).items()}
     trial.config, trial.gpus_per_replica = (
@@ -152,7 +152,7 @@ def test_a_deployment_that_is_larger_than_the_study_keeps_its_gpus(result, tmp_p
 def test_a_demand_sets_the_replicas_whatever_the_file_had(result, tmp_path):
     file = saved(tmp_path, ALL["k8s-block"].replace("replicas: 4", "replicas: 20"))
     patch_of(result, file, TODAY)
-    result.manifest.spec["demand"] = 1
+    samples.amend(result, spec={"demand": 1})
     assert applied(file, export(result, result.deployment(result.trials[1]), "patch")).replicas == 1
 
 
@@ -182,8 +182,8 @@ def test_equal_engines_are_all_changed(result, tmp_path):
 def test_another_checkpoint_and_another_image(tmp_path):
     result, file = samples.study(tmp_path / "study", trials=2), saved(tmp_path, ALL["k8s-block"])
     pinned = f"vllm/vllm-openai:v0.35.0@sha256:{'a' * 64}"
-    result.manifest.checkpoints = {"org/fp8": None}
-    result.manifest.images = {"new": Installed("vllm", "0.35.0", image=Image("new", pinned, "sha256:b"))}
+    samples.amend(result, checkpoints={"org/fp8": None})
+    samples.amend(result, images={"new": Installed("vllm", "0.35.0", image=Image("new", pinned, "sha256:b"))})
     after = applied(file, patch_of(result, file, TODAY, knobs={"checkpoint": "org/fp8", "image": "new"}))
     assert (after.model, after.image) == ("org/fp8", pinned)
     assert after.flags == TODAY | {"served-model-name": "org/model"} and "  # pinned" in file.read_text()
@@ -206,7 +206,7 @@ def test_what_cannot_be_patched_is_refused(tmp_path):
     assert "--seed 1" in patch_of(result, ALL["one-line"], {"seed": 1}, baseline=str(file))
     with pytest.raises(InputError, match="differs from the study's baseline in max-num-seqs"):
         patch_of(result, "vllm serve org/model -tp 2", {"seed": 1}, baseline=str(file))
-    result.manifest.engines["sglang"] = Installed("sglang", "1.0")
+    samples.amend(result, engines=result.manifest.engines | {"sglang": Installed("sglang", "1.0")})
     with pytest.raises(InputError, match="this trial is of sglang"):
         patch_of(result, file, {}, engine="sglang")
     (tmp_path / "flags.yaml").write_text("seed: 1")

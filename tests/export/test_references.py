@@ -7,6 +7,7 @@ from autotune import StudySpec
 from autotune.export import FORMATS, export
 from autotune.jobs.understood import Understood
 from autotune.spec.deployed.read import read_deployed
+from tests import samples
 from tests.export.test_export import ENVIRONMENT, FLAGS, made, odd, records, run
 
 BASELINE = """TEAM=hunter-1 vllm serve org/model --kv-transfer-config '{"password": "hunter-2", "cost": "$1"}'"""
@@ -17,7 +18,7 @@ CONFIG = '{"password": "new-password", "cost": "$1"}'
 def exported(folder, format, **settings):
     spec = StudySpec(baseline=BASELINE)
     result, deployment = made(folder, flags=Understood.of(spec.deployed).flags, **settings)
-    result.manifest.spec = spec.stored()
+    samples.amend(result, spec=spec)
     return export(result, deployment, format)
 
 

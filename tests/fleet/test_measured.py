@@ -5,7 +5,6 @@ import math
 
 import pytest
 import yaml
-from msgspec.structs import replace
 
 from autotune.export import export
 from autotune.records import Probe
@@ -20,7 +19,8 @@ from tests.cli.test_main import invoke
 
 def study(path, device="H100", model="org/model", **settings):
     result = samples.study(path, model=model)
-    Folder(path).save(replace(result.manifest, device=device, nodes=[8], spec=result.manifest.spec | settings))
+    samples.amend(result, settings, device=device)
+    Folder(path).save(result.manifest)
     return load(path)
 
 

@@ -6,13 +6,8 @@ import pytest
 
 from autotune.errors import InputError
 from autotune.jobs.plan import plan
-from autotune.measure.requests.tokens import Tokens
-from autotune.measure.requests.workload import read_rows
-from autotune.sizing.hub import describe, locate
 from autotune.sizing.task import task_of
 from autotune.spec.study import StudySpec
-from autotune.study.request import Request
-from autotune.study.traffic import traffic_of, workload_of
 from tests.browser import check_report
 from tests.spec.test_metrics import scrape
 from tests.standin.lab import write_model
@@ -91,33 +86,6 @@ def test_each_kind_of_traffic_brings_its_own_knobs(tmp_path, engine, offload, en
     assert (offload in added[0] if offload else not added[0], encoder in added[1]) == (True, True)
     assert (chat.traffic.images, vision.traffic.images, chat.traffic.span_s) == (0, 1, None)
     assert agent.traffic.shared_share > 0.8
-
-
-def test_a_study_goes_on_with_the_requests_that_it_began_with(tmp_path):
-    turns = [{"from": who, "value": f"w01{n} w020"} for n, who in enumerate(["human", "gpt"] * 2)]
-    (file := tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}]))
-    source = locate(str(write_model(tmp_path / "model")))
-
-    def resumed(digest, **settings):
-        spec = StudySpec(model=source.name, **settings)
-        return workload_of(Request.of(spec), read_rows(spec), Tokens.of(source), describe(source), digest)
-
-    # As the studies of the first release have them.
-    preset, chats = "712bf13b471dddf3", "bb8c5aa84ac7a941"
-    assert not resumed(preset, input_tokens=32, output_tokens=12).real_text
-    assert resumed("of another workload", input_tokens=32, output_tokens=12).real_text
-    assert [len(resumed(digest, workload=str(file)).items) for digest in (chats, None)] == [1, 2]
-
-
-def test_a_file_that_is_read_otherwise_now_keeps_its_first_reading(tmp_path):
-    source = locate(str(write_model(tmp_path / "model")))
-    spec = StudySpec(model=source.name, workload=str(tmp_path / "a.jsonl"))
-    # The first release took the last of two columns, and the cap for the answer's length.
-    for record in {"instruction": "w001", "input": "w002"}, {"prompt": "w001", "text": "w002"}:
-        (tmp_path / "a.jsonl").write_text(json.dumps(record | {"output_tokens": 2, "max_tokens": 9}))
-        traffic, refusal = traffic_of(spec, None, is_begun=True)
-        workload = workload_of(Request.of(spec), traffic, Tokens.of(source), describe(source), "2588846d6b2d01dd")
-        assert (workload.digest, bool(refusal)) == ("2588846d6b2d01dd", "text" in record)
 
 
 def test_an_estimate_from_metrics_keeps_to_the_baselines_context(tmp_path):

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -8,9 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from autotune.errors import InputError
 from autotune.spec.nightly import read_nightly
 from autotune.store.folder import locked
-from autotune.store.history import History, Night, prune_logs
-from autotune.store.result import load
-from tests.standin.lab import ROOT
+from autotune.store.history import prune_logs
 
 
 @pytest.mark.slow
@@ -46,19 +43,6 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab):
     assert lab.json("compare", nights / first["study"], nights / third["study"], code=4)["change"]["high"] < 1
     with locked(lab.path / "nightly", "A test"):
         assert "already running" in lab.autotune("nightly", file, code=1).stderr
-
-
-@pytest.mark.slow
-def test_a_job_of_the_first_release_keeps_its_random_tokens_and_a_new_job_gets_text(lab):
-    history = History(lab.path / "nightly/study")
-    first = shutil.copytree(ROOT / "tests/store/format-1", history.studies / "first")
-    history.add(Night("study", "2026-01-01T00:00:00+00:00", "failed", "", study="first"))
-    job = json.loads(lab.study(trials=1).read_text())
-    (lab.path / "nightly.yaml").write_text(json.dumps({"budget": "10m", "jobs": [job, job | {"name": "new"}]}))
-    nights = lab.json("nightly", "nightly.yaml")["jobs"]
-    old, new = (load(lab.path / "nightly" / night["job"] / "nights" / night["study"]).manifest for night in nights)
-    assert old.workload_digest == load(first).manifest.workload_digest != new.workload_digest
-    assert new.workload == f"{old.workload}, as text"
 
 
 def test_the_oldest_logs_go_first_and_results_stay(tmp_path):

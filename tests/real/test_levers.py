@@ -34,7 +34,7 @@ def run(lab, **settings):
     (lab.path / "study.yaml").write_text(json.dumps(STUDY | settings))
     folder, process = Folder(lab.path / "runs/levers"), lab.start("run", "study.yaml", stderr=None)
     try:
-        until(lambda: process.poll() is not None or (folder.exists and folder.manifest().searched), 900)
+        until(lambda: process.poll() is not None or (folder.exists and folder.read().manifest.searched), 900)
     finally:
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=60)

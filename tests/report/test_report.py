@@ -14,6 +14,7 @@ from autotune.report import FORMATS, render, trend_page
 from autotune.report.effects import effects
 from autotune.report.front import Tradeoff
 from autotune.report.trials import excerpt
+from autotune.store.manifest import Note
 from tests import browser, samples
 
 MARKUP = "</script></pre><marquee>*a* _b_ [c](d) | `e` &amp; <a href='f'>g</a>\n```\n# h\n<marquee>"
@@ -27,8 +28,8 @@ NIGHTS = [
 
 
 def confirmed(result):
-    result.manifest.spec["gpu_price"] = 2.5
-    result.manifest.notes = ["The baseline's GPU was throttled by its power cap."]
+    samples.amend(result, spec={"gpu_price": 2.5})
+    samples.amend(result, notes=[Note("The baseline's GPU was throttled by its power cap.")])
     for number, source in enumerate([0, result.outcome.winner] * 2):
         start = result.manifest.spent_s + 200 * (number // 2)
         times = {"started_s": start, "ended_s": start + 150, "after_trials": len(result.trials)}
@@ -48,52 +49,52 @@ def confirmed(result):
 
 
 def unfinished(result):
-    result.manifest.outcome = None
+    samples.amend(result, outcome=None)
     result.trials[-1] = replace(result.trials[-1], state="running", ended_s=0, probes=[], best=None, score=None)
     return "unfinished", "leader so far, unconfirmed"
 
 
 def no_trials(result):
     result.trials.clear()
-    result.manifest.outcome = result.manifest.baseline = result.manifest.limits = None
+    samples.amend(result, outcome=None, baseline=None, limits=None)
     return ("No trial has run yet",)
 
 
 def only_failures(result):
     result.trials[:] = [trial for trial in result.trials if trial.failure]
     result.log(result.trials[0]).unlink()
-    result.manifest.outcome, result.manifest.baseline = Outcome("none_feasible", "Every launch failed."), None
+    samples.amend(result, outcome=Outcome("none_feasible", "Every launch failed."), baseline=None)
     return "Nothing met the limits", "CUDA out of memory", "INFO loading", "Lower the memory fraction"
 
 
 def none_feasible(result):
     result.trials[:] = [replace(trial, best=None, score=None) for trial in result.trials]
-    result.manifest.outcome, result.manifest.limits = Outcome("none_feasible", "Too slow."), "user_tok_per_s_p95=900"
+    samples.amend(result, outcome=Outcome("none_feasible", "Too slow."), limits="user_tok_per_s_p95=900")
     for trial in result.trials:
         trial.probes = [replace(probe, judged_ms={"user_tok_per_s_p95": probe.tpot_ms.p95}) for probe in trial.probes]
     return "Nothing met the limits", "under its limit of 900 tokens/s", "outside"
 
 
 def no_clear_gain(result):
-    result.manifest.outcome = Outcome("no_clear_gain", "Within the noise.", 0, Gain(1.01, 0.97, 1.05))
+    samples.amend(result, outcome=Outcome("no_clear_gain", "Within the noise.", 0, Gain(1.01, 0.97, 1.05)))
     return "keep the baseline", "0.97", "Best candidate"
 
 
 def on_the_cpu(result):
     result.trials[:] = [replace(t, replicas=1, devices=["host:cpu"], memory=None) for t in result.trials[:3]]
-    result.manifest.gpus, result.manifest.device, result.manifest.limits = 0, "CPU", None
-    result.manifest.outcome, result.manifest.spec["objective"] = Outcome("better", "It won.", 2), "throughput"
+    samples.amend(result, gpus=0, device="CPU", limits=None)
+    samples.amend(result, outcome=Outcome("better", "It won.", 2), spec={"objective": "throughput"})
     return "CPU-minutes", "Too few trials"
 
 
 def for_latency(result):
-    result.manifest.spec |= {"objective": "latency", "rate": 2}
+    samples.amend(result, spec={"objective": "latency", "rate": 2, "arrivals": "poisson"})
     result.trials[:] = [replace(trial, score=trial.best and 1000 / trial.best.e2e_ms.p50) for trial in result.trials]
     return "p50 end-to-end latency", "requests/s", "as fast as the baseline", f"{result.trials[1].best.e2e_ms.p50:,.0f}"
 
 
 def for_energy(result):
-    result.manifest.spec["objective"] = "energy"
+    samples.amend(result, spec={"objective": "energy"})
     return ("Energy, tokens/J",)
 
 
@@ -102,22 +103,26 @@ def for_embeddings(result):
         return probe and replace(probe, ttft_ms=Percentiles(), tpot_ms=Percentiles(), judged_ms={})
 
     result.trials[:] = [replace(t, probes=list(map(pooled, t.probes)), best=pooled(t.best)) for t in result.trials]
-    result.manifest.limits, result.manifest.task = None, "embed"
+    samples.amend(result, limits=None, task="embed")
     assert not re.search("TTFT|TPOT|[Tt]okens/s", Page(render(result)).text + render(result, "md"))
     return "Inputs/s", "p95 end-to-end latency", "Inputs per joule"
 
 
 def several_engines(result):
-    result.manifest.engines |= {"sglang": Installed("/bin/sglang", "1.0.1"), "lmdeploy": Installed("/bin/x", "0.18.0")}
-    result.manifest.dropped_engines = {"lmdeploy": "It does not know this architecture."}
+    samples.amend(
+        result,
+        engines=result.manifest.engines
+        | {"sglang": Installed("/bin/sglang", "1.0.1"), "lmdeploy": Installed("/bin/x", "0.18.0")},
+    )
+    samples.amend(result, dropped_engines={"lmdeploy": "It does not know this architecture."})
     result.trials[1].config = Config("sglang", {"tp-size": 2})
     return "Best sglang", "lmdeploy: It does not know this architecture."
 
 
 def with_markup(result):
-    result.manifest.spec["model"] = result.manifest.workload = result.manifest.device = MARKUP
-    result.manifest.notes = [MARKUP]
-    result.manifest.outcome = replace(result.outcome, reason=MARKUP)
+    samples.amend(result, spec={"model": MARKUP}, workload=MARKUP, device=MARKUP)
+    samples.amend(result, notes=[Note(MARKUP)])
+    samples.amend(result, outcome=replace(result.outcome, reason=MARKUP))
     for trial in result.trials:
         trial.config.knobs[MARKUP] = trial.flags["chat-template"] = MARKUP + str(trial.number % 2)
         trial.devices, trial.bottleneck = [MARKUP], MARKUP

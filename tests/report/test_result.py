@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import json
 import shutil
 from pathlib import Path
 
@@ -109,7 +110,7 @@ def test_a_diff_pairs_each_flag_whatever_the_order_and_gives_the_defaults(tmp_pa
 
 def test_a_diff_between_engines_replaces_the_command_and_a_value_stays_on_its_line(tmp_path):
     result = samples.study(tmp_path, model="/model")
-    result.manifest.engines["sglang"] = Installed("sglang", "1.0.1")
+    samples.amend(result, engines=result.manifest.engines | {"sglang": Installed("sglang", "1.0.1")})
     lines = diff(result, {}, {"chat-template": "a\n- b"}, "sglang")
     assert lines.index("- vllm serve /model") + 1 == lines.index("+ sglang serve")
     assert "+   --chat-template 'a\\n- b'" in lines
@@ -117,7 +118,7 @@ def test_a_diff_between_engines_replaces_the_command_and_a_value_stays_on_its_li
 
 def test_with_a_demand_the_diff_has_the_replicas_that_it_takes(tmp_path):
     result = samples.study(tmp_path)
-    result.manifest.spec["demand"] = 500
+    samples.amend(result, spec={"demand": 500})
     old, new = (each.fleet.replicas for each in (result.baseline, result.winner))
     assert [str(line).partition(" on ")[0] for line in command_diff(result)[:2]] == [
         f"- # {old} replicas",
@@ -157,8 +158,11 @@ def test_a_gain_that_is_not_the_ratio_of_the_table_says_why(won):
 
 
 def test_a_study_of_the_first_release_reads_like_any_other(tmp_path):
-    result = load(shutil.copytree(Path(__file__).parents[1] / "store/format-1", tmp_path / "study"))
-    result.manifest.outcome = replace(result.outcome, reason="Its 2 fresh launches beat the baseline's 2.")
+    file = shutil.copytree(Path(__file__).parents[1] / "store/format-1", tmp_path / "study") / "study.json"
+    stored = json.loads(file.read_text())
+    stored["outcome"]["reason"] = "Its 2 fresh launches beat the baseline's 2."
+    file.write_text(json.dumps(stored))
+    result = load(file.parent)
     text = printed(result)
     assert "Trial 1 stayed clearly ahead" in text and "2 relaunches" in text and "+   --kv-cache-dtype fp8" in text
     assert "Best lossless" not in text and "keep the precision, the baseline is the best" in text

@@ -19,7 +19,6 @@ from autotune.spec.deployed.launchers import LAUNCHERS
 from autotune.spec.deployed.read import read_deployed
 from autotune.spec.deployed.record import Mount
 from autotune.spec.nightly import read_nightly
-from autotune.spec.study import identity
 from autotune.study.request import Request
 from tests.spec.deployments import ALL, SCRIPTS
 
@@ -269,13 +268,10 @@ def test_only_harmless_values_are_stored_and_the_engine_gets_all():
     assert StudySpec(**spec.stored()).stored() == spec.stored()
 
 
-def test_a_study_of_the_first_release_keeps_its_folder_and_its_identity():
+def test_a_study_of_the_first_release_keeps_its_folder():
     command = "TEAM=search HF_TOKEN=abc vllm serve m --port 1 -tp=2"
     spec = StudySpec(model="m", baseline=command)
     assert spec.folder.name == "m-f8dd11"
-    assert identity(spec.stored()) == identity(
-        {"model": "m", "baseline": "TEAM=search HF_TOKEN= vllm serve m --port 1 -tp 2"}
-    )
 
 
 def test_study_and_nightly_files_name_a_baseline_beside_them(tmp_path):

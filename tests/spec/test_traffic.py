@@ -400,7 +400,8 @@ def test_what_could_be_read_in_two_ways_is_refused_until_columns_say_which(read,
 def test_columns_are_the_same_from_flags_and_from_a_study_file(tmp_path, read):
     (tmp_path / "study.yaml").write_text("model: m\nworkload: w\ncolumns:\n  Input-Tokens: a\n  block_tokens: 16\n")
     flags = validate(StudySpec, {"model": "m", "workload": "w", "columns": ["input_tokens=a,", "block_tokens=16"]})
-    assert StudySpec.from_file(tmp_path / "study.yaml") == flags == StudySpec(**flags.stored())
+    assert StudySpec.from_file(tmp_path / "study.yaml") == flags
+    assert StudySpec.of_stored(flags.stored()).columns == flags.columns
     for columns, refusal in {"promt=a": "Did you mean prompt", "prompt": "one column", "reply=b": "value in b"}.items():
         with pytest.raises(InputError, match=refusal):
             read('"a"', columns=columns)

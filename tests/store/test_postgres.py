@@ -86,16 +86,11 @@ def test_a_study_survives_a_database_restart_and_resumes_from_the_database_alone
     assert "not-the-password" not in wrong
 
 
-def test_a_study_of_the_first_release_resumes_its_confirmation_from_the_database(lab, postgres):
+def test_a_half_done_study_of_the_first_release_comes_whole_out_of_the_database(lab, postgres):
     dump = Path(__file__).with_name("format-1-confirming.sql").read_text()
     with psycopg.connect(postgres.url) as connection:
         connection.execute(dump.replace("/srv/example", str(lab.path)))
-    lab.engine("vllm", version="0.33.0", rules=[{"when": {"flavour": "c"}, "speed": 3}])
-    result = lab.json("run", lab.study("c", ["speculative-config"], slo="tpot_p95=30ms"), "--storage", postgres.url)
-
-    assert (result["verdict"], result["winner"]["knobs"]["flavour"]) == ("better", "c")
-    assert [trial["number"] for trial in result["trials"]] == [0, 1]
-    assert [launch["round"] for launch in result["confirmations"][:2]] == [None, None], "the stored ones are kept"
-    assert len(lab.events()) == len(result["confirmations"]) - 2
-    stored = optuna.load_study(study_name="study", storage=postgres.url.replace("postgresql", "postgresql+psycopg"))
-    assert [trial.state.name for trial in stored.trials] == ["PRUNED", "COMPLETE"]
+    study = lab.study("c", ["speculative-config"], slo="tpot_p95=30ms")
+    assert "from its best trial, number 1" in lab.autotune("run", study, "--storage", postgres.url, code=2).stderr
+    result = lab.json("show", "study")
+    assert (len(result["trials"]), len(result["confirmations"]), lab.events()) == (2, 2, [])

@@ -23,7 +23,7 @@ def launches_of(result, name):
 
 
 def note_on(result, name):
-    (note,) = [note for note in result.manifest.notes if note.startswith(f"--checkpoint {name} ")]
+    (note,) = [note for note in result.notes if note.startswith(f"--checkpoint {name} ")]
     return note
 
 

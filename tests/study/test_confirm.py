@@ -39,7 +39,7 @@ def test_a_rival_that_is_fast_only_beside_the_baseline_does_not_win():
 
     result = study(FAST, Scripted(speed), nodes=[8])
     assert result.verdict == "no_clear_gain"
-    assert any("took turns" in note for note in result.manifest.notes)
+    assert any("took turns" in note for note in result.notes)
 
 
 def test_a_rival_that_only_slows_the_baseline_beside_it_does_not_win():
@@ -91,7 +91,7 @@ def test_a_gpu_that_turns_busy_is_given_up_and_the_others_go_on():
 
     result = study(FAST, Scripted(by_flavour(fast=2.7), fails=fails), nodes=[4])
     assert result.verdict == "better"
-    assert any("Someone else is using GPU node0:1" in note for note in result.manifest.notes)
+    assert any("Someone else is using GPU node0:1" in note for note in result.notes)
 
 
 def test_when_the_last_gpu_turns_busy_that_is_the_reason_given():

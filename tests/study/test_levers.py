@@ -1,5 +1,6 @@
 """Bundles, variables, speculation and stream intervals, through the real loop on the simulated bench."""
 
+import dataclasses
 import socket
 from contextlib import ExitStack
 
@@ -86,7 +87,10 @@ def test_a_stream_interval_never_wins_with_gaps_beyond_the_bound(monkeypatch):
         return Measurement(msgspec.structs.replace(measured.probe, gap_ms=Percentiles(p95=gap)), measured.latencies_ms)
 
     monkeypatch.setattr(simulated._SimulatedReplica, "probe", with_gaps)
-    space = domain_of("vllm", 1).spaces["vllm"].as_stored({"vllm/stream-interval": [1, 10]})
+    space = domain_of("vllm", 1).spaces["vllm"]
+    space = dataclasses.replace(
+        space, knobs={"stream-interval": space.knobs["stream-interval"].model_copy(update={"values": [1, 10]})}
+    )
     spec = StudySpec(model="model", slo="tpot_p95=60ms", trials=2)
     result = run_study(Setup(spec, Domain([space], Lengths(1024, 256), [1]), [[1, 2]]), world)
     assert result.winner.knobs["stream-interval"] == 10

@@ -44,7 +44,7 @@ def test_where_a_change_does_not_take_effect_each_trial_gets_a_launch(step):
     result = study(BUDGETS, Scripted(speed, fails=fails, live_knobs=(BUDGET,)), sampler="grid")
     assert all(trial.probes and not trial.failure and trial.live_on is None for trial in result.trials)
     assert result.changes == {BUDGET: (8192, 2048)}
-    assert any("could not be changed while it ran" in note for note in result.manifest.notes)
+    assert any("could not be changed while it ran" in note for note in result.notes)
 
 
 def test_a_raised_limit_that_runs_out_of_memory_is_not_blamed_on_the_trial():
@@ -75,7 +75,7 @@ def test_a_small_budget_buys_the_most_promising_bundle_and_its_confirmation():
     space = BUDGETS | {"quantization": ["fp8"], "kv-cache-dtype": ["auto", "fp8"]}
     result = study(space, Scripted(faster, live_knobs=(BUDGET,)), budget="12m")
     assert (result.verdict, result.changes.keys() - {BUDGET}) == ("better", {"quantization", "kv-cache-dtype"})
-    assert any("before it could try the leader without" in note for note in result.manifest.notes)
+    assert any("before it could try the leader without" in note for note in result.notes)
 
 
 def test_the_result_says_where_the_time_went():

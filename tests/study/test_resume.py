@@ -17,13 +17,12 @@ from sqlalchemy import Engine, event
 
 import autotune
 from autotune.bench.loop import simulate
-from autotune.records import Blame
 from autotune.report.narration import Narrator
 from autotune.store.stored import StoredJournal
 from benchmarks.simulation import manifest_of, study
 from tests.standin.world import Scripted, by_flavour, setup_of
 
-CAUSES = [*Blame.ENVIRONMENT.value[:4], "crash", "hang", "out_of_memory", "request_error"]
+CAUSES = ["gpu_busy", "port_in_use", "worker_lost", "node_lost", "crash", "hang", "out_of_memory", "request_error"]
 
 
 class Killed(BaseException):
@@ -45,7 +44,7 @@ def without_waiting_for_the_disk():
 
 def run(setup, world, folder, interrupt_s=None, writes=None):
     journal = StoredJournal(manifest_of(setup), folder, None, "study")
-    save, left = journal.save, iter(range(writes or 10**9))
+    save, left = journal._write, iter(range(writes or 10**9))
 
     def save_until_killed(record):
         if next(left, None) is None:
@@ -55,7 +54,7 @@ def run(setup, world, folder, interrupt_s=None, writes=None):
     async def until_interrupted():
         return await asyncio.wait_for(study(setup, world, journal), interrupt_s)
 
-    journal.save, journal.listener = save_until_killed, Narrator(journal.result, lambda: 0)
+    journal._write, journal.listener = save_until_killed, Narrator(journal.result, lambda: 0)
     try:
         with suppress(TimeoutError, Killed):
             simulate(until_interrupted())

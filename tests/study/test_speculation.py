@@ -26,5 +26,5 @@ def test_speculation_never_wins_on_a_presets_loops_and_its_text_is_named(workloa
     setup = replace(setup_of({KNOB: [None, *NGRAMS]}, workload=workload), real_text=True)
     result = run_study(setup, Scripted(speed=lambda launch: 3 if KNOB in launch.flags else 1))
     assert (KNOB in result.winner.flags) == wins
-    assert [note in each for each in result.manifest.notes if "specula" in each] == [True] * bool(note)
+    assert [note in each for each in result.notes if "specula" in each] == [True] * bool(note)
     assert wins or [trial.failure.cause for trial in result.trials[1:]] == ["repetition"], "one launch shows it"

@@ -53,13 +53,12 @@ class Recipe:
 
     @property
     def deployed(self) -> Deployed | None:
-        stored = self.result.manifest.spec.get("deployed")
-        return Deployed.model_validate(stored) if stored else None
+        return self.result.manifest.spec.deployed
 
     @property
     def baseline(self) -> Command:
         """The user's own command. It is empty if the study had none."""
-        return parse_command(self.result.manifest.spec.get("baseline") or "")
+        return parse_command(self.result.manifest.spec.baseline or "")
 
     @property
     def installed(self) -> Installed:

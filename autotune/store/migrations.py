@@ -5,6 +5,7 @@ Releases 4962e7b and 99ae378 both wrote format 1. The first stored fewer fields,
 
 from typing import Any
 
+from autotune.engines import engine_of
 from autotune.records import Trial
 from autotune.spec.command import parse_command
 
@@ -44,8 +45,11 @@ def migrated(manifest: dict[str, Any], launches: list[Trial]) -> dict[str, Any]:
 
 def _with_defaults(spec: dict[str, Any]) -> dict[str, Any]:
     arrivals = {"arrivals": "poisson" if spec.get("rate") else "closed"}
-    baseline = {"baseline": str(parse_command(spec["baseline"]))} if spec.get("baseline") else {}
-    return _DEFAULTS_OF_FORMAT_1 | arrivals | spec | baseline
+    if spec.get("baseline") and "deployed" not in spec:  # The first release took a baseline only as a command.
+        command = parse_command(spec["baseline"])
+        deployed = {"engine": engine_of(command).name, "model": spec["model"], "command": str(command)}
+        spec = spec | {"baseline": str(command), "deployed": deployed}
+    return _DEFAULTS_OF_FORMAT_1 | arrivals | spec
 
 
 def _nodes(gpus: int, launches: list[Trial]) -> list[int]:

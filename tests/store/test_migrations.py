@@ -86,6 +86,15 @@ def test_a_study_of_a_kubernetes_manifest_still_patches_it(tmp_path):
     assert "--flavour" in export.export(result, result.winner, "patch")
 
 
+def test_a_baseline_of_the_first_release_becomes_a_deployment(tmp_path):
+    file = copied("format-1", tmp_path / "study", tmp_path) / "study.json"
+    stored = json.loads(file.read_text())
+    stored["spec"]["baseline"] = "TEAM=search vllm serve m -tp=2"
+    file.write_text(json.dumps(stored))
+    spec = autotune.load(file.parent).manifest.spec
+    assert (spec.deployed.engine, spec.deployed.command) == ("vllm", "TEAM= vllm serve m -tp 2")
+
+
 @pytest.mark.parametrize("name", ["format-1", "99ae378/finished"])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_kill_at_any_point_of_a_migration_loses_nothing(name, tmp_path):

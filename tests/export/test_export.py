@@ -171,7 +171,7 @@ def test_secrets_are_only_named(tmp_path, monkeypatch):
 
 def test_a_study_of_two_machines_exports_the_share_of_one(tmp_path):
     result, deployment = made(tmp_path, replicas=4)
-    result.trials[1].devices = ["other:0"]
+    samples.amend(result, nodes=[4, 4])
     fields = json.loads(export(result, deployment, "json"))
     assert [(each["gpus"], each["port"]) for each in fields["instances"]] == [([0, 1], 8001), ([2, 3], 8002)]
     assert "2 machines" in export(result, deployment, "shell")

@@ -53,7 +53,7 @@ def test_a_demand_means_open_arrivals_and_may_change_when_a_study_resumes():
 
 
 def test_a_result_gives_its_gpus_and_cost_beside_the_baselines(tmp_path):
-    result = study(tmp_path, "NVIDIA H100 80GB HBM3", demand=500, gpu_price={"L40S": 1, "h100": 2.5})
+    result = study(tmp_path, "NVIDIA H100 80GB HBM3", demand=500, gpu_price={"L40S": 1.0, "h100": 2.5})
     new, old = result.winner.fleet, result.baseline.fleet
     assert result.winner.requests_per_s == pytest.approx(result.winner.output_tok_per_s / 256)
     assert new.replicas > 500 / (result.winner.requests_per_s / result.winner.replicas)
@@ -65,7 +65,7 @@ def test_a_result_gives_its_gpus_and_cost_beside_the_baselines(tmp_path):
 
 
 def test_a_price_for_another_card_is_not_used(tmp_path):
-    assert study(tmp_path, demand=5, gpu_price={"H200": 3}).winner.cost_per_million_tokens is None
+    assert study(tmp_path, demand=5, gpu_price={"H200": 3.0}).winner.cost_per_million_tokens is None
     assert "no price for H100" in invoke("show", tmp_path).stdout
 
 
@@ -88,7 +88,7 @@ def compared(*arguments, code=0):
 
 
 def test_cards_are_compared_by_cost(tmp_path):
-    old, new = study(tmp_path / "a", gpu_price=3), study(tmp_path / "b", "L40S", gpu_price=1)
+    old, new = study(tmp_path / "a", gpu_price=3.0), study(tmp_path / "b", "L40S", gpu_price=1.0)
     found = compared(old, new)
     assert (found["verdict"], found["change"]["ratio"]) == ("cheaper", pytest.approx(3))
     assert [each["study"] for each in found["costs"]] == ["b", "a"]

@@ -94,7 +94,7 @@ def _as_checked(request: Request) -> tuple[Domain, int, str, int | None, list[st
     with Cluster(None) as cluster:
         prepared = prepare(request, cluster, Begun())
     manifest = prepared.manifest
-    notes = [*manifest.notes, *manifest.dropped_engines.values()]
+    notes = [*(note.text for note in manifest.notes), *manifest.dropped_engines.values()]
     return prepared.setup.domain, manifest.gpus, manifest.workload, manifest.context, notes
 
 

@@ -23,6 +23,7 @@ from pydantic import (
 from autotune.errors import InputError
 from autotune.records import Knobs
 from autotune.spec.address import url_of, without_secrets
+from autotune.spec.cluster import ClusterSpec, baseline_source
 from autotune.spec.columns import parse_columns
 from autotune.spec.deployed.read import file_of, read_deployed
 from autotune.spec.deployed.record import Deployed
@@ -154,7 +155,7 @@ class TrafficSpec(BaseModel):
         return parse_seconds(self.stall_timeout, "stall_timeout")
 
 
-class StudySpec(TrafficSpec):
+class StudySpec(TrafficSpec, ClusterSpec):
     model: Annotated[str, Field(min_length=1)]
     revision: str | None = None
     gpus: Annotated[int, Field(ge=0, le=4096)] | None = None
@@ -236,7 +237,11 @@ class StudySpec(TrafficSpec):
         if not isinstance(given, str | Path) or not str(given).strip():
             return settings
         earlier = settings.get("deployed") and Deployed.model_validate(settings["deployed"])
-        deployed = earlier if earlier and earlier.command == given else read_deployed(str(given))
+        if earlier and earlier.command == given:
+            deployed = earlier
+        else:
+            settings = settings | {"baseline_source": (source := baseline_source(str(given), settings))}
+            deployed = read_deployed(source)
         if not (model := settings.get("model") or deployed.model):
             raise InputError("The baseline names no model. Put it after the engine's own words, or add --model.")
         return settings | {"baseline": deployed.command, "deployed": deployed, "model": model}

@@ -79,7 +79,9 @@ def test_every_setting_is_stored_and_a_stored_one_is_not_held_to_the_rules_for_i
     samples.amend(result, StudySpec(model="m", space={"a": [1, 2]}, baseline="vllm serve m", gpu_price="H100=2"))
     Folder(tmp_path).save(result.manifest)
     stored = json.loads((tmp_path / "study.json").read_text())
-    assert stored["spec"].keys() == StudySpec.model_fields.keys() - {"dir", "storage", "workload_url"}
+    assert stored["spec"].keys() == {name for name, field in StudySpec.model_fields.items() if not field.exclude} - {
+        "dir"
+    }
     assert stored["spec"]["arrivals"] == result.manifest.spec.pattern
     assert autotune.load(tmp_path).manifest.spec.stored() == stored["spec"]
 

@@ -3,8 +3,9 @@
 Usage: python benchmarks/fleet.py PROBLEMS/. It exits with 1 if a table is outside the band at its own limit.
 
 The demand is one that takes the runs 64 GPUs, so that rounding to whole replicas hardly counts. The plan may choose
-among the table's tensor parallel sizes, and the limit is on the median TPOT. What the runs needed is read twice: at the
-best listed load that meets the limit, and between the listed loads, where the limit is just met.
+among the table's tensor parallel sizes, and, as in the runs, the loop is closed and the limit is on the median TPOT.
+What the runs needed is read twice: at the best listed load that meets the limit, and between the listed loads, where
+the limit is just met.
 """
 
 import argparse
@@ -19,16 +20,9 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # So that it ru
 
 import numpy as np
 from problems import TP, read, size, with_moved_limit
-from scipy.optimize import least_squares
 
-from autotune.engines import ENGINES
-from autotune.engines.base import Setting
-from autotune.engines.fit import assess
 from autotune.jobs.plan import plan
-from autotune.sizing.calibration import uncorrected
-from autotune.sizing.cards import card_of_type
 from autotune.sizing.model import read_model
-from autotune.sizing.roofline import PARTS, Floats, Lengths
 from autotune.spec.study import StudySpec
 
 Table = dict[str, Any]
@@ -77,6 +71,7 @@ def planned(table: Table, demand: float, percentile: float) -> float:
             "model": folder,
             "gpu_type": table["gpu"],
             "demand": demand,
+            "arrivals": "closed",
             "slo": f"tpot_p{percentile:g}={table['slo_tpot_ms']:f}ms",
             "input_tokens": table["input_tokens"],
             "output_tokens": table["output_tokens"],
@@ -95,59 +90,13 @@ def ratios(table: Table, percentile: float) -> list[float]:
     return [gpus / _GPUS, gpus / (demand * between)]
 
 
-def _observed(table: Table) -> Floats:
-    """A row for each load at which nothing queues: the roofline's shares, and its log errors in TPOT and throughput."""
-    engine, lengths, rows = ENGINES["vllm"], Lengths(table["input_tokens"], table["output_tokens"]), []
-    setting = Setting(read_model(config_of(table)), card_of_type(table["gpu"]), engine.version)
-    for config in plain_configs(table):
-        context = {engine.context_flag: table["input_tokens"] + table["output_tokens"]}
-        fit = assess(engine, config["knobs"] | context, setting, table["gpus"])
-        users, rates, tpots, _ = np.array(config["points"], dtype=float).T
-        curve = uncorrected(setting.model, setting.card, fit.shape, lengths, fit.memory.kv_cache_gib, users)
-        errors = np.log([tpots / curve.tpot_ms, curve.output_tok_per_s / rates])
-        rows.append(np.column_stack([curve.shares[:, :-1], *errors])[(curve.queued == 0) & fit.is_roomy])
-    return np.vstack(rows)
-
-
-def fit(tables: list[Table]) -> Floats:
-    """The factors of the roofline's parts, by robust least squares. Each model weighs alike, however many its runs.
-
-    Every other engine has a factor of its own beside these, so that its runs tell of the shape and not of the level.
-    """
-    rows = list(map(_observed, tables))
-    models, engines = (np.repeat([each[name] for each in tables], list(map(len, rows))) for name in ("model", "engine"))
-    shares, errors = np.split(np.vstack(rows), [-2], axis=1)
-    weights = np.array([np.mean(models == model) * len(set(models)) for model in models])[:, None] ** -0.5
-    others = np.array([engines == engine for engine in sorted(set(engines) - {"vllm"})]).reshape(-1, len(engines)).T
-
-    def residuals(logs: Floats) -> Floats:
-        parts, levels = np.split(logs, [shares.shape[1]])
-        return np.ravel(weights * ((np.log(shares @ np.exp(parts)) + others @ levels)[:, None] - errors))
-
-    found = least_squares(residuals, np.zeros(shares.shape[1] + others.shape[1]), loss="soft_l1", f_scale=0.1)
-    return np.asarray(np.exp(found.x[: shares.shape[1]]))
-
-
-def print_fits(tables: list[Table]) -> None:
-    """On all tables, and then without each model, with the mean error in that model's TPOT before and after."""
-    print(dict(zip(PARTS, fit(tables).round(2).tolist(), strict=False)))
-    for model in sorted({each["model"] for each in tables}):
-        factors = fit([each for each in tables if each["model"] != model])
-        *shares, errors, _ = np.vstack([_observed(each) for each in tables if each["model"] == model]).T
-        before, after = np.abs(errors).mean(), np.abs(errors - np.log(factors @ shares)).mean()
-        print(f"without {model:36}{factors.round(2)}  {before:.0%} -> {after:.0%}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="+", type=Path)
     parser.add_argument("--quantiles", nargs="+", type=float, help="move each limit to these quantiles of its TPOTs")
     parser.add_argument("--percentile", type=float, default=50, help="of the TPOT that the plan must keep in the limit")
-    parser.add_argument("--fit", action="store_true", help="fit the calibration, on tables of benchmarks/silicon.py")
     arguments = parser.parse_args()
     tables = [each for each in read(arguments.paths) if each["kind"] == "measured"]
-    if arguments.fit:
-        return print_fits(tables)
     tables = [with_moved_limit(each, q) for each in tables for q in arguments.quantiles or ()] or tables
     tables = [each for each in tables if needed(each, between=False) < math.inf]
 

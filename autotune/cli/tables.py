@@ -34,6 +34,7 @@ def _advice(plan: Plan) -> list[RenderableType]:
         best = plan.fleet[0]
         what = f"{best.gpus:,} x {best.gpu}, as " if best.gpus else ""
         what += f"{layout(best.replicas, best.gpus)}, for {plan.demand:g} requests/s"
+        what += f" with {plan.spare} to spare" if plan.spare else ""
         what += f" at {money(best.price_per_hour)} an hour" if best.price_per_hour else ""
     else:
         what = layout(choice.replicas, choice.replicas * choice.gpus_per_replica if plan.gpus else 0)
@@ -55,6 +56,7 @@ def _fleet(plan: Plan) -> list[RenderableType]:
         return {
             "Card": each.gpu,
             "GPUs": f"{each.gpus:,}" if each.gpus else MISSING,
+            "Likely range": " to ".join(f"{count * max(each.gpus_per_replica, 1):,}" for count in each.likely_replicas),
             "Layout": layout(each.replicas, each.gpus) + ", lossy" * each.lossy,
             "Engine": each.engine if len(plan.space) > 1 else MISSING,
             "Checkpoint": str(each.knobs.get(CHECKPOINT) or MISSING),
@@ -66,7 +68,8 @@ def _fleet(plan: Plan) -> list[RenderableType]:
 
     columns = _filled(list(map(row, plan.fleet or [])))
     parts: list[RenderableType] = ["", table(list(columns), zip(*columns.values(), strict=True))]
-    parts.append(Text(plan.fleet_accuracy or ""))
+    lost = f"{counted(plan.spare, 'replica')} lost" if plan.spare else "no replica to spare (--spare adds some)"
+    parts.append(Text(f"Latencies are at the demand, with {plan.arrivals} arrivals and {lost}. {plan.fleet_accuracy}"))
     refusals = [Text(f"{card} cannot serve it: {reason}.") for card, reason in plan.cannot_serve.items()]
     return [*(parts if columns else []), *refusals]
 
@@ -115,11 +118,13 @@ def _candidates(plan: Plan) -> list[RenderableType]:
         memory = [f"{gib:.1f}" for gib in (entry.weights_gib, other, entry.kv_cache_gib)]
         ceilings = entry.max_decode_tok_per_s, entry.max_prefill_tok_per_s, entry.max_interconnect_tok_per_s
         speeds = list(map(figure, (*ceilings, entry.expected_tok_per_s))) if entry.fits else []
+        speeds += [str(entry.gpus_for_demand or MISSING)] * bool(plan.fleet and entry.fits)
         size = f"{entry.replicas}x{entry.gpus_per_replica}"
         return [number, "yes" if entry.fits else "NO", size, *memory, f"{entry.kv_cache_tokens:,}", *speeds]
 
     default, entries = plan.default, list(enumerate(plan.candidates, 1))
     header = ["#", "Fits", "GPUs", "Weights", "Other", "KV", "KV tokens", "Decode", "Prefill", "Link", "Total"]
+    header += [f"GPUs for {plan.demand:g}/s"] if plan.fleet else []
     lines = [line(*entry) for entry in entries]
     if plan.task != "generate":  # It has no decode, and its cache limits nothing.
         return [Text(f"\nCandidates. The weights take {default.weights_gib:.2f} GiB of each GPU.", "bold"), *lines]
@@ -131,7 +136,7 @@ def _candidates(plan: Plan) -> list[RenderableType]:
         Text(
             "\nAll figures are estimates. GPUs is replicas x size, and memory is GiB for each GPU. "
             "Decode (one stream), Prefill and Link are the ceilings in tokens/s that memory bandwidth, compute and "
-            "the interconnect set. Total is the output tokens/s expected of all replicas under a steady load."
+            "the interconnect set. Total is the output tokens/s expected of all replicas within the limits."
         ),
         Text(
             f"\nThe default: {default.reason}. GiB for each GPU: weights {default.weights_gib:.1f}, activations "

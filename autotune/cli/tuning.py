@@ -117,6 +117,7 @@ def plan(
     objective: o.Objective = None,
     slo: o.Slo = None,
     demand: o.Demand = None,
+    spare: Annotated[int, Option(help="Replicas that the fleet may lose.", metavar="N", min=0, max=10_000)] = 0,
     gpu_price: o.GpuPrice = None,
     context: o.Context = None,
     workload: o.Workload = None,
@@ -126,6 +127,7 @@ def plan(
     think_time: o.ThinkTime = None,
     image_size: o.ImageSize = None,
     images_per_request: o.ImagesPerRequest = None,
+    arrivals: o.Arrivals = None,
     tokenizer: o.Tokenizer = None,
     json: o.Json = False,
 ) -> None:
@@ -133,14 +135,14 @@ def plan(
 
     autotune plan --model Qwen/Qwen3-32B --gpu-type H100 --gpus 8
     autotune plan --baseline deployment.yaml --gpu-type H100 --workload requests.jsonl
-    autotune plan --model Qwen/Qwen3-32B --gpu-type H100,L40S --demand 50 --slo ttft_p95=1s,tpot_p95=40ms
+    autotune plan --model Qwen/Qwen3-32B --gpu-type H100,L40S --demand 50 --spare 1 --slo ttft_p95=1s,tpot_p95=40ms
     """
     set_up_logging()
     spec = _spec(file, context_.params)
     from autotune.cli.output import print_json, show
     from autotune.jobs.plan import plan
 
-    made = plan(spec, engine_version, _for_run(file, context_.params, spec))
+    made = plan(spec, engine_version, _for_run(file, context_.params, spec), spare)
     if json:
         return print_json(made)
     from autotune.cli.tables import plan_parts

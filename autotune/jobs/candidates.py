@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from autotune.engines.fit import assess
 from autotune.engines.space import Space
+from autotune.jobs.fleet import Sizer
 from autotune.jobs.planned import Entry
 from autotune.records import Config
 from autotune.search.domain import Candidate, Domain
@@ -19,8 +20,8 @@ _FIRST_TRIALS = 5
 
 
 class Candidates:
-    def __init__(self, domain: Domain, goal: Goal, seed: int) -> None:
-        self.domain, self._optimizer = domain, Optimizer(domain, goal, seed)
+    def __init__(self, domain: Domain, goal: Goal, seed: int, sizer: Sizer | None = None) -> None:
+        self.domain, self._optimizer, self._sizer = domain, Optimizer(domain, goal, seed), sizer
         self.default = domain.candidate(next(next(iter(domain.spaces.values())).first_configs()))
         named = first_launches(self._optimizer, owed_layouts(domain, [], lambda _: True))
         self.first = list(dict.fromkeys([*named, *self._optimizer.proposals(insist=True)]))[:_FIRST_TRIALS]
@@ -34,13 +35,13 @@ class Candidates:
         every = list({each.key: each for each in every}.values())
         fitting = [each for each in every if not each.ruled_out]
         if not self.domain.is_flat:
-            scores = dict(zip(fitting, self._optimizer.predict(fitting), strict=True))
+            scores = dict(zip(fitting, self._scores(fitting), strict=True))
             fitting.sort(key=lambda each: (-float(f"{scores[each]:.3g}"), self.domain.changes(each.config)))
         return fitting + [each for each in every if each.ruled_out]
 
     def entry(self, candidate: Candidate) -> Entry:
-        domain, optimizer = self.domain, self._optimizer
-        counts_tokens = optimizer.goal.objective in ("goodput", "throughput") and not domain.is_flat
+        domain = self.domain
+        counts_tokens = self._optimizer.goal.objective in ("goodput", "throughput") and not domain.is_flat
         space, fit = domain.spaces[candidate.config.engine], candidate.fit
         model, card, memory = domain.setting_of(candidate.config).model, space.setting.card, fit.memory
         tight = "memory is tight, so it may not start" if fit.spare_gib < 0 else "fits"
@@ -66,10 +67,18 @@ class Candidates:
             max_decode_tok_per_s=roofline.max_decode_tok_per_s(model, card, fit.shape),
             max_prefill_tok_per_s=roofline.max_prefill_tok_per_s(model, card, fit.shape),
             max_interconnect_tok_per_s=roofline.max_link_tok_per_s(model, card, fit.shape),
-            expected_tok_per_s=optimizer.predict([candidate])[0] if counts_tokens and not candidate.ruled_out else None,
+            expected_tok_per_s=self._scores([candidate])[0] if counts_tokens and not candidate.ruled_out else None,
             lossy=domain.is_lossy(candidate),
             tried_first=candidate in self.first,
+            gpus_for_demand=self._sizer.gpus(candidate) if self._sizer else None,
         )
+
+    def _scores(self, candidates: list[Candidate]) -> list[float]:
+        """Beside a fleet, they come from the fleet's own simulation."""
+        if not self._sizer:
+            return list(self._optimizer.predict(candidates))
+        tokens = self.domain.lengths.output_tokens
+        return [self._sizer.capacity(each) * each.replicas * tokens for each in candidates]
 
 
 def expected_goal(spec: StudySpec, domain: Domain) -> Goal:

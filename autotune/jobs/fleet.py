@@ -1,31 +1,36 @@
-"""The GPUs of each card that a demand would take. Every figure is an estimate."""
+"""The GPUs of each card that a demand would take, by a simulation of the scheduler. Every figure is an estimate."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from msgspec import Struct
 
+from autotune.capacity.load import LONG, SHORT, Point, Terms, best_point, point_at
+from autotune.capacity.steps import StepPrior
 from autotune.errors import InputError
+from autotune.estimates import EngineModel
 from autotune.measure.requests.workload import Workload
 from autotune.records import Knobs
 from autotune.search.domain import Candidate, Domain
-from autotune.sizing.calibration import accuracy, queue_of
 from autotune.sizing.cards import Card, find_card, price_of
-from autotune.sizing.queueing import Queue
+from autotune.spec.command import knobs_to_argv
 from autotune.spec.limits import Limit, Statistic
 from autotune.spec.study import StudySpec
 
 _ALWAYS_SHOWN = (Statistic("ttft", 95), Statistic("tpot", 95))
-_LEAST_RATE = 1e-6
 _MARGINAL = 0.85  # The roofline's latencies are often off by the rest.
+# Planned GPUs over needed ones in the middle 80% of real runs, without experts and with them (benchmarks/fleet.py).
+_ERRORS = {False: (0.7, 1.3), True: (0.5, 1.9)}
 
 
 class Estimate(Struct):
     gpu: str
     # 0 on the CPU, where each replica takes a machine.
     gpus: int
+    # With the spare ones.
     replicas: int
     gpus_per_replica: int
     engine: str
@@ -37,12 +42,171 @@ class Estimate(Struct):
     price_per_hour: float | None
     # The most that all replicas can serve within the limits.
     max_requests_per_s: float
-    # At the demand, by the name of each statistic.
+    # At the demand and with the spare replicas lost, by the name of each statistic.
     latencies_ms: dict[str, float]
     # Whether even a lone request comes so near a limit that the number of GPUs could be far off.
     marginal: bool
-    # If fewer would do with weights that the engine quantizes, which only a study can check for quality.
+    # The fewest and the most replicas that a measurement is likely to find.
+    likely_replicas: tuple[int, int]
+    # If fewer would do at a lower precision, which only a study can check for quality.
     gpus_if_quantized: int | None = None
+
+
+@dataclass(frozen=True)
+class Demand:
+    requests_per_s: float
+    spare: int
+    arrivals: str
+    limits: tuple[Limit, ...]
+    workload: Workload
+
+    def replicas(self, capacity: float) -> int:
+        """Each is planned up to its limits: the spare replicas are the only margin."""
+        return math.ceil(self.requests_per_s / capacity) + self.spare
+
+    def terms(self, replicas: int = 1) -> Terms:
+        """The turns of a conversation fall on any of the replicas, and so find less in the prefix cache."""
+        workload = replace(self.workload, replicas=replicas) if self.workload.has_conversations else self.workload
+        gaps = itertools.islice(workload.gaps("trace", 1), len(workload.items)) if self.arrivals == "trace" else None
+        return Terms(workload.requests, self.arrivals, self.limits, np.array(list(gaps)) if gaps else None)
+
+
+class Sizer:
+    """Sizes the candidates of one card, so that every figure of a plan comes from the same simulation."""
+
+    def __init__(self, domain: Domain, demand: Demand) -> None:
+        self._domain, self._demand = domain, demand
+        self._points: dict[tuple[str, int], tuple[Terms, Point]] = {}
+        self._terms = demand.terms()
+        self._setting = next(iter(domain.spaces.values())).setting
+        self.card = self._setting.card
+
+    def capacity(self, candidate: Candidate, size: int = LONG) -> float:
+        """The requests per second of one replica, or 0 if it holds no load."""
+        point = None if candidate.ruled_out else self._best(candidate, size)[1]
+        return point.requests_per_s if point and point.holds else 0
+
+    def gpus(self, candidate: Candidate, size: int = LONG) -> int | None:
+        """On the CPU, machines."""
+        capacity = self.capacity(candidate, size)
+        return self._demand.replicas(capacity) * candidate.gpus if capacity else None
+
+    def estimate(self, price: float | None) -> Estimate | str:
+        """The layout that takes the fewest GPUs, or why there is none.
+
+        A purchase should not rest on a lever that only a study can prove, so those come in only if nothing else
+        serves: data-parallel attention, then a lower precision, then what may not even start.
+        """
+        layouts = list(map(self._domain.candidate, self._domain.layouts()))
+        layouts = list(dict.fromkeys([*layouts, *map(self._with_default_limits, layouts)]))
+        quantized = [each for layout in layouts for each in self._quantized(layout)]
+        roomy = [each for each in layouts if each.fit.is_roomy]
+        as_stored = self._fewest(each for each in roomy if not each.fit.shape.dp_attention) or self._fewest(roomy)
+        smaller = self._fewest(each for each in quantized if each.fit.is_roomy)
+        if not (chosen := as_stored or smaller or self._fewest([*layouts, *quantized])):
+            return self._why_not([*layouts, *quantized])
+        estimate = self._sized(chosen, price)
+        self.weigh_quantized(estimate, filter(None, [smaller]))
+        return estimate
+
+    def weigh_quantized(self, estimate: Estimate, candidates: Iterable[Candidate]) -> None:
+        counts = [self.gpus(each) for each in candidates if self._domain.is_lossy(each) and not estimate.lossy]
+        fewest = min(filter(None, [*counts, estimate.gpus_if_quantized]), default=estimate.gpus)
+        estimate.gpus_if_quantized = fewest if fewest < estimate.gpus else None
+
+    def _fewest(self, candidates: Iterable[Candidate]) -> Candidate | None:
+        """Of equals, the one that keeps the user's own limits, and then the one with the most room."""
+
+        def order(each: Candidate) -> tuple[float, bool, float]:
+            gpus, capacity = self.gpus(each, SHORT) or 0, self.capacity(each, SHORT)
+            return gpus, bool(lifted_limits(self._domain, each)), -capacity * gpus / each.gpus
+
+        serving = sorted((each for each in candidates if self.capacity(each, SHORT)), key=order)
+        return next(filter(self.capacity, serving), None)
+
+    def _with_default_limits(self, layout: Candidate) -> Candidate:
+        """A baseline's batch cap and token budget were chosen for its own load, and not for this demand."""
+        space = self._domain.spaces[layout.config.engine]
+        defaults = space.engine.defaults(space.setting)
+        names = (space.engine.roles[role] for role in ("batch", "token_budget"))
+        lifted = {name: defaults.get(name) for name in names if name in space.knobs.keys() - space.added}
+        return self._domain.candidate(space.changed(layout.config, lifted)) if space.own else layout
+
+    def _quantized(self, layout: Candidate) -> Iterator[Candidate]:
+        """The same with weights that the engine quantizes as it loads them, where the study may try that."""
+        space = self._domain.spaces[layout.config.engine]
+        name = space.engine.roles.get("quantization", "")
+        configs = (space.changed(layout.config, {name: value}) for value in space.searched.get(name, []))
+        return (self._domain.candidate(config) for config in configs if config != layout.config)
+
+    def _model(self, candidate: Candidate) -> EngineModel:
+        model, fit = self._domain.setting_of(candidate.config).model, candidate.fit
+        return StepPrior.of(model, self.card, fit.shape, self._domain.lengths, fit.memory.kv_cache_gib).model()
+
+    def _best(self, candidate: Candidate, size: int) -> tuple[Terms, Point]:
+        """A short run finds the number of replicas and the neighbourhood of the load, and a long one the load."""
+        if (key := (candidate.key, size)) not in self._points:
+            model, terms = self._model(candidate), self._terms
+            point = best_point(model, terms) if size == SHORT else self._best(candidate, SHORT)[1]
+            has_conversations = self._demand.workload.has_conversations
+            terms = self._demand.terms(self._demand.replicas(point.requests_per_s)) if has_conversations else terms
+            if has_conversations or size == LONG:
+                point = best_point(model, terms, size, point.load)
+            self._points[key] = terms, point
+        return self._points[key]
+
+    def _alone(self, candidate: Candidate) -> tuple[float, str]:
+        """A lone request's latency over the limit that it comes nearest to, and that limit."""
+        alone_ms = point_at(self._model(candidate), replace(self._terms, arrivals="closed"), 1).latencies_ms
+        ratios = ((alone_ms[each.statistic] / each.max_ms, str(each)) for each in self._terms.limits)
+        return max(ratios, default=(0, ""))
+
+    def _why_not(self, candidates: list[Candidate]) -> str:
+        if not (fitting := [each for each in candidates if not each.ruled_out]):
+            largest = max(candidates, key=lambda each: each.gpus)
+            return f"on {largest.gpus} GPU{'s' * (largest.gpus > 1)}, {largest.ruled_out}"
+        ratio, limit = min(map(self._alone, fitting))
+        if ratio > 1:
+            return f"a lone request would miss {limit} in its best layout, taking {ratio:.2f} times as long"
+        return f"a lone request would only just meet {limit}, and requests that overlap would miss it"
+
+    def _sized(self, candidate: Candidate, price: float | None) -> Estimate:
+        demand, space = self._demand, self._domain.spaces[candidate.config.engine]
+        terms, best = self._best(candidate, LONG)
+        replicas, size = demand.replicas(best.requests_per_s), 0 if self.card.is_cpu else candidate.gpus
+        load = best.load * demand.requests_per_s / (replicas - demand.spare) / best.requests_per_s
+        limited = {limit.statistic.metric for limit in terms.limits}
+        shown = (*terms.limits, *(Limit(each, math.inf) for each in _ALWAYS_SHOWN if each.metric not in limited))
+        load = math.ceil(load) if terms.is_closed else load
+        point = point_at(self._model(candidate), replace(terms, limits=shown), load, LONG)
+        # The capacity lies between two simulated loads. Right at it, the lower one stands for the demand.
+        point = point if point.holds else replace(point, latencies_ms=point.latencies_ms | best.latencies_ms)
+        low, high = _ERRORS[self._setting.model.expert_count > 0]
+        return Estimate(
+            gpu=self.card.name,
+            gpus=replicas * size,
+            replicas=replicas,
+            gpus_per_replica=size,
+            engine=space.engine.name,
+            knobs=candidate.config.knobs,
+            flags=space.flags_of(candidate.config),
+            lossy=self._domain.is_lossy(candidate),
+            price_per_hour=price and price * replicas * max(size, 1),
+            max_requests_per_s=replicas * best.requests_per_s,
+            latencies_ms={statistic.name: ms for statistic, ms in point.latencies_ms.items()},
+            marginal=self._alone(candidate)[0] > _MARGINAL,
+            likely_replicas=(demand.replicas(high * best.requests_per_s), demand.replicas(low * best.requests_per_s)),
+        )
+
+    @property
+    def accuracy(self) -> str:
+        has_experts = self._setting.model.expert_count > 0
+        kind, (low, high) = "mixtures of experts" if has_experts else "dense models", _ERRORS[has_experts]
+        return (
+            f"For {kind}, 80% of such estimates were between {low} and {high} times the GPUs that real runs needed. "
+            "The estimator was developed with those same runs in view, so expect a wider error elsewhere: "
+            "they were on H100s and newer, and had a limit on the median TPOT only."
+        )
 
 
 @dataclass(frozen=True)
@@ -53,25 +217,25 @@ class Ranking:
     notes: list[str] = field(default_factory=list)
 
 
-def rank(domains: list[Domain], workload: Workload, limits: Sequence[Limit], spec: StudySpec) -> Ranking:
-    """Each domain is one card's. Those without a price come last, by their number of GPUs."""
-    if domains[0].is_flat:
-        return Ranking(
-            notes=["No fleet can be planned for this model. Use `run --demand` on each card, then `compare`."]
-        )
-    settings = [next(iter(domain.spaces.values())).setting for domain in domains]
-    cards = [setting.card for setting in settings]
+def rank(sizers: list[Sizer], spec: StudySpec) -> Ranking:
+    """The cheapest first. Cards without a price come last, by their number of GPUs."""
+    cards = [sizer.card for sizer in sizers]
     for name in spec.gpu_price if isinstance(spec.gpu_price, dict) else ():
         if not find_card(name) and name.casefold() not in (card.name.casefold() for card in cards):
             raise InputError(f"gpu_price: {name!r} is no card. Name one of: {', '.join(card.name for card in cards)}.")
-    found = {
-        card.name: estimate(domain, workload, limits, spec.demand or 0, price_of(card.name, spec.gpu_price))
-        for card, domain in zip(cards, domains, strict=True)
-    }
+    found = {sizer.card.name: sizer.estimate(price_of(sizer.card.name, spec.gpu_price)) for sizer in sizers}
     fleet = [each for each in found.values() if isinstance(each, Estimate)]
     fleet.sort(key=lambda each: (each.price_per_hour or math.inf, each.gpus, -each.max_requests_per_s))
     reasons = {name: each for name, each in found.items() if isinstance(each, str)}
-    return Ranking(fleet, reasons, accuracy(settings[0].model), list(_notes(fleet, cards, spec)))
+    return Ranking(fleet, reasons, sizers[0].accuracy, list(_notes(fleet, cards, spec)))
+
+
+def lifted_limits(domain: Domain, candidate: Candidate) -> str:
+    """The baseline's scheduler limits that it does not keep, as they were typed."""
+    space = domain.spaces[candidate.config.engine]
+    own, names = space.own or {}, (space.engine.roles[role] for role in ("batch", "token_budget"))
+    lifted = {name: own[name] for name in names if name in own and own[name] != candidate.config.knobs.get(name)}
+    return " ".join(knobs_to_argv(lifted))
 
 
 def _notes(fleet: list[Estimate], cards: list[Card], spec: StudySpec) -> Iterator[str]:
@@ -87,86 +251,3 @@ def _notes(fleet: list[Estimate], cards: list[Card], spec: StudySpec) -> Iterato
     if lossy := [each.gpu for each in fleet if each.lossy]:
         yield f"On {', '.join(lossy)} the fleet is quantized, which must pass the quality gate in a study."
     yield "The fleet counts on no gain from tuning. A study may find that fewer GPUs will do."
-    if spec.pattern != "poisson":
-        yield f"The fleet is planned for Poisson arrivals, though a study would measure {spec.pattern} ones."
-
-
-def estimate(
-    domain: Domain, workload: Workload, limits: Sequence[Limit], demand: float, price: float | None
-) -> Estimate | str:
-    """The layout that takes the fewest GPUs, or why there is none.
-
-    A purchase should not rest on a lever that only a study can prove, so those come in only if nothing else serves:
-    data-parallel attention, then quantized weights, then what may not even start.
-    """
-    layouts = list(map(domain.candidate, domain.layouts()))
-    quantized = [each for layout in layouts for each in _quantized(domain, layout)]
-    queues = {each: _queue(domain, each, workload) for each in [*layouts, *quantized] if not each.ruled_out}
-
-    def fewest(candidates: Iterable[Candidate]) -> Estimate | None:
-        rated = ((each, queues[each], queues[each].capacity(limits)) for each in candidates)
-        sized = (_sized(domain, each, queue, rate, limits, demand, price) for each, queue, rate in rated if rate)
-        return min(sized, key=lambda each: (each.gpus, -each.max_requests_per_s), default=None)
-
-    roomy = [each for each in layouts if each.fit.is_roomy]
-    as_stored = fewest(each for each in roomy if not each.fit.shape.dp_attention) or fewest(roomy)
-    smaller = fewest(each for each in quantized if each.fit.is_roomy)
-    if as_stored and smaller and smaller.gpus < as_stored.gpus:
-        as_stored.gpus_if_quantized = smaller.gpus
-    return as_stored or smaller or fewest(queues) or _why_not(layouts, queues.values(), limits)
-
-
-def _quantized(domain: Domain, layout: Candidate) -> list[Candidate]:
-    """The same with weights that the engine quantizes as it loads them, where the study may try that."""
-    space = domain.spaces[layout.config.engine]
-    name = space.engine.roles.get("quantization", "")
-    configs = (space.changed(layout.config, {name: value}) for value in space.searched.get(name, []))
-    return [domain.candidate(config) for config in configs if config != layout.config]
-
-
-def _why_not(layouts: list[Candidate], queues: Iterable[Queue], limits: Sequence[Limit]) -> str:
-    if nearest := min((_alone(queue, limits) for queue in queues), default=None):
-        return f"a lone request would miss {nearest[1]} in its best layout, taking {nearest[0]:.2f} times as long"
-    largest = max(layouts, key=lambda each: each.gpus)
-    return f"on {largest.gpus} GPU{'s' * (largest.gpus > 1)}, {largest.ruled_out}"
-
-
-def _alone(queue: Queue, limits: Sequence[Limit]) -> tuple[float, str]:
-    """A lone request's latency over the limit that it comes nearest to, and that limit."""
-    idle_ms = queue.latencies_ms(_LEAST_RATE, (limit.statistic for limit in limits))
-    return max(((idle_ms[limit.statistic.name] / limit.max_ms, str(limit)) for limit in limits), default=(0, ""))
-
-
-def _queue(domain: Domain, candidate: Candidate, workload: Workload) -> Queue:
-    setting, fit = domain.setting_of(candidate.config), candidate.fit
-    lengths = np.array([(item.input_tokens, item.output_tokens) for item in workload.items], dtype=float)
-    return queue_of(setting.model, setting.card, fit.shape, domain.lengths, fit.memory.kv_cache_gib, *lengths.T)
-
-
-def _sized(
-    domain: Domain,
-    candidate: Candidate,
-    queue: Queue,
-    capacity: float,
-    limits: Sequence[Limit],
-    demand: float,
-    price: float | None,
-) -> Estimate:
-    space, replicas = domain.spaces[candidate.config.engine], math.ceil(demand / capacity)
-    card, limited = space.setting.card, [limit.statistic for limit in limits]
-    size = 0 if card.is_cpu else candidate.gpus
-    unlimited = [each for each in _ALWAYS_SHOWN if each.metric not in {one.metric for one in limited}]
-    return Estimate(
-        gpu=card.name,
-        gpus=replicas * size,
-        replicas=replicas,
-        gpus_per_replica=size,
-        engine=space.engine.name,
-        knobs=candidate.config.knobs,
-        flags=space.flags_of(candidate.config),
-        lossy=domain.is_lossy(candidate),
-        price_per_hour=price and price * replicas * max(size, 1),
-        max_requests_per_s=replicas * capacity,
-        latencies_ms=queue.latencies_ms(demand / replicas, [*limited, *unlimited]),
-        marginal=_alone(queue, limits)[0] > _MARGINAL,
-    )

@@ -8,7 +8,7 @@ from autotune.engines.releases import is_old
 from autotune.errors import InputError
 from autotune.jobs.candidates import Candidates, expected_goal, needs_nodes
 from autotune.jobs.commands import launch_command, run_command
-from autotune.jobs.fleet import Ranking, rank
+from autotune.jobs.fleet import Demand, Ranking, Sizer, lifted_limits, rank
 from autotune.jobs.planned import Plan, Recommendation, TrafficFacts
 from autotune.jobs.premises import Premises
 from autotune.jobs.refusals import refuse_as_run_would
@@ -26,8 +26,10 @@ from autotune.study.request import Request
 _MANY_GPUS = 64
 
 
-def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str] = ()) -> Plan:
+def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str] = (), spare: int = 0) -> Plan:
     """`words` say the same settings to `autotune run`, but for the GPUs and their price."""
+    if spare and not spec.demand:
+        raise InputError("Spare replicas are added to those that a demand takes. Add --demand R.")
     request = Request.of(spec)
     cards, gpus = hardware(request)
     premises = Premises.of(request, engine_version)
@@ -40,20 +42,26 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
     goal = expected_goal(spec, domain)
     limits = format_limits(list(goal.limits or ()))
 
-    ranking = rank(list(domains.values()), premises.workload, goal.limits or (), spec) if spec.demand else Ranking()
+    demand = Demand(spec.demand or 0, spare, spec.pattern, goal.limits or (), premises.workload)
+    sizers = {name: Sizer(each, demand) for name, each in domains.items() if spec.demand and not each.is_flat}
+    ranking = rank(list(sizers.values()), spec) if sizers else Ranking()
     if ranking.fleet:
         spelling = next(name for name, card in cards.items() if card.name == ranking.fleet[0].gpu)
-    card = cards[spelling]
-    if is_open and not domain.is_flat:
+    card, sizer = cards[spelling], sizers.get(spelling)
+    if is_open and sizer:
         gpus = min(max(ranking.fleet[0].gpus, gpus) if ranking.fleet else card.per_node, card.per_node)
     domain = premises.domain(card, gpus) if is_open else domains[spelling]
 
-    candidates = Candidates(domain, goal, spec.seed)
+    candidates = Candidates(domain, goal, spec.seed, sizer)
     ranked = candidates.best_first(premises.spaces(card, gpus) if len(domain.nodes) > 1 else [])
+    if sizer and ranking.fleet:
+        sizer.weigh_quantized(ranking.fleet[0], ranked)
     recommendation = None
     if choice := _choice(domain, ranked, ranking):
         study = run_command(spec, words, limits, spelling, card, gpus)
         recommendation = Recommendation(candidates.entry(choice), launch_command(request, domain, choice), study)
+        if ranking.fleet and (lifted := lifted_limits(domain, choice)):
+            ranking.notes.append(f"The baseline's {lifted} would take more GPUs. To keep a limit, give it with --set.")
     return Plan(
         model=spec.model,
         parameters=premises.model.parameters,
@@ -76,6 +84,8 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
         baseline=Understood.of(spec.deployed) if spec.deployed else None,
         recommendation=recommendation,
         demand=spec.demand,
+        spare=spare,
+        arrivals=spec.pattern,
         fleet=ranking.fleet if spec.demand else None,
         cannot_serve=ranking.cannot_serve,
         fleet_accuracy=ranking.accuracy,
@@ -113,6 +123,8 @@ def _choice(domain: Domain, ranked: list[Candidate], ranking: Ranking) -> Candid
 def _notes(premises: Premises, card: Card, domain: Domain, ranked: list[Candidate]) -> Iterator[str]:
     spec, model = premises.request.spec, premises.model
     yield from domain.notes
+    if spec.demand and domain.is_flat:
+        yield "No fleet can be planned for this kind of model. Use `run --demand` on each card, and then `compare`."
     for name, space in domain.spaces.items():
         yield f"For {name} {space.setting.version}. --engine-version names another release."
         if is_old(space):

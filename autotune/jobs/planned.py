@@ -36,6 +36,8 @@ class Entry(Struct):
     lossy: bool = False
     # Whether it is among a study's first trials.
     tried_first: bool = False
+    # With a demand, and the spare replicas. None if it holds no load.
+    gpus_for_demand: int | None = None
 
 
 class Recommendation(Struct):
@@ -97,6 +99,9 @@ class Plan(Struct):
     # None if nothing fits, or nothing can serve the demand.
     recommendation: Recommendation | None = None
     demand: float | None = None
+    # The replicas that a fleet may lose.
+    spare: int = 0
+    arrivals: str = "poisson"
     # For each card that can serve the demand, cheapest first; and why each of the others cannot.
     fleet: list[Estimate] | None = None
     cannot_serve: dict[str, str] = {}

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from autotune.engines import ENGINES
 from autotune.engines.releases import for_its_release
 from autotune.engines.space import Space
 from autotune.errors import InputError
-from autotune.jobs.understood import tagged_version
 from autotune.measure.requests.tokens import Tokens
 from autotune.measure.requests.workload import Workload, read_rows
 from autotune.search.domain import Domain
@@ -44,7 +44,7 @@ class Premises:
         wanted, about_images = wanted_images(request, {})
         images = {
             engine.name: {
-                each.name: tagged_version(each.engine, each.name) or engine.version
+                each.name: engine.version_in(each.name) or engine.version
                 for each in wanted
                 if each.engine == engine.name
             }
@@ -53,9 +53,9 @@ class Premises:
         versions = {engine.name: next(iter(images[engine.name].values()), engine.version) for engine in request.engines}
         versions |= {request.engines[0].name: engine_version.removeprefix("v")} if engine_version else {}
         about_images += [
-            f"The tag of {each.name} names no release, so {each.engine} {versions[each.engine]} is a guess."
+            f"The tag of {each.name} names no release, so {each.engine} {images[each.engine][each.name]} is a guess."
             for each in wanted
-            if not (engine_version or tagged_version(each.engine, each.name))
+            if not (engine_version or ENGINES[each.engine].version_in(each.name))
         ]
 
         source = locate(spec.model, request.revision)

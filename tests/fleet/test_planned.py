@@ -141,3 +141,37 @@ def test_speculation_on_random_tokens_is_refused_as_in_a_study(tmp_path):
     pins = ['speculative-config={"method":"ngram","num_speculative_tokens":3}']
     with pytest.raises(InputError, match="random tokens"):
         planned(tmp_path, gpu_type="H100", workload=str(tmp_path / "lengths.csv"), set=pins)
+
+
+def test_a_fleet_serves_the_demand_with_its_spare_replicas_lost(tmp_path):
+    arguments = ["plan", "--model", write_model(tmp_path), "--demand", 200, "--slo", SLO, "--gpu-type", "H100"]
+    (tight,), (safe,) = (json.loads(invoke(*arguments, "--spare", n, "--json").stdout)["fleet"] for n in (0, 2))
+    assert (safe["replicas"], safe["latencies_ms"]) == (tight["replicas"] + 2, tight["latencies_ms"])
+    assert safe["likely_replicas"][0] < safe["replicas"] < safe["likely_replicas"][1]
+    with pytest.raises(InputError, match="Add --demand"):
+        invoke("plan", "--model", tmp_path, "--gpu-type", "H100", "--spare", 1)
+
+
+def test_burstier_arrivals_take_more_gpus(tmp_path):
+    settings = {"gpu_type": "H100", "gpus": 1, "demand": 2000, "lossless": True}
+    fleets = [planned(tmp_path, arrivals=kind, **settings).fleet[0] for kind in ("closed", "poisson", "bursty")]
+    assert fleets[0].gpus < fleets[1].gpus < fleets[2].gpus
+
+
+def test_the_fleet_and_the_candidates_under_it_agree(tmp_path):
+    made = planned(tmp_path, LLAMA_70B, gpu_type="H100", demand=50)
+    (fleet,), choice = made.fleet, made.recommendation.choice
+    served = [each for each in made.candidates if each.gpus_for_demand]
+    assert choice.gpus_for_demand == fleet.gpus
+    assert fleet.gpus_if_quantized <= min(each.gpus_for_demand for each in served if each.lossy)
+    per_replica = choice.expected_tok_per_s / made.traffic.mean_output_tokens / choice.replicas
+    assert per_replica == pytest.approx(fleet.max_requests_per_s / fleet.replicas)
+
+
+def test_a_fleet_keeps_a_baselines_limits_only_where_they_cost_nothing(tmp_path):
+    baseline = f"vllm serve {write_model(tmp_path)} --max-num-seqs 1"
+    made = planned(tmp_path, gpu_type="H100", baseline=baseline, demand=5)
+    assert made.fleet[0].gpus == 1 and made.fleet[0].knobs["max-num-seqs"] > 1
+    assert any("--max-num-seqs 1 would take more GPUs" in note for note in made.notes)
+    assert planned(tmp_path, gpu_type="H100", baseline=baseline, demand=0.001).fleet[0].knobs["max-num-seqs"] == 1
+    assert planned(tmp_path, gpu_type="H100", demand=5, set=["max-num-seqs=1"]).fleet[0].gpus > 5

@@ -29,6 +29,8 @@ class Diagnosis(Struct, frozen=True):
     memory: dict[str, Memory] = {}
     # The `autotune run` command that would settle what is only suspected.
     study: str | None = None
+    # What the doctor had no evidence of, and how to give it some. Empty once it has found an error's cause.
+    unchecked: list[str] = []
 
 
 def speed_findings(engine: Engine, knobs: Knobs, setting: Setting, observed_tok_per_s: float) -> list[Finding]:
@@ -54,11 +56,13 @@ def describe(diagnosis: Diagnosis) -> str:
         speeds.append(f"a ceiling of {diagnosis.ceiling_tok_per_s:,.0f} from memory bandwidth")
     head += [f"Tokens/s for one request: {', '.join(speeds)}."] if speeds else []
     if all(finding.severity == "note" for finding in diagnosis.findings):
-        head.append("Nothing alarming was found.")
+        head.append("No fault was found in what could be checked.")
     sections = [head]
     for basis in ("seen", "suspected"):
         if findings := [finding for finding in diagnosis.findings if finding.basis == basis]:
             sections.append([f"{basis.capitalize()}:", *(line for finding in findings for line in _lines(finding))])
+    if diagnosis.unchecked:
+        sections.append(["Not checked:", *(f"  {each}" for each in diagnosis.unchecked)])
     if diagnosis.memory:
         sections.append(_memory_lines(diagnosis.memory))
     if diagnosis.study:

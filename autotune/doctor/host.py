@@ -9,6 +9,7 @@ from autotune.measure.runtime.device import DeviceSpeed
 from autotune.records import Finding
 from autotune.sizing.cards import Card
 from autotune.sizing.hardware import FAR, Gpu, Machine, Reading
+from autotune.spec.deployed.record import Deployed
 from autotune.study.preflight import may_bridge
 
 # A sound card copies at 80 to 90% of its data sheet, and multiplies at 60 to 80%.
@@ -17,6 +18,7 @@ _LEAST_COMPUTE = 0.4
 _LEAST_SHM_GIB = 1
 # Hypervisors and clouds add a profile, such as -4Q or single letters, to the card's name.
 _VIRTUAL = re.compile(r"\b(GRID|vGPU)\b|-\d+[ABCQ]\b|(-[A-Z]\b){2,}")
+_CPU_QUOTA = re.compile(r"limit of cpu|cpus$|cpu[-_]quota|resources\.limits")
 
 
 def suspects(environment: Mapping[str, str], gpu_name: str, driver: str | None, slow: bool) -> Iterator[Finding]:
@@ -31,6 +33,21 @@ def suspects(environment: Mapping[str, str], gpu_name: str, driver: str | None, 
     if driver and slow:
         remedy = "Check that the CUDA version in nvidia-smi is at least that of the engine's torch."
         yield Finding("driver", f"The driver is {driver}.", remedy, "note", "suspected")
+
+
+def quota_findings(deployed: Deployed | None, environment: Mapping[str, str], called_slow: bool) -> Iterator[Finding]:
+    """A container with a CPU quota still sees all of the host's cores, and torch starts a thread for each."""
+    settings = deployed.container.left_out if deployed and deployed.container else []
+    if any(map(_CPU_QUOTA.search, settings)) and "OMP_NUM_THREADS" not in environment:
+        yield Finding(
+            "cpu_quota",
+            "The container has a CPU limit and no OMP_NUM_THREADS. torch then starts a thread for each core of the "
+            "host, and these use up the quota, so that the whole engine is paused again and again.",
+            "Set OMP_NUM_THREADS to the limit or less, or remove the limit. nr_throttled in /sys/fs/cgroup/cpu.stat "
+            "shows whether it happens.",
+            "warning" if called_slow else "note",
+            "suspected",
+        )
 
 
 def machine_findings(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autotune.doctor.case import Case
+from autotune.doctor.log import starvation_remedy
 from autotune.engines.base import number
 from autotune.records import Finding, Knobs, Memory
 from autotune.sizing.memory import indivisible, sequence_gib
@@ -15,6 +16,9 @@ _SMALL_GRAPHS = 64  # An ordinary load passes this many running requests.
 _USUAL_GRAPHS = 128
 _SMALL_BATCH = 8
 _MANY_CHUNKS = 8
+# Other requests' answers visibly stall behind a prompt that takes so long, in steps that each take so long.
+_LONG_PROMPT_S, _LONG_STEP_S = 1, 0.1
+_USUAL_PREFILL_TOK_PER_S = 15_000
 _FULL_FRACTION = 0.98
 _NOTABLE_GIB = 0.1
 _NOTABLE_SHARE = 0.05
@@ -45,10 +49,16 @@ def start_findings(case: Case) -> Iterator[Finding]:
         )
 
 
-def flag_findings(case: Case) -> Iterator[Finding]:
-    checks = (_batch,) if case.setting.card.is_cpu else (_graphs, _kernels, _split, _batch, _prefill, _cache)
-    for check in checks:
-        yield from check(case)
+def flag_findings(case: Case, is_slow: bool) -> Iterator[Finding]:
+    """`is_slow` means that the observed speed is far under the expected one."""
+    if case.setting.card.is_cpu:
+        yield from _batch(case)
+        return
+    starved = list(_starved(case, is_slow))
+    found = [each for check in (_graphs, _kernels, _split, _batch, _prefill, _cache) for each in check(case)]
+    # More load, or larger steps, would starve them further.
+    harmful = ("too_little_load", "prefill_chunk_too_small") if starved else ()
+    yield from starved + [each for each in found if each.cause not in harmful]
 
 
 def memory_table(case: Case) -> dict[str, Memory]:
@@ -160,6 +170,26 @@ def _batch(case: Case) -> Iterator[Finding]:
             f"The server could run {cap} requests at once and gets {users}, so the GPU has little to do in each step.",
             "GPU use and total speed rise with the requests in flight. Test at the load that you expect.",
             "note",
+        )
+
+
+def _starved(case: Case, is_slow: bool) -> Iterator[Finding]:
+    """An answer gets one token in each step, and another request's long prompt fills step after step."""
+    if not case.input_tokens or not (case.concurrency > 1 if case.concurrency else is_slow):
+        return
+    prompt_s = case.input_tokens / _USUAL_PREFILL_TOK_PER_S
+    prompt_s = replace(case, concurrency=1).curve().ttft_ms[0] / 1000 if case.sized else prompt_s
+    chunk = min(case.shape.token_budget, case.input_tokens)
+    chunk = min(chunk, number({"cap": case.knobs.get("long-prefill-token-threshold") or None}, "cap", chunk))
+    step_s = prompt_s * chunk / case.input_tokens
+    if prompt_s >= _LONG_PROMPT_S and step_s >= _LONG_STEP_S:
+        yield Finding(
+            "prefill_starves_decode",
+            f"A prompt of {case.input_tokens:,} tokens takes about {prompt_s:.2g} s, in steps of {chunk:,} tokens. "
+            f"Meanwhile every other answer gets at most one token a step, or {1 / step_s:.2g} tokens/s.",
+            starvation_remedy(case.engine),
+            "warning",
+            "suspected",
         )
 
 

@@ -23,6 +23,9 @@ _FULL = 0.95
 _MOSTLY = 0.8
 _FEW_ACCEPTED = 1.3  # Tokens in a step. A step with drafts takes about that much longer.
 _MORE_CACHE = "Raise {memory}, quantize the cache with {kv_dtype}, or lower {token_budget} or {batch}."
+# While prompts take so many times the tokens of answers, an answer that gets fewer tokens/s than this is starving.
+_PROMPTS_DOMINATE, _STARVED_TOK_PER_S = 200, 3
+_SHARED_STEPS = {"vllm": ", or set --long-prefill-token-threshold", "sglang": ", and add --enable-mixed-chunk"}
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,10 @@ def log_findings(log: Log, engine: Engine | None, on_cpu: bool) -> Iterator[Find
             "data-parallel attention, the batches of all ranks count together.",
             "warning",
         )
+    if starved := [step[0] for step in steps if _is_starved(step[0], int(step[1]))]:
+        seen = f"Answers all but stop while prompts are read: {evidence(starved[-1])}"
+        severity: Literal["warning", "note"] = "warning" if len(starved) > len(steps) / 10 else "note"
+        yield Finding("prefill_starves_decode", seen, starvation_remedy(engine), severity, "suspected")
     if steps:
         lines = "\n".join(step[0] for step in steps)
         kv_percent = _median(r"GPU KV cache usage: ([\d.]+)%", lines)
@@ -206,6 +213,18 @@ def load_findings(telemetry: Telemetry, engine: Engine | None = None) -> Iterato
             "note",
             "suspected",
         )
+
+
+def starvation_remedy(engine: Engine | None) -> str:
+    shared = _SHARED_STEPS.get(engine.name, "") if engine else ""
+    return in_flags(
+        f"Lower {{token_budget}}{shared}. Answers then flow, and a long prompt takes a little longer.", engine
+    )
+
+
+def _is_starved(step: str, running: int) -> bool:
+    prompts, answers = (_median(rf"{kind} throughput: ([\d.]+)", step) or 0 for kind in ("prompt", "generation"))
+    return running > 1 and prompts > _PROMPTS_DOMINATE * answers and answers < _STARVED_TOK_PER_S * running
 
 
 def _first(pattern: str, text: str) -> str | None:

@@ -9,6 +9,7 @@ from autotune.doctor.case import Case
 from autotune.records import Finding
 
 # Shares of the estimate for these very knobs. A small model is far under its ceiling even when all is well.
+_SOUND = 0.7
 _SUSPICIOUS = 1 / 2.5
 _BROKEN = 1 / 8
 # Eager mode, slow kernels and a poor split each cost a few times at most, so together they cannot cost this much.
@@ -33,6 +34,8 @@ def observed_findings(case: Case, observed_tok_per_s: float, gpu_use: float | No
         yield Finding("above_ceiling", f"{seen}.", remedy, "note")
     elif observed_tok_per_s >= _SUSPICIOUS * expected:
         remedy = "One request gets much faster only with quantized weights, speculative decoding or a faster GPU."
+        if observed_tok_per_s < _SOUND * expected:
+            remedy = "That is low, but within the estimate's error: it neither shows a fault nor rules one out."
         yield Finding("normal_speed", f"{seen}. {usual}", remedy, "note")
     elif 0 < observed_tok_per_s < _BEYOND_FLAGS * expected and not case.knobs.get("cpu-offload-gb"):
         yield Finding(

@@ -162,6 +162,14 @@ KINDS = (
         r" | input should be (a valid|less|greater)(?!.*'body')",
     ),
     Kind(
+        "bad_flag",
+        "A parser needs tokens that this model's tokenizer lacks. Give --reasoning-parser and --tool-call-parser the "
+        "values that the model's card names, or remove them. If they worked before, go back to that release.",
+        r"(parser|extractor) could not locate | think\w*[ _]token.* (must|not found|not in)"
+        r" | (reasoning|thinking|tool.call) (start|end)\S* tokens?\b.* (must|not found|not in)",
+        only_at_start=True,
+    ),
+    Kind(
         "port_in_use",
         "Another process has the port. Stop it, or choose another with {port}.",
         r"address already in use | eaddrinuse | port \d+ is (already in use|not available)(?!, trying)",
@@ -403,7 +411,9 @@ KINDS = (
         r" | already used by a transformers config | less than the minimum required version | failed to be inspected"
         r" | version \S+ does not match | compiled with different cuda | incompatible function arguments"
         r" | did not match any variant of untagged | duplicate template name | descriptors cannot (not )?be created"
-        r" | (requires?|upgrade( to)?|need) .?(transformers|torch|triton|numpy|flashinfer)\S* ?(>|<|==|to |version)",
+        r" | (requires?|upgrade( to)?|need) .?(transformers|torch|triton|numpy|flashinfer)\S* ?(>|<|==|to |version)"
+        r" | [<>=]=? ?\d[\w.]* is required | but (found|you have) \S+ ?(==|\d+\.\d+\.) | versionconflict"
+        r" | version mismatch | (incompatible|unsupported) \w+ version | versions? (are|is) (not |in)compatible",
         Rank.BROAD,
         r" in <module>$|importlib",
     ),
@@ -434,8 +444,10 @@ KINDS = (
         "The engine called a package in a way that the installed release does not allow. Most often transformers, "
         "torch or the model's own code is newer or older than it expects. Install the releases that the engine pins, "
         "or use its image. If they are installed, it is a bug: try another release of the engine.",
-        r"attributeerror: (?!'nonetype) | required (positional|keyword-only) argument | positional arguments? but",
+        r"attributeerror: (?!'nonetype) | required (positional|keyword-only) argument | positional arguments? but"
+        r" | got multiple values for | takes no (keyword )?arguments",
         Rank.BROAD,
+        r"/transformers/(processing|image_processing|tokenization|modeling)_utils\w*\.py|/transformers_modules/",
         only_at_start=True,
     ),
     Kind(

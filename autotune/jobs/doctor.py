@@ -24,8 +24,9 @@ from autotune.engines.faults import guess_engine, read_faults
 from autotune.engines.help import complaint
 from autotune.engines.locate import Found, find, find_executable, python_of, with_toolchain
 from autotune.engines.log_lines import Log, digest
+from autotune.engines.unsupported import unsupported
 from autotune.errors import AutotuneError, InputError
-from autotune.jobs.understood import announce, tagged_version
+from autotune.jobs.understood import announce
 from autotune.measure.client.endpoint import discover, one_stream_tok_per_s
 from autotune.measure.client.telemetry import scrape
 from autotune.measure.runtime.device import measure_device
@@ -65,7 +66,8 @@ def doctor(
     load = {"input-tokens": input_tokens, "output-tokens": output_tokens, "concurrency": concurrency}
     speeds = {"observed-tok-per-s": observed_tok_per_s, "target-tok-per-s": target_tok_per_s}
     _check_numbers([*load.items(), *speeds.items(), *(("speed-up", ratio) for ratio in speed_ups)], gpus, gpu_use)
-    card = card_of_type(gpu_type) if gpu_type else None
+    is_foreign = unsupported({}, [gpu_type or ""], is_here=False)
+    card = card_of_type(gpu_type) if gpu_type and not is_foreign else None
     logged = _read_log(log) if log else digest("")
     asked = engine_named(engine.strip().lower()) if engine else None
     pinned = parse_pins(list(pins))
@@ -81,13 +83,13 @@ def doctor(
     told += [] if crashed else log_findings(logged, guess_engine(logged, writers), subject.on_cpu or gpus == 0)
     # A log on its own, a named card or a remote server may belong to any machine.
     only_log = log is not None and not (command or url or model or observed_tok_per_s or target_tok_per_s)
-    machine = None if card or only_log or (url and not _is_local(url)) else _survey(subject, told)
+    machine = None if gpu_type or only_log or (url and not _is_local(url)) else _survey(subject, told)
     if url:
         observed_tok_per_s, concurrency = _visit(url, subject, told, observed_tok_per_s, concurrency)
         subject.on_cpu |= machine is not None and not machine.gpus
     installed = None
     image = subject.deployed.image if subject.deployed else None  # What is installed here says nothing of an image.
-    engine_version = engine_version or tagged_version(subject.engine.name, image)
+    engine_version = engine_version or subject.engine.version_in(image)
     if not engine_version and not image and (command or (machine and machine.gpus)):
         with suppress(AutotuneError):
             installed = find(subject.engine, subject.executable)
@@ -119,7 +121,7 @@ def doctor(
         speed.append(Finding("no_ceiling", evidence, remedy, "note"))
     launch = [*_refused_flags(subject, installed)] if command and not log else []
     if not crashed and (subject.knobs or (subject.model and not url)):
-        launch += flag_findings(case)
+        launch += flag_findings(case, slow)
         # A server that logs, answers or has a speed has shown that it starts.
         launch += [] if log or url or observed_tok_per_s else start_findings(case)
 
@@ -127,6 +129,7 @@ def doctor(
     gpu_name = gpu_type or (machine.gpus[0].name if machine and machine.gpus else "")
     driver = subject.driver or (machine and machine.driver) or environment.get("NVIDIA_DRIVER_VERSION")
     around = [*host.suspects(environment, gpu_name, driver, slow)]
+    around += host.quota_findings(subject.deployed, subject.environment, bool(observed_tok_per_s))
     if machine:
         around += _examine(machine, subject, installed, probe_device, bool(url or log or observed_tok_per_s))
 
@@ -136,10 +139,18 @@ def doctor(
     # The estimate allows for some slow flags, and a speed that meets it then is no sign of health.
     if detours or any(map(_is_slowing, [*told, *launch, *around])):
         speed = [finding for finding in speed if finding.cause != "normal_speed"]
-    findings = worst_first(told, speed, repeat_findings(speed_ups), [*launch, *detours], around)
+    beyond = unsupported(subject.knobs, [gpu_type or "", image or ""], machine is not None and gpus != 0)
+    findings = worst_first(filter(None, [beyond]), told, speed, repeat_findings(speed_ups), [*launch, *detours], around)
     ceiling = case.ceiling_tok_per_s if sized else None
-    beyond_tuning = any(finding.cause == "environment" for finding in findings)
+    beyond_tuning = any(finding.cause in ("environment", "unsupported_setup") for finding in findings)
     settle = name and not beyond_tuning and (target_tok_per_s or any(map(_needs_study, findings)))
+    lacks = {
+        "The engine's flags and variables: add --command.": not (command or subject.knobs),
+        "The engine's own warnings: add --log.": not log,
+        "Its queue, its KV cache and the load that it really gets: add --url.": not url,
+        "Its GPUs and its host: run the doctor on that machine, without --gpu-type.": machine is None,
+        "What the requests ask for (JSON schemas, logprobs, images), and any gateway in front.": True,
+    }
     return Diagnosis(
         findings,
         redact(title(subject, case, machine)),
@@ -149,6 +160,7 @@ def doctor(
         observed_tok_per_s / ceiling if observed_tok_per_s and ceiling else None,
         memory_table(case) if sized else {},
         study_for(subject, case, load, bool(target_tok_per_s), bool(speed_ups)) if settle else None,
+        [] if crashed else [what for what, is_lacking in lacks.items() if is_lacking],
     )
 
 

@@ -1,6 +1,5 @@
 """What was read from the user's deployment, as each command shows it before anything is launched."""
 
-import re
 import shlex
 
 import structlog
@@ -65,12 +64,6 @@ class Understood(Struct):
             "replicas": self.replicas,
         }
         return {name: value for name, value in facts.items() if value}
-
-
-def tagged_version(engine: str, image: str | None) -> str | None:
-    """The release that the tag of the makers' own image names."""
-    match = re.search(rf"(^|/){ENGINES[engine].image}:v(\d+(\.\d+)+)", image or "")
-    return match[2] if match else None
 
 
 def announce(deployed: Deployed, with_notes: bool = True) -> None:

@@ -10,10 +10,10 @@ from autotune.export.quoting import (
     doubled_dollars,
     flag_lines,
     shell_comments,
-    shell_word,
     to_yaml,
 )
 from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, Recipe, Replica
+from autotune.secrets import shell_word
 from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 
 _MODEL_DIR = "${MODEL_DIR:?set it to the folder of the model}"

@@ -162,7 +162,7 @@ def test_a_login_is_sent_but_not_stored_and_a_study_resumes_without_the_server()
         spec = validate(StudySpec, {"model": "m", "workload": f"http://me:s%40cret@{address}/metrics?k=hidden"})
         traffic = read_rows(spec.with_absolute_paths())
     assert asked == [("/metrics?k=hidden", "Basic bWU6c0BjcmV0")]
-    assert spec.stored() == {"model": "m", "workload": f"http://{address}/metrics"}
+    assert spec.stored() == StudySpec(model="m", workload=f"http://{address}/metrics").stored()
     kept = json.dumps([repr(spec), traffic.notes, str(prepare(spec, traffic, None))])
     assert "cret" not in kept and "hidden" not in kept
     stored = msgspec.json.decode(msgspec.json.encode(traffic.served), type=Served)

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -36,20 +36,27 @@ def list_studies(dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
         show(list_table(results) if results else f"There are no studies under {dir}. `autotune run` makes one.")
 
 
-def show(study: o.Study, dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
+def show(
+    study: o.Study,
+    demand: o.Demand = None,
+    gpu_price: o.GpuPrice = None,
+    dir: o.Dir = Path("runs"),
+    json: o.Json = False,
+) -> None:
     """Show a study's verdict and trials.
 
     autotune show STUDY
+    autotune show STUDY --demand 50 --gpu-price 2.5
     autotune show STUDY --json
     """
-    from autotune.store.result import load
-
-    print_result(load(study, dir), json)
+    print_result(_opened(study, dir, _terms(demand, gpu_price)), json)
 
 
 def report(
     study: o.Study,
     format: Annotated[str, Option(help="html, markdown or csv.")] = "html",
+    demand: o.Demand = None,
+    gpu_price: o.GpuPrice = None,
     output: o.Output = None,
     dir: o.Dir = Path("runs"),
 ) -> None:
@@ -60,9 +67,9 @@ def report(
     """
     from autotune.cli.output import write
     from autotune.report import FORMATS, render
-    from autotune.store.result import load
 
-    result, format = load(study, dir), {"md": "markdown"}.get(format.lower(), format.lower())
+    result = _opened(study, dir, _terms(demand, gpu_price))
+    format = {"md": "markdown"}.get(format.lower(), format.lower())
     write(render(result, format), output or result.study / FORMATS[format])
 
 
@@ -118,15 +125,35 @@ def compare(
     from autotune.cli.output import print_json, show
     from autotune.cli.tables import comparison_parts
     from autotune.jobs.compare import compare_all
-    from autotune.spec.files import validate
-    from autotune.spec.study import StudySpec
     from autotune.store.result import load
 
-    asked = validate(StudySpec, {"model": "any", "demand": demand, "gpu_price": gpu_price})
-    settings = asked.model_dump(include={"demand", "gpu_price"}, exclude_none=True)
-    found = compare_all([load(study, dir) for study in (before, *after)], settings)
+    found = compare_all([load(study, dir) for study in (before, *after)], _terms(demand, gpu_price))
     print_json(found) if json else show(*comparison_parts(found))
     raise Exit(REGRESSION if found.verdict == "regression" else 0)
+
+
+def _terms(demand: float | None, gpu_price: str | None) -> dict[str, Any]:
+    """Those that were given, read as a study reads them."""
+    from autotune.spec.files import validate
+    from autotune.spec.study import StudySpec
+
+    asked = validate(StudySpec, {"model": "any", "demand": demand, "gpu_price": gpu_price})
+    return asked.model_dump(include={"demand", "gpu_price"}, exclude_none=True)
+
+
+def _opened(study: str, dir: Path, terms: dict[str, Any]) -> "Result":
+    """As if it had been run with these terms. Its folder keeps its own."""
+    import dataclasses
+
+    from msgspec.structs import replace
+
+    from autotune.store.result import load
+
+    result = load(study, dir)
+    if "demand" in terms and result.objective == "latency":
+        raise InputError("This study measured one fixed load, so it cannot size a fleet. Run one with --demand.")
+    spec = result.manifest.spec.model_copy(update=terms)
+    return dataclasses.replace(result, manifest=replace(result.manifest, spec=spec))
 
 
 def print_result(result: "Result", json: bool) -> None:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from autotune.cli.output import print_json, show
 from autotune.jobs.fleet import Estimate
-from autotune.jobs.planned import Entry, Plan
+from autotune.jobs.planned import Advice, PlannedLaunch
 from autotune.jobs.understood import Understood
 from autotune.records import CHECKPOINT
 from autotune.report.fleet import money
@@ -20,11 +20,11 @@ if TYPE_CHECKING:  # These import the whole study, which a plan need not wait fo
     from autotune.jobs.dry_run import DryRun
 
 
-def plan_parts(plan: Plan) -> list[RenderableType]:
+def plan_parts(plan: Advice) -> list[RenderableType]:
     return [*_advice(plan), *_fleet(plan), *_setting(plan), *_candidates(plan), "", *map(Text, plan.notes)]
 
 
-def _advice(plan: Plan) -> list[RenderableType]:
+def _advice(plan: Advice) -> list[RenderableType]:
     if not (advice := plan.recommendation):
         if plan.cannot_serve:
             return [Text("No card is expected to serve this within the limits.", "bold red")]
@@ -50,7 +50,7 @@ def _advice(plan: Plan) -> list[RenderableType]:
     ]
 
 
-def _fleet(plan: Plan) -> list[RenderableType]:
+def _fleet(plan: Advice) -> list[RenderableType]:
     def row(each: Estimate) -> dict[str, str]:
         latencies = {statistic_name(Statistic.parse(name)): ms for name, ms in each.latencies_ms.items()}
         return {
@@ -80,11 +80,11 @@ def _filled(records: list[dict[str, str]]) -> dict[str, list[str]]:
     return {name: cells for name, cells in fields.items() if set(cells) != {MISSING}}
 
 
-def _hardware(plan: Plan) -> str:
+def _hardware(plan: Advice) -> str:
     return f"{plan.gpus} x {plan.gpu.name}" if plan.gpus else "the CPU"
 
 
-def _setting(plan: Plan) -> list[RenderableType]:
+def _setting(plan: Advice) -> list[RenderableType]:
     card = plan.gpu
     return [
         Text(f"\n{plan.model} ({plan.parameters / 1e9:.3g}B parameters) in a study on {_hardware(plan)}", "bold"),
@@ -101,19 +101,19 @@ def _baseline(baseline: Understood | None) -> list[RenderableType]:
     return [Text("\nThe baseline, as understood", "bold"), *facts] if facts else []
 
 
-def _changes(entry: Entry, default: Entry) -> str:
+def _changes(entry: PlannedLaunch, default: PlannedLaunch) -> str:
     if entry.engine != default.engine:
         return f"{entry.engine} {pairs(entry.flags)}"
     return pairs({name: value for name, value in entry.knobs.items() if default.knobs.get(name) != value})
 
 
-def _candidates(plan: Plan) -> list[RenderableType]:
-    def line(number: int, entry: Entry) -> Text:
+def _candidates(plan: Advice) -> list[RenderableType]:
+    def line(number: int, entry: PlannedLaunch) -> Text:
         reason = "" if entry.reason == "fits" else f": {entry.reason}"
         label = _changes(entry, default) or "the default"
         return Text(f"{number}. {label}{' (tried first)' * entry.tried_first}{reason}")
 
-    def row(number: int, entry: Entry) -> list[object]:
+    def row(number: int, entry: PlannedLaunch) -> list[object]:
         other = entry.activations_gib + entry.graphs_gib + entry.runtime_gib
         memory = [f"{gib:.1f}" for gib in (entry.weights_gib, other, entry.kv_cache_gib)]
         ceilings = entry.max_decode_tok_per_s, entry.max_prefill_tok_per_s, entry.max_interconnect_tok_per_s

@@ -113,7 +113,7 @@ _OTHER_SIGN = Sign(
 
 
 @dataclass(frozen=True)
-class Launch:
+class LoggedLaunch:
     """What a log says of the command and the machine behind it."""
 
     model: str | None
@@ -123,7 +123,7 @@ class Launch:
     on_cpu: bool
 
 
-def read_launch(head: str, engine: Engine) -> Launch:
+def read_launch(head: str, engine: Engine) -> LoggedLaunch:
     dump = _first(f"({_SETTINGS.pattern})", head) or ""
     # Nested settings come after the launch's own, and may repeat their names.
     said = {name.replace("_", "-"): quoted or bare for name, quoted, bare in reversed(_SETTING.findall(dump))}
@@ -138,7 +138,7 @@ def read_launch(head: str, engine: Engine) -> Launch:
     }
     if "PytorchEngineConfig" in dump:
         knobs["backend"] = "pytorch"
-    return Launch(
+    return LoggedLaunch(
         model=said.get("model-tag") or said.get("model-path") or said.get("model"),
         knobs=knobs,
         version=_first(r"(?:engine \(v|server version |█  version )(\d+\.\d+[\w.]*)", head),

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from autotune.errors import InputError
 from autotune.records import Finding, Knobs
 from autotune.spec.command import json_flag
+from autotune.spec.space import split_engine
+from autotune.spec.study import StudySpec
 
 _OTHER_MAKERS = {
     "AMD": r"amd(?!64)|rocm|radeon|instinct|mi-?\d{2,3}[ax]?|gfx\d+\w?",
@@ -16,7 +19,8 @@ _OTHER_MAKERS = {
 }
 # These keep the cache in the memory of the replica's own host.
 _LOCAL_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
-_AMD_DRIVER, _NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")
+_ROOT = Path("/")
+_LEAST_CARD_BYTES = 12 * 2**30  # The graphics inside a processor have less, and such a machine tunes on its CPU.
 
 
 def unsupported(flags: Knobs, hardware: list[str], is_here: bool) -> Finding | None:
@@ -24,6 +28,15 @@ def unsupported(flags: Knobs, hardware: list[str], is_here: bool) -> Finding | N
     for what, remedy in (*_layouts(flags), *_devices(hardware, is_here)):
         return Finding("unsupported_setup", f"{what}, which autotune cannot tune yet.", remedy, "warning")
     return None
+
+
+def refuse_unsupported(spec: StudySpec, own: Knobs) -> None:
+    """`own` are the baseline's flags."""
+    flags = own | {split_engine(name)[1]: value for name, value in spec.set.items()}
+    names = [Path(spec.gpu_type or "").name, *spec.image, (spec.deployed and spec.deployed.image) or ""]
+    is_here = not (spec.gpu_type or spec.ray_address)
+    if found := unsupported(flags, names, is_here) if spec.gpus != 0 else unsupported(flags, [], False):
+        raise InputError(f"{found.evidence} {found.remedy}")
 
 
 def _layouts(flags: Knobs) -> Iterator[tuple[str, str]]:
@@ -57,5 +70,7 @@ def _devices(names: list[str], is_here: bool) -> Iterator[tuple[str, str]]:
         for name in names:
             if re.search(rf"(?i)(?<![a-z\d])({marks})(?![a-z])", name):
                 yield f"{name} means an accelerator from {maker}", remedy
-    if is_here and _AMD_DRIVER.exists() and not _NVIDIA_DRIVER.exists():
-        yield "This machine's GPUs are from AMD", remedy
+    if is_here and (_ROOT / "dev/kfd").exists() and not (_ROOT / "dev/nvidiactl").exists():
+        sizes = _ROOT.glob("sys/class/drm/card*/device/mem_info_vram_total")
+        if any(int(file.read_text()) >= _LEAST_CARD_BYTES for file in sizes):
+            yield "This machine's GPUs are from AMD", remedy

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autotune.engines.fit import assess
 from autotune.engines.space import Space
 from autotune.jobs.fleet import Sizer
-from autotune.jobs.planned import Entry
+from autotune.jobs.planned import PlannedLaunch
 from autotune.records import Config
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
@@ -39,7 +39,7 @@ class Candidates:
             fitting.sort(key=lambda each: (-float(f"{scores[each]:.3g}"), self.domain.changes(each.config)))
         return fitting + [each for each in every if each.ruled_out]
 
-    def entry(self, candidate: Candidate) -> Entry:
+    def entry(self, candidate: Candidate) -> PlannedLaunch:
         domain = self.domain
         counts_tokens = self._optimizer.goal.objective in ("goodput", "throughput") and not domain.is_flat
         space, fit = domain.spaces[candidate.config.engine], candidate.fit
@@ -49,7 +49,7 @@ class Candidates:
         if nodes > 1 and candidate.gpus <= sum(domain.nodes):
             otherwise = assess(space.engine, candidate.config.knobs, space.setting, candidate.gpus).ruled_out
             reason = f"{needs_nodes(candidate.gpus, card)}; there, {otherwise or 'it would fit'}"
-        return Entry(
+        return PlannedLaunch(
             engine=space.engine.name,
             knobs=candidate.config.knobs,
             flags=space.flags_of(candidate.config),

@@ -7,7 +7,9 @@ from autotune.engines.launch import render
 from autotune.engines.releases import program
 from autotune.records import CHECKPOINT, IMAGE, Installed
 from autotune.search.domain import Candidate, Domain
+from autotune.secrets import reference, shell_line, shell_word, variable_for
 from autotune.sizing.cards import Card, price_of
+from autotune.spec.command import flags_to_knobs, knobs_to_argv
 from autotune.spec.study import StudySpec
 from autotune.study.request import Request
 
@@ -23,8 +25,17 @@ def launch_command(request: Request, domain: Domain, candidate: Candidate) -> st
     model, revision = (config.checkpoint, None) if config.checkpoint else (spec.model, request.revision)
     launch = render(engine.name, flags, model, revision, installed)
     arguments = launch.argv(engine.name)[1 + len(engine.subcommand) :]
-    variables = [f"{name}={shlex.quote(value)}" for name, value in launch.environment.items()]
-    return " ".join([*variables, shlex.join([*program(space), *arguments])])
+    withheld: list[str] = []
+    if spec.deployed and engine is request.engines[0]:
+        # It takes the baseline's place, so it listens where that does, and does not start without the same secrets.
+        own = spec.deployed.parsed
+        typed = flags_to_knobs(own.flags, engine.aliases)
+        address = {name: typed[name] for name in (engine.host_flag, engine.port_flag) if name in typed}
+        arguments = [*arguments[: arguments.index(f"--{engine.host_flag}")], *knobs_to_argv(address)]
+        arguments += [word for name in own.withheld if name[0] == "-" for word in (name, reference(variable_for(name)))]
+        withheld = [f'{name}="${{{name}:?}}"' for name in own.withheld if name[0] != "-"]
+    variables = [f"{name}={shell_word(value)}" for name, value in launch.environment.items()]
+    return " ".join([*variables, *withheld, shell_line([*program(space), *arguments])])
 
 
 def run_command(spec: StudySpec, words: Sequence[str], limits: str, spelling: str, card: Card, gpus: int) -> str:

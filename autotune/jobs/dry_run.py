@@ -8,7 +8,7 @@ from msgspec import Struct
 from autotune.bench.ray.cluster import Cluster
 from autotune.jobs.candidates import Candidates, expected_goal
 from autotune.jobs.plan import hardware
-from autotune.jobs.planned import Entry
+from autotune.jobs.planned import PlannedLaunch
 from autotune.jobs.premises import Premises
 from autotune.jobs.refusals import refuse_as_run_would
 from autotune.jobs.understood import Understood
@@ -42,7 +42,7 @@ class DryRun(Struct):
     limits: str | None
     baseline: Understood | None
     # The first trials, with the baseline's at their head. The later ones depend on their results.
-    trials: list[Entry]
+    trials: list[PlannedLaunch]
     space: dict[str, dict[str, list[Value]]]
     budget_s: float
     # Of these trials and the relaunches, without downloads.
@@ -107,7 +107,7 @@ def _as_planned(request: Request) -> tuple[Domain, int, str, int | None, list[st
     return domain, gpus, str(premises.workload), premises.context, notes
 
 
-def _expected_s(trials: list[Entry], count: int) -> float:
+def _expected_s(trials: list[PlannedLaunch], count: int) -> float:
     """Trials run side by side as far as the GPUs allow, and relaunches one after the other."""
     turns = math.ceil(count * sum(1 / each.replicas for each in trials) / len(trials))
     weights_gib = trials[0].weights_gib * trials[0].gpus_per_replica

@@ -9,7 +9,7 @@ from autotune.errors import InputError
 from autotune.jobs.candidates import Candidates, expected_goal, needs_nodes
 from autotune.jobs.commands import launch_command, run_command
 from autotune.jobs.fleet import Demand, Ranking, Sizer, lifted_limits, rank
-from autotune.jobs.planned import Plan, Recommendation, TrafficFacts
+from autotune.jobs.planned import Advice, Recommendation, TrafficFacts
 from autotune.jobs.premises import Premises
 from autotune.jobs.refusals import refuse_as_run_would
 from autotune.jobs.understood import Understood
@@ -26,7 +26,7 @@ from autotune.study.request import Request
 _MANY_GPUS = 64
 
 
-def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str] = (), spare: int = 0) -> Plan:
+def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str] = (), spare: int = 0) -> Advice:
     """`words` say the same settings to `autotune run`, but for the GPUs and their price."""
     if spare and not spec.demand:
         raise InputError("Spare replicas are added to those that a demand takes. Add --demand R.")
@@ -62,7 +62,7 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
         recommendation = Recommendation(candidates.entry(choice), launch_command(request, domain, choice), study)
         if ranking.fleet and (lifted := lifted_limits(domain, choice)):
             ranking.notes.append(f"The baseline's {lifted} would take more GPUs. To keep a limit, give it with --set.")
-    return Plan(
+    return Advice(
         model=spec.model,
         parameters=premises.model.parameters,
         gpu=card,

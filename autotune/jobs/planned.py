@@ -9,7 +9,7 @@ from autotune.records import Knobs, Task, Value
 from autotune.sizing.cards import Card
 
 
-class Entry(Struct):
+class PlannedLaunch(Struct):
     engine: str
     knobs: Knobs
     # The knobs that its command would name.
@@ -42,7 +42,7 @@ class Entry(Struct):
 
 class Recommendation(Struct):
     # With a demand, the first of the fleet. Else the candidate of which most is expected.
-    choice: Entry
+    choice: PlannedLaunch
     # Starts one replica, in a shell.
     command: str
     # The study that would put it to the test.
@@ -76,7 +76,7 @@ class TrafficFacts(Struct):
         )
 
 
-class Plan(Struct):
+class Advice(Struct):
     model: str
     parameters: float
     gpu: Card
@@ -85,9 +85,9 @@ class Plan(Struct):
     workload: str
     limits: str
     # The engine's defaults plus --set, whether or not they fit.
-    default: Entry
+    default: PlannedLaunch
     # What the search would try first, and each parallel size with the other knobs left alone. The best come first.
-    candidates: list[Entry]
+    candidates: list[PlannedLaunch]
     first_trials: int
     # For each engine, each knob that a study would vary and its values; and those that it moves together.
     space: dict[str, dict[str, list[Value]]]

@@ -110,6 +110,17 @@ def test_a_study_is_shown_exported_and_reported_by_name(tmp_path):
         invoke("show", "onr", "--dir", tmp_path)
 
 
+def test_a_stored_study_is_sized_for_another_demand_and_price(tmp_path):
+    study = samples.study(tmp_path).study
+    fleets = [
+        json.loads(invoke("show", study, "--demand", demand, "--gpu-price", 2, "--json").stdout)["winner"]["fleet"]
+        for demand in (100, 1000)
+    ]
+    assert fleets[0]["gpus"] < fleets[1]["gpus"] == fleets[1]["price_per_hour"] / 2
+    assert f"{fleets[1]['gpus']} GPUs" in invoke("report", study, "--demand", 1000, "--format=md", "-o", "-").stdout
+    assert autotune.load(study).winner.fleet is None
+
+
 def test_compare_says_when_studies_are_not_comparable(tmp_path):
     old, new = (samples.study(tmp_path / name) for name in "ab")
     assert invoke("compare", old.study, new.study).stdout.startswith("no_clear_change")

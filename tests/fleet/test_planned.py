@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 
 import pytest
 from typer.main import get_command
@@ -97,12 +98,20 @@ def test_a_model_without_a_roofline_gets_its_default_and_no_fleet(tmp_path):
     assert "Use `run --demand` on each card" in " ".join(made.notes)
 
 
-def test_the_commands_hold_no_secret(tmp_path):
-    baseline = f"MY_LOGIN=hunter2 vllm serve {write_model(tmp_path)} --api-key swordfish"
+def test_the_command_keeps_the_baselines_address_and_secrets_and_shows_none(lab):
+    baseline = f"MY_LOGIN=hunter2 vllm serve {lab.model} --api-key swordfish --port 9123"
     said = invoke("plan", "--baseline", baseline, "--gpu-type", "H100").stdout
-    assert "autotune run --baseline YOUR_COMMAND" in said
-    assert "hunter2" not in said
-    assert "swordfish" not in said
+    assert "autotune run --baseline YOUR_COMMAND" in said and "hunter2" not in said and "swordfish" not in said
+
+    def pasted(**variables):
+        script = 'vllm() { echo "$MY_LOGIN $*"; }\n' + next(line for line in said.splitlines() if "vllm serve" in line)
+        return subprocess.run(["/bin/bash", "-c", script], env=variables, capture_output=True, text=True).stdout
+
+    assert pasted(MY_LOGIN="me") == pasted(AUTOTUNE_SECRET_API_KEY="key") == ""
+    started = pasted(MY_LOGIN="me", AUTOTUNE_SECRET_API_KEY="key")
+    assert (
+        started.startswith("me serve") and started.endswith("--port 9123 --api-key key\n") and "--host" not in started
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ export OPENBLAS_NUM_THREADS := 1
 # The tests start autotune many times, and each start would compile all of it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint verify gpu engines tools requirements
+.PHONY: demo test check lint verify gpu engines tools reference requirements
 
 demo: .engines/vllm/README
 	$(BIN)/autotune run studies/demo.yaml
@@ -52,6 +52,9 @@ tools:
 	  echo "Installing them with apt-get."; apt-get update -qq && \
 	  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(PACKAGES); \
 	fi
+
+reference: .venv/installed
+	$(BIN)/python scripts/reference.py
 
 requirements: .venv/installed
 	$(BIN)/uv --quiet pip compile --no-header --no-annotate --universal --python-version 3.11 \

@@ -68,6 +68,10 @@ class Tonight:
 
 def run(spec: StudySpec, watch: Watcher | None = None) -> Result:
     """Run a study to its end. Running the same spec again resumes it."""
+    if spec.kube:
+        from autotune.kube import remote
+
+        return remote.run(spec, watch)
     return run_study(spec, watch)
 
 

@@ -1,0 +1,1 @@
+"""What runs in our pods. Only `roles` may import more than the standard library, since the rest runs before pip."""

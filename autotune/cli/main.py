@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from autotune import __version__
-from autotune.cli import engines, servers, studies, tuning
+from autotune.cli import engines, exports, servers, studies, tuning
 from autotune.cli.help import Command
 from autotune.cli.log import keep_talking
 from autotune.errors import FAILED, INTERRUPTED, AutotuneError
@@ -24,6 +24,7 @@ app.command("list", cls=Command)(studies.list_studies)
 app.command(cls=Command)(studies.show)
 app.command(cls=Command)(studies.report)
 app.command(cls=Command)(studies.export)
+app.command(cls=Command)(exports.apply)
 app.command(cls=Command)(studies.compare)
 app.command(cls=Command)(tuning.nightly)
 engine_app = Typer(no_args_is_help=True, help="Find and install engines.")

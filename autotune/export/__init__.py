@@ -1,12 +1,14 @@
 """A measured deployment, written for the tool that will run it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from autotune.engines.base import LOOPBACK
 from autotune.errors import InputError, suggest
+from autotune.export.apply import with_winner
 from autotune.export.containers import compose, docker
+from autotune.export.edited import Edited
 from autotune.export.kubernetes import kubernetes
-from autotune.export.patch import patch
 from autotune.export.recipe import Recipe
 from autotune.export.sbatch import sbatch
 from autotune.export.settings import engine_yaml, plain_json
@@ -47,10 +49,19 @@ def export(
     if format == "patch":
         if host != LOOPBACK or port is not None:
             raise InputError("A patch keeps the file's own address. Drop --host and --port.")
-        return patch(Recipe(result, deployment, asked_image=image), baseline)
+        recipe = Recipe(result, deployment, asked_image=image)
+        return with_winner(recipe, baseline).patch(recipe.notes(one_machine=False))
     if baseline is not None:
         raise InputError("--baseline names the file for a patch. Add --format patch, or drop it.")
     if format not in _WRITERS:
         raise InputError(f"Unknown export format {format!r}. {suggest(format, [*FORMATS, 'patch'])}")
     write, _ = _WRITERS[format]
     return write(Recipe(result, deployment, host, port, image))
+
+
+def apply(result: Result, deployment: Deployment, *, baseline: str | None = None) -> Edited:
+    """Changes the baseline's file in place. Its notes say what to know or do before it is deployed."""
+    recipe = Recipe(result, deployment.for_the_demand())
+    edited = with_winner(recipe, baseline)
+    edited.write()
+    return replace(edited, notes=[*recipe.notes(one_machine=False), *edited.notes])

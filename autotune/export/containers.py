@@ -12,7 +12,7 @@ from autotune.export.quoting import (
     shell_comments,
     to_yaml,
 )
-from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, Recipe, Replica
+from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, Instance, Recipe
 from autotune.secrets import shell_word
 from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 
@@ -59,7 +59,7 @@ def _notes(recipe: Recipe) -> list[str]:
     return [*recipe.notes(), *recipe.container_notes(), model]
 
 
-def _named(recipe: Recipe) -> dict[str, Replica]:
+def _named(recipe: Recipe) -> dict[str, Instance]:
     return {f"{recipe.name}-{number}": replica for number, replica in enumerate(recipe.replicas)}
 
 
@@ -73,7 +73,7 @@ def _nginx_conf(recipe: Recipe) -> str:
     return balancer.nginx_conf(str(port), [balancer.address(name, port) for name in _named(recipe)], recipe.is_sticky)
 
 
-def _run_replica(recipe: Recipe, name: str, replica: Replica, network: str) -> str:
+def _run_replica(recipe: Recipe, name: str, replica: Instance, network: str) -> str:
     executable, *arguments = recipe.container_argv
     ready = " ".join(map(shell_word, recipe.readiness_argv(LOOPBACK, recipe.engine.default_port)))
     return continued(
@@ -94,7 +94,7 @@ def _run_replica(recipe: Recipe, name: str, replica: Replica, network: str) -> s
     )
 
 
-def _service(recipe: Recipe, replica: Replica) -> dict[str, Any]:
+def _service(recipe: Recipe, replica: Instance) -> dict[str, Any]:
     executable, *arguments = doubled_dollars(recipe.container_argv)
     settings = recipe.deployment.environment
     environment = dict(zip(settings, doubled_dollars(settings.values()), strict=True))

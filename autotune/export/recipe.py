@@ -14,7 +14,7 @@ from autotune.export.fleet import demand_notes
 from autotune.records import Config, Installed, Knobs
 from autotune.search.goal import Goal
 from autotune.spec.command import Command, parse_command
-from autotune.spec.deployed.record import Deployed
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Deployed
 from autotune.spec.limits import parse_limits
 from autotune.store.result import Deployment, Result
 
@@ -26,7 +26,7 @@ _RELEASE = re.compile(r"(\d+(?:\.\d+)+(?:\.post\d+)?)(?:\+(cu\d+))?")
 
 
 @dataclass(frozen=True)
-class Replica:
+class Instance:
     gpus: list[str]
     port: int
 
@@ -59,6 +59,18 @@ class Recipe:
     def baseline(self) -> Command:
         """The user's own command. It is empty if the study had none."""
         return parse_command(self.result.manifest.spec.baseline or "")
+
+    @property
+    def was_inside(self) -> bool:
+        """Whether the study ran in the baseline's own container."""
+        return self.result.manifest.spec.runtime == "host"
+
+    @property
+    def shared_memory_gib(self) -> int:
+        """As the trial had it."""
+        container = self.deployed and self.deployed.container
+        own_gib = math.ceil(container.shm_bytes / 2**30) if container and container.shm_bytes else SHARED_MEMORY_GIB
+        return max(own_gib, self.engine.shm_gib(self.flags))
 
     @property
     def installed(self) -> Installed:
@@ -107,13 +119,13 @@ class Recipe:
         return max(len(self.engine.side_ports(self.flags)), 1)
 
     @cached_property
-    def replicas(self) -> list[Replica]:
+    def replicas(self) -> list[Instance]:
         """Those of the largest machine. Several leave `port` to their balancer, so clients need not count them."""
         count, size = self.machines[0], self.deployment.gpus_per_replica
         first = self.port + (count > 1)
         measured = max(self.result.manifest.gpu_names, key=len, default=[])
         names = measured if len(measured) >= count * size else list(map(str, range(count * size)))
-        return [Replica(names[n * size :][:size], first + n * self.port_step) for n in range(count)]
+        return [Instance(names[n * size :][:size], first + n * self.port_step) for n in range(count)]
 
     @property
     def host_environment(self) -> dict[str, str]:

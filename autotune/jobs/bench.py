@@ -34,8 +34,9 @@ from autotune.search.goal import Goal
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import Source, describe, locate
 from autotune.sizing.model import read_model
-from autotune.spec.deployed.read import DEVICE_VARIABLES, read_deployed
+from autotune.spec.deployed.read import read_deployed
 from autotune.spec.deployed.record import Container
+from autotune.spec.deployed.site import DEVICE_VARIABLES
 from autotune.spec.limits import Statistic, parse_limits, parse_seconds
 from autotune.spec.study import TrafficSpec
 from autotune.spec.workload import Traffic

@@ -16,7 +16,7 @@ from autotune.sizing.checkpoint import Checkpoint
 from autotune.sizing.hub import describe_draft
 from autotune.sizing.model import Model
 from autotune.spec.command import parse_command, unaliased
-from autotune.spec.deployed.read import DEVICE_VARIABLES
+from autotune.spec.deployed.site import DEVICE_VARIABLES
 from autotune.spec.space import ENV, Knob, split_engine
 from autotune.spec.study import StudySpec
 

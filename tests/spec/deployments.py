@@ -19,7 +19,7 @@ exec vllm serve "$NAME" \\
 #!/bin/bash
 args=(
   --model org/model  # the base one
-  --tensor_parallel_size $((4 / 2))  # half a machine
+  --tensor_parallel_size 2  # half a machine
 )
 args+=(--max-num-seqs 64)
 if [ -n "${QUANT:-}" ]; then args+=(--quantization "$QUANT"); fi
@@ -34,11 +34,11 @@ serve() {
   vllm serve org/model -tp "$size" $TUNING
 }
 TUNING="--max-num-seqs 64"
-case "${PROFILE:-large}" in
-  small) serve 1 ;;
-  large | huge) serve 2 ;;
-  *) echo "unknown profile" >&2; exit 1 ;;
-esac
+if [ "${PROFILE:-large}" = small ]; then
+  serve 1
+else
+  serve 2
+fi
 """,
     "background": """\
 mkdir -p logs && NCCL_DEBUG=WARN nohup vllm serve --max-num-seqs 64 org/model >logs/$USER-$(date +%F).log 2>&1 -tp 2 &

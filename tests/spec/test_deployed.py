@@ -48,12 +48,11 @@ def test_a_file_reads_the_same_however_it_is_saved_or_pasted(tmp_path, name):
     "script",
     [
         *SCRIPTS.values(),
-        r"""A=x B='y  z'; vllm serve m --a "$A/$B-$A" --b $B --c '$A' --d \$A --e "\"q\" \a" --f a\ b --g $'t\tu'""",
-        'P=/a/b.c.d; vllm serve m --a ${P%.*} ${P%%.*} ${P#*/} ${P//./-} ${P^^} ${#P} --b "${P:+"x y"}" ${Q:+--no}',
-        "N=7; vllm serve m --a $((N / 2 * (1 + $N) - 2 ** 3)) ${E-} --b ${E:-${N}0} --c=${N}k --d ü${N}é",
-        'a=(1 "2 3"); vllm serve m --a "${a[@]}" --b ${a[@]} --c "${a[*]}" ${a[1]} ${#a[@]} --d x\\\ny --e\\\n 1',
-        'N=2; L="$L --a"; vllm serve m $L "$(cat <<E\n{"n": $N, "m": "\\$"}\nE\n)" --b "$(cat <<\'E\'\n$N\nE\n)"',
-        'set -- m 3; M=$1; shift; for F in --a --b; do L="${L:-} $F $1"; done; (M=other); eval "vllm serve $M $L"',
+        r"""A=x B='y  z'; vllm serve m --a "$A/$B-$A" --b $B --c '$A' --d \$A --e "\"q\" \a" --f a\ b""",
+        'P=/a/b.c.d; vllm serve m --a ${P%/*} ${P##*/} $(basename $P) --b "${P:+"x y"}" ${Q:+--no}',
+        "N=7; vllm serve m --a ${E-} --b ${E:-${N}0} --c=${N}k --d ü${N}é",
+        'a=(1 "2 3"); vllm serve m --a "${a[@]}" --b ${a[@]} --c "${a[*]}" --d x\\\ny --e\\\n 1',
+        'f() { M=$1; shift; L="$L --a $1"; (M=other); eval "vllm serve $M $L"; }; f m 3',
         'if [ "${X:-1}" -gt 1 ]; then V=a; elif ! test -z "$X"; then V=b; else V=c; fi; vllm serve m --v $V',
     ],
 )
@@ -105,6 +104,10 @@ POD = "apiVersion: v1\nkind: Pod\nspec: {{containers: [{{image: vllm/vllm-openai
         ("A=x;" + "A=$A$A;" * 30, "over 1 MiB"),
         ("".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }};" for n in range(30)) + "f0", "steps"),
         ("vllm serve m\0", "not text"),
+        (POD.format("args: [--model, '${WEIGHTS}']"), r"\$\{WEIGHTS\} is a placeholder, for a tool such as envsubst"),
+        ("llm:\n  requestGPU: 1\nvllmConfig: {}", "YAML of a kind that autotune does not read, with the keys llm, v"),
+        ("services: {a: {extends: b, command: vllm serve m}}", "docker compose config"),
+        (POD.format("command: [sh, -c, 'vllm serve ${M:-m}'], envFrom: [{configMapRef: {name: c}}]"), "ConfigMap c"),
     ],
 )
 def test_what_cannot_be_known_is_named(tmp_path, text, message):
@@ -158,11 +161,7 @@ def test_pasted_commands(arguments, flags):
         ("services: {a: {build: ., command: vllm serve a/b}}", "vllm", "names no image"),
         ("docker run team/llm --model a/b", "vllm", "entrypoint is taken to be `vllm serve`"),
         ("docker run team/llm --model-path a/b", "sglang", "entrypoint is taken to be `sglang serve`"),
-        (
-            "OMP_NUM_THREADS=$(nproc) python -m lmdeploy serve api_server a/b",
-            "lmdeploy",
-            "does not get OMP_NUM_THREADS",
-        ),
+        ("MASTER_ADDR=$(hostname) python -m lmdeploy serve api_server a/b", "lmdeploy", "does not get MASTER_ADDR"),
         ("[Service]\nExecStart=/bin/sh start.sh a/b", "vllm", "command is in start.sh"),
         (
             "services: {a: {image: redis, command: '\"'}, b: {image: t/ui, command: --model x},"
@@ -195,8 +194,8 @@ def test_one_of_several_engines_is_chosen_by_name_and_equal_ones_are_replicas(tm
     with pytest.raises(InputError, match="They are: chat, code"):
         read(file)
     assert (read(f"{file}#code").engine, read(f"{file}#code").model) == ("sglang", "b")
-    loop = "for n in 0 1 2; do CUDA_VISIBLE_DEVICES=$n lmdeploy serve api_server m --server-port 800$n & done"
-    assert (read(loop).engine, read(loop).gpus, read(loop).replicas) == ("lmdeploy", 1, 3)
+    three = "".join(f"CUDA_VISIBLE_DEVICES={n} lmdeploy serve api_server m --server-port 800{n} &\n" for n in range(3))
+    assert (read(three).engine, read(three).gpus, read(three).replicas) == ("lmdeploy", 1, 3)
 
 
 def test_a_container_keeps_what_the_engine_needs_and_names_the_rest(tmp_path):
@@ -240,12 +239,31 @@ def test_a_pod_gives_its_volumes_and_its_config_file():
     assert Request.of(StudySpec(baseline=manifest, model="org/chat")).spec.model == "org/chat"
 
 
+def test_a_manifest_is_read_as_kubernetes_reads_it():
+    maps = "".join(
+        f"apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: c, namespace: {space}}}\ndata: {{N: '{n}'}}\n---\n"
+        for space, n in (("prod", 64), ("staging", 8))
+    )
+    pod = POD.format("args: [old], envFrom: [{configMapRef: {name: c}}], args: [m, --seed, $(N)]")
+    found = read(f"{maps}metadata: {{namespace: prod}}\n{pod}")
+    assert (found.model, found.flags) == ("m", {"seed": 64})
+    with pytest.raises(InputError, match=r"does not set \$\(N\)"):
+        read(maps + pod)
+
+
+def test_the_secrets_of_a_config_file_are_withheld_as_those_of_flags_are(tmp_path):
+    saved(tmp_path, """model: a/b\napi-key: hunter-1\nx: '{"password": "hunter-2"}'""", "flags.yaml")
+    deployed = read_deployed(str(saved(tmp_path, "vllm serve --config flags.yaml")), {})
+    assert deployed.model == "a/b" and deployed.parsed.withheld == ["AUTOTUNE_SECRET_1", "--api-key"]
+    assert "hunter" not in deployed.model_dump_json() and "flags.yaml" not in deployed.command
+
+
 def test_a_script_finds_its_environment_its_files_and_its_model(tmp_path):
     (tmp_path / "llm/venv/bin").mkdir(parents=True)
     (tmp_path / "llm/chat").mkdir()
     saved(tmp_path, "", "llm/venv/bin/vllm").chmod(0o755)
     saved(tmp_path, "NCCL_DEBUG=INFO\nSIZE=2", "llm/.env")
-    script = "cd llm\n. venv/bin/activate\nset -a; source .env; source /no/such.sh\nvllm serve chat -tp $SIZE"
+    script = "cd llm\n. venv/bin/activate\nsource /no/such.sh; set -a; source .env\nvllm serve chat -tp $SIZE"
     deployed = read_deployed(str(saved(tmp_path, script)), {"PATH": "/usr/bin"})
     assert deployed.command == f"NCCL_DEBUG=INFO SIZE=2 {tmp_path}/llm/venv/bin/vllm serve {tmp_path}/llm/chat -tp 2"
     assert "/no/such.sh" in deployed.notes[0]

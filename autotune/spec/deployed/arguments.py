@@ -1,6 +1,7 @@
 """An engine's words, told apart: its model, and each flag with its values."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from autotune.errors import InputError
@@ -12,7 +13,7 @@ from autotune.spec.space import looks_like_switch
 
 
 @dataclass
-class Flag:
+class GivenFlag:
     # As it is typed, with its dashes.
     name: str
     # With the value, if `=` joins them.
@@ -37,22 +38,14 @@ class Arguments:
     launcher: Launcher
     start: list[str]
     positional: list[Word]
-    flags: list[Flag]
+    flags: list[GivenFlag]
 
     @classmethod
     def of(cls, site: Site) -> "Arguments":
         found = launched(site.words)
         assert found, "a site is where an engine starts"
         launcher, start, words = found
-        arguments = cls(launcher, start, [], [])
-        for word in words:
-            last = arguments.flags[-1] if arguments.flags else None
-            if FLAG.match(word.value):
-                name, equals, _ = word.value.partition("=")
-                _check_flag(name, word)
-                arguments.flags.append(Flag(name, word, [word.after(len(name) + 1)] if equals else []))
-            else:
-                (last.values if last and not last.is_joined else arguments.positional).append(word)
+        arguments = cls(launcher, start, *grouped(words))
         arguments._take_model_from_flags()
         return arguments
 
@@ -78,6 +71,19 @@ class Arguments:
         )
         if likeliest:
             self.positional.append(likeliest[0].values.pop())
+
+
+def grouped(words: Iterable[Word]) -> tuple[list[Word], list[GivenFlag]]:
+    """The words that belong to no flag, and the flags."""
+    positional, flags = list[Word](), list[GivenFlag]()
+    for word in words:
+        if FLAG.match(word.value):
+            name, equals, _ = word.value.partition("=")
+            _check_flag(name, word)
+            flags.append(GivenFlag(name, word, [word.after(len(name) + 1)] if equals else []))
+        else:
+            (flags[-1].values if flags and not flags[-1].is_joined else positional).append(word)
+    return positional, flags
 
 
 def _check_flag(name: str, word: Word) -> None:

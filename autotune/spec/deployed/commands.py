@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from autotune.spec.deployed import docker
 from autotune.spec.deployed.launchers import entrypoint, launched, mentions_engine
 from autotune.spec.deployed.shell import follow
-from autotune.spec.deployed.site import Gpus, Reading, Site
+from autotune.spec.deployed.site import FileReading, Gpus, Site
 from autotune.spec.deployed.text import Edit, Text, Word
 from autotune.spec.files import read_text
 
@@ -26,11 +26,13 @@ _WRAPPERS = {
 }
 # These only speak of a command.
 _QUOTERS = {"echo", "printf", "pkill", "pgrep", "grep"}
+# These do the same whatever an engine's variables are.
+_HOUSEKEEPING = {*_QUOTERS, "mkdir", "rm", "ls", "cat", "tee", "date", "sleep", "wait", "trap", "ulimit", "exit"}
 _MAX_WRAPPER_WORDS = 200
 SLURM_GPUS = r"--gres[= ]gpu:(?:[A-Za-z][\w.-]*:)?|--gpus(?:-per-node|-per-task)?[= ](?:[A-Za-z][\w.-]*:)?|-G ?"
 
 
-def start(reading: Reading, site: Site) -> None:
+def start(reading: FileReading, site: Site) -> None:
     """Adds the engines that `site.words` start to the reading."""
     reading.step()
     words = site.words
@@ -38,11 +40,11 @@ def start(reading: Reading, site: Site) -> None:
     if launched(words):
         reading.sites += [] if {"--help", "-h"} & {word.value.partition("=")[0] for word in words} else [site]
     elif program in _SHELLS and (flag := _command_flag(words)):
-        _follow_word(reading, site, words[flag + 1], words[flag + 3 :])
+        _follow_word(reading, site, words[flag + 1], words[flag + 2 :])
     elif script := _script(site):
         path, text, arguments = script
         with reading.forgiving(path, text.value):
-            follow(text, list(arguments), reading, site.noting(f"The engine's command is in {path}."), start)
+            follow(text, arguments, reading, site.noting(f"The engine's command is in {path}."), start)
     elif docker.is_run(words):
         start_container(reading, *docker.read_run(reading, site))
     elif program in _WRAPPERS and (inner := _wrapped(site)):
@@ -54,25 +56,29 @@ def start(reading: Reading, site: Site) -> None:
         _follow_word(reading, replace(site, wrappers=(*site.wrappers, program)), line, ())
     else:
         reading.others.append(_named(words[0]) if words[0].unknown else _shown(words))
+        reading.neighbours += [] if program in _HOUSEKEEPING else [site]
 
 
-def start_container(reading: Reading, site: Site, own_entrypoint: bool) -> None:
+def start_container(reading: FileReading, site: Site, own_entrypoint: bool) -> None:
     """`site.words` are the whole command only if the file names an entrypoint, or the image has none."""
     assert site.image
-    before, others = len(reading.sites), len(reading.others)
+    before, others, neighbours = len(reading.sites), len(reading.others), len(reading.neighbours)
     if site.words:
         start(reading, site)
     if len(reading.sites) > before:
         return
     first, is_likely = entrypoint(site.image.value, site.words)
     if first and not own_entrypoint:
+        del reading.neighbours[neighbours:]
         reading.sites.append(replace(site, words=(*first, *site.words), is_guessed=True, is_likely=is_likely))
+    else:
+        reading.neighbours.append(site)
     reading.others[others:] = [
         " ".join([_named(site.image), *(f"with {each}" for each in reading.others[others:][-1:])])
     ]
 
 
-def _follow_word(reading: Reading, site: Site, script: Word, arguments: Sequence[Word]) -> None:
+def _follow_word(reading: FileReading, site: Site, script: Word, arguments: Sequence[Word]) -> None:
     """What could not be filled in is still spelled $NAME. In single quotes, the inner shell would take it for text."""
 
     def doubted(word: Word) -> Word:
@@ -80,21 +86,25 @@ def _follow_word(reading: Reading, site: Site, script: Word, arguments: Sequence
         return replace(word, text=replace(word.text, unknown=script.unknown)) if is_open else word
 
     before = len(reading.sites)
-    follow(replace(script.text, unknown=None), list(arguments), reading, site, start)
+    follow(replace(script.text, unknown=None), arguments, reading, site, start)
     reading.sites[before:] = [replace(each, words=tuple(map(doubted, each.words))) for each in reading.sites[before:]]
 
 
 def _script(site: Site) -> tuple[str, Text, Sequence[Word]] | None:
-    """A script that the command runs, if the manifest or this machine has it."""
+    """A script that the command runs, if the manifest or this machine has it. Its arguments begin with $0."""
     words = site.words
     if _program(words[0]) in _SHELLS:
         words = tuple(dropwhile(lambda word: word.value.startswith("-"), words[1:]))
     name = words[0].value if words else ""
     if name in site.files:
-        return name, site.files[name], words[1:]
+        return name, site.files[name], words
     path = site.on_host(name) if name.endswith(".sh") else None
     if path and os.access(path, os.R_OK) and path.is_file():
-        return name, Text.plain(read_text(path, "script")), words[1:]
+        return (
+            name,
+            Text.plain(read_text(path, "script")),
+            (words[0] if site.container else Word.plain(str(path)), *words[1:]),
+        )
     return None
 
 
@@ -137,7 +147,7 @@ def _unwrapped(site: Site, inner: int) -> Site:
     program, options = _program(site.words[0]), site.words[1:inner]
     values, environment = [word.value for word in options], dict(site.environment)
     if program == "sudo" and not any(re.match(r"-\w*E|--preserve-env", value) for value in values):
-        environment, site = {}, replace(site, add_variable=partial(_through_env, site.words[inner]))
+        environment, site = {}, replace(site, unseen=None, add_variable=partial(_through_env, site.words[inner]))
     if program == "env":
         unset = {name for option, name in pairwise(values) if option in ("-u", "--unset")}
         environment = {name: word for name, word in environment.items() if name not in unset and "-i" not in values}
@@ -153,7 +163,7 @@ def _unwrapped(site: Site, inner: int) -> Site:
     return replace(site, words=site.words[inner:], environment=environment, wrappers=wrappers, gpus=tuple(gpus))
 
 
-def _through_env(command: Word, name: str, value: str) -> Edit | None:
+def _through_env(command: Word, name: str, value: str) -> list[Edit]:
     """sudo passes on only those variables that stand after it."""
     place = command.place
-    return place and Edit(place.start, place.start, f"env {place.escape(f'{name}={value}')} ")
+    return [Edit(place.start, place.start, f"env {place.escape(f'{name}={value}')} ")] if place else []

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from autotune.errors import InputError
 from autotune.spec.deployed.record import Container, Mount
-from autotune.spec.deployed.site import Gpus, Reading, Site, resized
+from autotune.spec.deployed.site import FileReading, Gpus, Site, resized
 from autotune.spec.deployed.text import Edit, Word
 
 # Every other option takes a value.
@@ -78,15 +78,16 @@ def is_run(words: Sequence[Word]) -> int:
     return found + 1 if found and not others & set(values[:found]) else 0
 
 
-def passed_on(name: str, reading: Reading) -> Word:
+def passed_on(name: str, reading: FileReading) -> Word:
     """A variable that the container is to get from whoever starts it."""
     return Word(text) if (text := reading.ambient.get(name)) else Word.plain(f"${name}", f"${name} is not set")
 
 
-def read_run(reading: Reading, site: Site) -> tuple[Site, bool]:
+def read_run(reading: FileReading, site: Site) -> tuple[Site, bool]:
     """The container, and whether the command names its entrypoint."""
     words = list(site.words[is_run(site.words) :])
     settings, environment, gpus, cdi = Settings(site.folder), dict[str, Word](), list[Gpus](), list[Word]()
+    sizes: list[Word] = []
     entrypoint, name, from_files = list[Word](), site.name, dict[str, Word]()
     for option, word in _options(words):
         match option:
@@ -103,6 +104,7 @@ def read_run(reading: Reading, site: Site) -> tuple[Site, bool]:
                 _mount(settings, word)
             case "shm-size":
                 settings.shared_memory(word)
+                sizes = [word]
             case "ipc" if word.value == "host":
                 settings.ipc_host = True
             case "ulimit":
@@ -122,13 +124,17 @@ def read_run(reading: Reading, site: Site) -> tuple[Site, bool]:
     if not words:
         raise InputError("The `docker run` names no image. Add it after the options.")
     image, *arguments = words
-    gpus += [Gpus(len(cdi), partial(_devices, reading.source, cdi))] if cdi else []
+    devices = tuple(word.value.partition("=")[2] for word in cdi)
+    gpus += [Gpus(len(cdi), partial(_devices, reading.source, cdi, devices), devices)] if cdi else []
+    add = partial(_add_option, reading.source, image)
     inner = replace(
         site,
         name=name,
         words=(*entrypoint, *arguments),
         environment=from_files | environment,
-        add_variable=partial(_add_variable, reading.source, image),
+        add_variable=lambda name, value: add("-e", f"{name}={value}"),
+        unseen=None,
+        set_shared_memory=lambda gib: sizes[0].rewritten(f"{gib}g") if sizes else add("--shm-size", f"{gib}g"),
         image=image,
         container=settings.record(),
         gpus=(*site.gpus, *gpus),
@@ -171,23 +177,16 @@ def _mount(settings: Settings, word: Word) -> None:
     settings.mount(source, target, fields.get("readonly", fields.get("ro")) in ("", "true", "1"), word.unknown)
 
 
-def _add_variable(source: str, image: Word, name: str, value: str) -> Edit | None:
+def _add_option(source: str, image: Word, option: str, value: str) -> list[Edit]:
     if (place := image.place) is None:
-        return None
+        return []
     continued = re.search(r"[ \t]*\\\n[ \t]*\Z", source[: place.start])
-    return Edit(place.start, place.start, f"-e {place.escape(f'{name}={value}')}{continued[0] if continued else ' '}")
+    return [Edit(place.start, place.start, f"{option} {place.escape(value)}{continued[0] if continued else ' '}")]
 
 
-def _devices(source: str, words: list[Word], count: int) -> list[Edit]:
-    """Podman takes one --device for each GPU."""
-    names, places = resized([word.value.partition("=")[2] for word in words], count), [word.place for word in words]
-    edits = []
-    for number, place in enumerate(filter(None, places)):
-        if number >= count:
-            option = re.search(r"(\s*\\\n)?[ \t]*(--device\s+)?\Z", source[: place.start])
-            edits.append(Edit(option.start() if option else place.start, place.end, ""))
-        else:
-            more = names[len(words) :] if number == len(words) - 1 else []
-            added = "".join(f" --device nvidia.com/gpu={name}" for name in more)
-            edits.append(Edit(place.start, place.end, place.escape(f"nvidia.com/gpu={names[number]}") + added))
-    return edits[::-1]
+def _devices(source: str, words: list[Word], names: Sequence[str], count: int) -> list[Edit]:
+    """Podman takes one --device for each GPU. Those in the file go, and the new ones stand in place of the first."""
+    places = [word.place for word in words if word.place]
+    starts = [len(re.sub(r"(\s*\\\n)?[ \t]*(--device\s+)?\Z", "", source[: place.start])) for place in places]
+    options = "".join(f" --device nvidia.com/gpu={name}" for name in resized(names, count))
+    return [Edit(start, place.end, options * (start == starts[0])) for start, place in zip(starts, places, strict=True)]

@@ -1,50 +1,35 @@
-"""Expands a shell's words as far as that goes without running anything."""
+"""Expands a shell's words: quotes, variables with their defaults, and the commands that find a script's folder."""
 
-import codecs
-import operator
+import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
-from autotune.spec.deployed.syntax import Node, Script
+from autotune.spec.deployed.site import FileReading
+from autotune.spec.deployed.syntax import Node, Script, chained
 from autotune.spec.deployed.text import Text, Word, backslashed, in_double_quotes, in_single_quotes
+from autotune.spec.deployed.variables import Variables, unknown
 
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": lambda left, right: int(left / right),
-    "%": lambda left, right: left - right * int(left / right),
-    "<<": lambda left, right: left << min(right, 64),
-    "**": lambda left, right: int(left ** min(right, 64)),
-}
 _NOTHING = Text.plain("")
-
-
-@dataclass
-class Scope:
-    # The variables that the script starts with.
-    outer: Mapping[str, Text]
-    # Each is a list, as in bash. The script's arguments are in @, and an empty list is an unset variable.
-    variables: dict[str, list[Word]] = field(default_factory=dict)
-
-    def get(self, name: str) -> list[Word] | None:
-        if name.isdigit() and name != "0":
-            return self.variables.get("@", [])[int(name) - 1 : int(name)] or None
-        if name == "#":
-            return [Word.plain(str(len(self.variables.get("@", []))))]
-        if name in self.variables or name in ("@", "*"):
-            return self.variables.get(name.replace("*", "@"), [])
-        return None if (text := self.outer.get(name)) is None else [Word(text)]
+_ARRAY = re.compile(r'"(?:\$@|\$\{@\}|\$\{(\w+)\[@\]\})"|\$\{(\w+)\[@\]\+"\$\{\2\[@\]\}"\}')
+_PARAMETER = re.compile(
+    r"\$\{?(?P<name>\w+|[^{])(?:\[(?P<index>[0@*])\])?(?:(?P<trim>##\*/|%/\*)|(?P<op>:?[-=+?]).*)?\}?"
+)
+_ASSIGNED = re.compile(r"(\w+)(?:\[[^]]*\])?\s*(?:(?:[-+*/%&|^:]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*(\w+)")
+# A text, and whether spaces split it.
+_Part = tuple[Text, bool]
 
 
 @dataclass(frozen=True)
 class Expander:
+    reading: FileReading
     script: Script
-    scope: Scope
-    # In a condition, a variable that is not set is empty, as it is in `${NAME:-default}`.
+    variables: Variables
+    # Whether the script sees this machine's files.
+    is_here: bool
+    # In a condition, a variable that is not set is empty. Elsewhere it is most likely set where the script really runs.
     lenient: bool = False
 
     def whole(self, node: Node | None) -> Word:
@@ -53,26 +38,31 @@ class Expander:
             return Word(_NOTHING)
         return Word.spelled(Text.join(text for text, _ in self._parts(node, False)), self.script.spelling(node))
 
-    def fields(self, node: Node) -> list[Word]:
-        parts = node["Parts"]
-        lone = parts[0].get("Parts", []) if len(parts) == 1 and parts[0]["Type"] == "DblQuoted" else parts
-        if len(lone) == 1 and (items := self._items(lone[0])) is not None:
-            if lone is not parts:
-                return items
-            return [word for item in items for word in _split([(item.text, True)], item)]
-        spelled = Word.spelled(_NOTHING, self.script.spelling(node))
-        return _split(list(self._parts(node, False)), spelled)
+    def fields(self, *nodes: Node) -> list[Word]:
+        return [word for node in nodes for word in self._fields(node)]
 
-    def _items(self, part: Node) -> list[Word] | None:
-        """Of `$@`, `${array[@]}`, and `${array[@]+"${array[@]}"}`."""
-        if part["Type"] != "ParamExp" or part.keys() & {"Length", "Excl", "Slice", "Repl"}:
-            return None
-        if part["Param"]["Value"] != "@" and self.whole(part.get("Index")).value != "@":
-            return None
-        return list(self.scope.get(part["Param"]["Value"]) or [])
+    def unfollowed(self, node: Node) -> Word:
+        """What it may assign is forgotten. What it may read is noted, so that no edit changes that unseen."""
+        spelling = " ".join(self.script.spelling(node).value.split())
+        names, shown = re.findall(r"\w+", spelling), re.sub(r"(?<=.{60}).+", "...", spelling)
+        self.reading.rest += [word.value for name in names for word in self.variables.own.get(name, [])]
+        if node.get("Type") != "CmdSubst":
+            self.variables.forget(map("".join, _ASSIGNED.findall(spelling)), shown)
+        return unknown(f"only a shell can work out {shown}, and autotune runs nothing")
 
-    def _parts(self, node: Node, quoted: bool) -> Iterator[tuple[Text, bool]]:
-        """Each with whether spaces split it."""
+    def _fields(self, node: Node) -> list[Word]:
+        spelling = self.script.spelling(node)
+        if array := _ARRAY.fullmatch(spelling.value):
+            return self.variables[array[1] or array[2] or "@"]
+        parts = list(self._parts(node, False))
+        bare = re.sub(r"\\.", "", "".join(part["Value"] for part in node["Parts"] if part["Type"] == "Lit"))
+        loose = "".join(text.value for text, splits in parts if splits)
+        is_split_otherwise = "IFS" in self.variables.own and re.search(r"[^A-Za-z0-9]", loose)
+        if re.search(r"\*|\{.*(,|\.\.).*\}", bare) or "*" in loose or is_split_otherwise:
+            return [self.unfollowed(node)]
+        return _split(parts, Word.spelled(_NOTHING, spelling))
+
+    def _parts(self, node: Node, quoted: bool) -> Iterator[_Part]:
         for part in node.get("Parts", []):
             spelling = self.script.spelling(part)
             match part["Type"]:
@@ -80,47 +70,22 @@ class Expander:
                     yield spelling.sub(r'\\[\\"$`\n]', _unescaped).within(in_double_quotes), False
                 case "Lit":
                     yield from self._literal(spelling, part is node["Parts"][0])
-                case "SglQuoted" if part.get("Dollar"):
-                    value = codecs.decode(
-                        part.get("Value", "").encode("latin-1", "backslashreplace"), "unicode_escape", "replace"
-                    )
-                    yield Text.plain(value), False
-                case "SglQuoted":
+                case "SglQuoted" if not (quoted or part.get("Dollar")):
                     yield spelling[1:-1].within(in_single_quotes), False
                 case "DblQuoted":
                     yield Text.join(text for text, _ in self._parts(part, True)), False
-                case "ParamExp":
-                    yield from self._parameter(part, quoted)
-                case "ArithmExp" if (number := self._number(part["X"])) is not None:
-                    yield Text.plain(str(number)), False
+                case "ParamExp" if form := _PARAMETER.fullmatch(spelling.value):
+                    yield from self._parameter(part, form, quoted)
                 case "CmdSubst" if "Stmts" not in part:  # `# A comment` among continued lines.
                     yield _NOTHING, True
-                case "CmdSubst" if spelling.value in ("$(pwd)", "`pwd`"):
-                    yield self._value("PWD") or _NOTHING, False
-                case "CmdSubst" if (document := self._here_document(part["Stmts"])) is not None:
-                    yield document, not quoted
+                case "CmdSubst" if path := self._path(part["Stmts"]):
+                    yield Text.plain(path), not quoted
                 case _:
-                    yield _unknown(spelling), False
+                    yield self.unfollowed(part).text, False
 
-    def _here_document(self, statements: list[Node]) -> Text | None:
-        """What `$(cat <<EOF)` gives."""
-        command, redirects = statements[0].get("Cmd"), statements[0].get("Redirs", [])
-        if len(statements) > 1 or not command or self.script.spelling(command).value != "cat" or len(redirects) != 1:
-            return None
-        if redirects[0]["Op"] != "<<" or "Hdoc" not in redirects[0]:
-            return None
-        is_literal, texts = re.search(r"['\"\\]", self.script.spelling(redirects[0]["Word"]).value), []
-        for part in redirects[0]["Hdoc"]["Parts"]:
-            if part["Type"] != "Lit":
-                texts += [text for text, _ in self._parts({"Parts": [part]}, True)]
-            else:
-                text = Text.plain(part["Value"])
-                texts.append(text if is_literal else text.sub(r"\\[\\$`\n]", _unescaped))
-        return Text.join(texts).without(r"\n+\Z")
-
-    def _literal(self, spelling: Text, is_first: bool) -> Iterator[tuple[Text, bool]]:
-        if is_first and re.match(r"~(/|$)", spelling.value) and (home := self._value("HOME")):
-            yield home, False
+    def _literal(self, spelling: Text, is_first: bool) -> Iterator[_Part]:
+        if is_first and re.match(r"~(/|$)", spelling.value) and (home := self.variables["HOME"]):
+            yield home[0].text, False
             spelling = spelling[1:]
         done = 0
         # YAML folds a continued line into a backslash and a space. Between words, that is meant as a space.
@@ -133,86 +98,60 @@ class Expander:
         if done < len(spelling.value):
             yield spelling[done:].sub(r"\\[\s\S]", _unescaped).within(backslashed), False
 
-    def _value(self, name: str, index: str = "0") -> Text | None:
-        words = self.scope.get(name) or []
-        if name not in ("@", "*") and index.isdigit():
-            words = words[int(index) : int(index) + 1]
-        return Text.join(text for word in words for text in (Text.plain(" "), word.text))[1:] if words else None
-
-    def _parameter(self, part: Node, quoted: bool) -> Iterator[tuple[Text, bool]]:
-        name, spelling = part["Param"]["Value"], self.script.spelling(part)
-        index = part.get("Index", {})
-        is_all = name in ("@", "*") or (index and self.script.spelling(index).value in ("@", "*"))
-        position = self._number(index) if index and not is_all else 0
-        value = self._value(name, "@" if is_all else str(position))
-        operation, operand = part.get("Exp", {}).get("Op", ""), part.get("Exp", {}).get("Word", {})
-        is_set = value is not None and bool(value.value or not operation.startswith(":"))
-        kind = operation.lstrip(":")
-        if position is None or part.keys() & {"Excl", "Slice"}:
-            yield _unknown(spelling), False
-        elif value and value.unknown:
+    def _parameter(self, part: Node, form: re.Match[str], quoted: bool) -> Iterator[_Part]:
+        name, operation, operand = form["name"], form["op"] or "", part.get("Exp", {}).get("Word", {})
+        every = form["index"] if form["index"] in ("@", "*") else name if name in ("@", "*") else None
+        words = self.variables[name.replace("*", "@")][: None if every else 1]
+        value = Text.join(text for word in words for text in (Text.plain(" "), word.text))[1:]
+        is_set, kind = bool(value.value if operation.startswith(":") else words), operation.lstrip(":")
+        if value.unknown:
             yield value, False
-        elif (kind in ("-", "=") and not is_set) or (kind == "+" and is_set):
-            if kind == "=":
-                self.scope.variables[name] = [self.whole(operand)]
+        elif "Length" in part or "Excl" in part or (quoted and every == "@" and len(words) > 1):
+            yield self.unfollowed(part).text, False
+        elif kind == "=" and not is_set:
+            self.variables.own[name] = [assigned := self.whole(operand)]
+            yield assigned.text, not quoted
+        elif kind == ("+" if is_set else "-"):
             yield from self._parts(operand, quoted)
-        elif kind == "+" or (value is None and (self.lenient or is_all) and "Length" not in part):
+        elif kind == "+":
             yield _NOTHING, True
-        elif "Length" in part and is_all:
-            yield Text.plain(str(len(self.scope.get(name) or []))), False
-        elif value is None:
-            yield Text.plain(spelling.value, f"${name} is not set"), False
+        elif not (words or self.lenient or every):
+            yield Text.plain(form[0], f"${name} is not set"), False
+        elif form["trim"] and "/" in value.value:
+            cut = value.value.rindex("/")
+            yield value[:cut] if form["trim"] == "%/*" else value[cut + 1 :], not quoted
         else:
-            yield self._edited(value, part, kind) or _unknown(spelling), not quoted
+            yield value, not quoted
 
-    def _edited(self, text: Text, part: Node, kind: str) -> Text | None:
-        value = text.value
-        if "Length" in part:
-            return Text.plain(str(len(value)))
-        if change := part.get("Repl"):
-            old, new = self.whole(change.get("Orig")), self.whole(change.get("With"))
-            if old.unknown or new.unknown or re.search(r"[*?[]|^[#%]", old.value):
+    def _path(self, statements: list[Node]) -> str | None:
+        """What `dirname`, `basename`, `realpath`, `readlink -f` or `pwd` prints, perhaps after a `cd`."""
+        steps, folder = [each for statement in statements for each in chained(statement, "&&")], self.variables["PWD"]
+        for step in steps:
+            nodes = step.get("Cmd", {}).get("Args", []) if step.get("Cmd", {}).get("Type") == "CallExpr" else []
+            words = [word for word in self.fields(*nodes) if word.value != "--"]
+            if not folder or any(word.unknown for word in (*words, *folder)):
                 return None
-            return Text.plain(value.replace(old.value, new.value, -1 if change.get("All") else 1))
-        if kind in ("#", "##", "%", "%%"):
-            pattern, cuts = self.whole(part["Exp"].get("Word")), range(len(value) + 1)
-            if kind[0] == "#":
-                rests = [value[cut:] for cut in cuts if fnmatchcase(value[:cut], pattern.value)]
-            else:
-                rests = [value[:cut] for cut in cuts if fnmatchcase(value[cut:], pattern.value)]
-            return Text.plain((min if len(kind) == 2 else max)(rests, key=len, default=value), pattern.unknown)
-        if kind in (",,", "^^"):
-            return Text.plain(value.lower() if kind == ",," else value.upper())
-        return text if kind in ("", "-", "=", "?") else None
-
-    def _number(self, node: Node) -> int | None:
-        if node["Type"] == "ParenArithm":
-            return self._number(node["X"])
-        if node["Type"] == "BinaryArithm" and node["Op"] in _ARITHMETIC:
-            left, right = self._number(node["X"]), self._number(node["Y"])
-            if (
-                left is None
-                or right is None
-                or (node["Op"] in "/%" and not right)
-                or max(abs(left), abs(right)) > 2**63
-            ):
-                return None
-            return _ARITHMETIC[node["Op"]](left, right) if right >= 0 or len(node["Op"]) == 1 else None
-        text = self.whole(node).text if node["Type"] == "Word" else None
-        text = self._value(text.value) if text and text.value.isidentifier() else text
-        return int(text.value) if text and re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text.value) else None
+            match [word.value for word in words], step is steps[-1]:
+                case ["cd", path] | ["cd", "-P", path], False:
+                    folder = [Word.plain(os.path.normpath(PurePosixPath(folder[0].value, path)))]
+                case ["pwd"] | ["pwd", "-P"], True:
+                    return folder[0].value
+                case ["dirname", path], True if path.strip("/"):
+                    return os.path.dirname(path.rstrip("/")) or "."  # noqa: PTH120  It keeps a leading ./
+                case ["basename", path], True:
+                    return PurePosixPath(path).name
+                case ["realpath", path] | ["readlink", "-f", path], True if self.is_here:
+                    return os.path.realpath(PurePosixPath(folder[0].value, path))
+                case _:
+                    break
+        return None
 
 
 def _unescaped(escape: Text) -> Text:
     return escape.standing_for(escape.value[1:].replace("\n", ""))
 
 
-def _unknown(spelling: Text) -> Text:
-    shown = re.sub(r"(?<=.{60}).+", "...", " ".join(spelling.value.split()))
-    return Text.plain("$unknown", f"only a shell can work out {shown}, and autotune runs nothing")
-
-
-def _split(parts: list[tuple[Text, bool]], spelled: Word) -> list[Word]:
+def _split(parts: list[_Part], spelled: Word) -> list[Word]:
     fields: list[list[Text]] = [[]]
     for text, splits in parts:
         if not splits or text.unknown:
@@ -221,11 +160,8 @@ def _split(parts: list[tuple[Text, bool]], spelled: Word) -> list[Word]:
         for match in re.finditer(r"(\s+)|\S+", text.value):
             fields.append([]) if match[1] else fields[-1].append(text[match.start() : match.end()])
     texts = [Text.join(each) for each in fields if each]
-    if len(texts) == 1 and not texts[0].value.startswith("-"):
+    is_one_variable = len(parts) == 1 and parts[0][1]
+    if len(texts) == 1 and not (is_one_variable and texts[0].value.startswith("-")):
         return [replace(spelled, text=texts[0])]
-    if len(parts) > 1 or not parts or not parts[0][1]:
-        if len(texts) == 1:
-            return [replace(spelled, text=texts[0])]
-        return [Word.spelled(text, text, shlex.quote) for text in texts]
-    # These words are spelled inside a variable's value, where quotes would not group them.
-    return [Word.spelled(text, text, str) for text in texts]
+    # Words that are spelled inside a variable's value cannot be grouped by quotes.
+    return [Word.spelled(text, text, str if is_one_variable else shlex.quote) for text in texts]

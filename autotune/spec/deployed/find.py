@@ -9,19 +9,16 @@ from autotune.spec.deployed.compose import read_compose
 from autotune.spec.deployed.kubernetes import read_kubernetes
 from autotune.spec.deployed.launchers import LAUNCHERS
 from autotune.spec.deployed.nodes import documents
-from autotune.spec.deployed.record import Kind
 from autotune.spec.deployed.shell import follow
-from autotune.spec.deployed.site import Gpus, Reading, Site
+from autotune.spec.deployed.site import FileReading, Gpus, Site
 from autotune.spec.deployed.systemd import read_unit
 from autotune.spec.deployed.text import Text, Word
+from autotune.spec.deployed.variables import unknown
 
-# A here-document may hold any of these, so a script that has one is a script.
-_SCRIPT = re.compile(r"\A#!|^[^#\s:][^:\n]*<<-? ?['\"]?\w", re.MULTILINE)
-_SIGNS: dict[Kind, str] = {
-    "systemd": r"(?i)^[ \t]*(\[Service\]|ExecStart[ \t]*=)",
-    "kubernetes": r"""(^[ \t-]*|[{,]\s*)["']?apiVersion["']?[ \t]*:""",
-    "compose": r"""(^[ \t]*|[{,]\s*)["']?services["']?[ \t]*:""",
-}
+_COMMENTS = re.compile(r"(?:\s*+(?:#(?!!)|;).*)*+\s*")
+_YAML = re.compile(r"""---|%YAML|\{\{|(?:- +|\{\s*)?["']?[\w./-]+["']?[ \t]*:[\s"'{[]""")
+_UNIT = re.compile(r"\[\w+\]")
+_TEMPLATE = re.compile(r"(?m)^[^#\n]*?(\{\{-? *(?:\.Values|\.Release|\.Chart|include|toYaml|if |range )[^}\n]*)")
 _SHOWN = 6
 
 
@@ -32,28 +29,20 @@ def tidied(source: str) -> str:
     )
 
 
-def kind_of(source: str) -> Kind:
-    kinds = (kind for kind, sign in _SIGNS.items() if re.search(sign, source, re.MULTILINE))
-    return "shell" if _SCRIPT.search(source) else next(kinds, "shell")
-
-
-def find_sites(reading: Reading, folder: Path, chosen: str = "") -> list[Site]:
+def find_sites(reading: FileReading, chosen: str = "") -> list[Site]:
     """Every start of an engine; or those that `chosen` names, or the one that it counts to."""
-    source = reading.source
+    source, folder = reading.source, reading.file.parent if reading.file else Path.cwd()
     if "\0" in source:
         raise InputError("It is not text. Give a script, a Compose file, a Kubernetes manifest or a systemd unit.")
     try:
-        match kind_of(source):
-            case "systemd":
-                read_unit(reading, folder)
-            case "kubernetes":
-                _refuse_template(source)
-                read_kubernetes(reading, documents(source), folder)
-            case "compose":
-                for root in documents(source):
-                    read_compose(reading, root, folder)
-            case "shell":
-                _read_script(reading, folder)
+        opening = _COMMENTS.sub("", source, count=1)
+        if _UNIT.match(opening):
+            reading.kind = "systemd"
+            read_unit(reading, folder)
+        elif _YAML.match(opening):
+            _read_yaml(reading, folder)
+        else:
+            _read_script(reading, folder)
     except RecursionError:
         raise InputError("It is nested too deeply to follow. Give the engine's command alone.") from None
     # Beside an engine, a doubtful one is a router or an exporter with an engine in its name.
@@ -71,14 +60,25 @@ def names(sites: list[Site]) -> list[str]:
     return [name if name and named.count(name) == 1 else str(number) for number, name in enumerate(named, 1)]
 
 
-def _refuse_template(source: str) -> None:
-    if match := re.search(
-        r"(?m)^[^#\n]*?(\{\{-? *(?:\.Values|\.Release|\.Chart|include|toYaml|if |range )[^}\n]*)", source
-    ):
-        raise InputError(f"It is a template: only Helm can fill in {match[1]}}}}}. Give what `helm template` prints.")
+def _read_yaml(reading: FileReading, folder: Path) -> None:
+    if (template := _TEMPLATE.search(reading.source)) and re.search(r"(?m)^apiVersion:", reading.source):
+        raise InputError(f"Only Helm can fill in {template[1]}}}}}. Give what `helm template` prints.")
+    roots = documents(reading.source)
+    if any(root["apiVersion"] for root in roots):
+        reading.kind = "kubernetes"
+        read_kubernetes(reading, roots, folder)
+    elif compose := [root for root in roots if root["services"].fields]:
+        reading.kind = "compose"
+        read_compose(reading, compose[0], folder)
+    else:
+        keys = ", ".join([key for root in roots for key in root.fields][:_SHOWN])
+        raise InputError(
+            f"It is YAML of a kind that autotune does not read{keys and f', with the keys {keys:.200}'}. "
+            "Give a Compose file, a Kubernetes manifest, or the engine's own command."
+        )
 
 
-def _read_script(reading: Reading, folder: Path) -> None:
+def _read_script(reading: FileReading, folder: Path) -> None:
     text = Text.at(reading.source).without(r"\A\s*\$ ")
     unquoted = re.sub(r"(?m)(^|\s)#.*|\"[^\"]*\"|'[^']*'", "", text.value)
     if word := re.search(r"(?<![^\s=])([\u2013\u2014][a-z]|[\u2018\u201c])\S*", unquoted):
@@ -89,10 +89,11 @@ def _read_script(reading: Reading, folder: Path) -> None:
         for option in [text[line.start(1) : line.end(1)]]
         for gpu in Gpus.counted(Word.spelled(option, option, str), SLURM_GPUS)
     ]
-    follow(text, [], reading, Site(folder, gpus=tuple(gpus)), start)
+    name = Word.plain(str(reading.file)) if reading.file else unknown("pasted text has no file")
+    follow(text, [name], reading, Site(folder, gpus=tuple(gpus)), start)
 
 
-def _no_engine(reading: Reading) -> InputError:
+def _no_engine(reading: FileReading) -> InputError:
     seen = list(dict.fromkeys(reading.others))[-_SHOWN:]
     starts = " or ".join(f"`{' '.join([each.engine, *each.subcommand])}`" for each in LAUNCHERS)
     runs = f" It runs {', '.join(f'{each:.120}' for each in seen)}." if seen else ""

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from typing import Any
 
 import yaml
 
@@ -19,12 +20,12 @@ _ESCAPES: dict[str | None, Escape] = {
 _MAX_MERGES = 20
 
 
-def documents(source: str) -> list["Node"]:
+def documents(source: str, is_editable: bool = True) -> list["YamlNode"]:
     # JSON may be indented with tabs, which YAML forbids. No replacement may move a character.
     text = source.replace("\t", " ") if source.lstrip().startswith("{") else source
     text = re.sub(r"(?<![ \t])[ \t]++$", lambda match: " " * len(match[0]), text, flags=re.MULTILINE)
     try:
-        return [Node(source, root) for root in yaml.compose_all(text, yaml.SafeLoader)]
+        return [YamlNode(source, root, is_editable) for root in yaml.compose_all(text, yaml.SafeLoader)]
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not YAML"
         raise InputError(f"{f'line {mark.line + 1}: ' if mark else ''}{problem}. Mend the YAML.") from None
@@ -40,25 +41,28 @@ def scalar(value: str, style: str | None = None) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-@dataclass(frozen=True)
-class Node:
+@dataclass(frozen=True, eq=False)
+class YamlNode:
     """What is absent is a node too, with nothing in it."""
 
     source: str
     node: yaml.Node | None = None
+    is_editable: bool = True
     in_flow: bool = False
+    # The same setting in a file that this one is laid over.
+    under: "YamlNode | None" = None
 
     def __bool__(self) -> bool:
         return self.node is not None and not self.node.tag.endswith(":null")
 
-    def __getitem__(self, key: str) -> "Node":
-        return self.fields.get(key) or Node(self.source)
+    def __getitem__(self, key: str) -> "YamlNode":
+        return self.fields.get(key, YamlNode(self.source))
 
-    def __iter__(self) -> Iterator["Node"]:
+    def __iter__(self) -> Iterator["YamlNode"]:
         return map(self._child, self.node.value if isinstance(self.node, yaml.SequenceNode) else ())
 
-    def _child(self, node: yaml.Node) -> "Node":
-        return Node(self.source, node, self.is_flow)
+    def _child(self, node: yaml.Node) -> "YamlNode":
+        return YamlNode(self.source, node, self.is_editable, self.is_flow)
 
     @property
     def is_flow(self) -> bool:
@@ -69,18 +73,38 @@ class Node:
         return isinstance(self.node, yaml.SequenceNode)
 
     @cached_property
-    def fields(self) -> dict[str, "Node"]:
-        """With those that `<<` merges in."""
-        fields: dict[str, Node] = {}
+    def fields(self) -> dict[str, "YamlNode"]:
+        """With those that `<<` merges in, and those of the file under it. Of a key given twice, the last counts."""
+        fields: dict[str, YamlNode] = {}
         owners = [self]
         for owner in owners:
-            for key, value in owner.node.value if isinstance(owner.node, yaml.MappingNode) else ():
-                child = owner._child(value)
-                if key.value != "<<":
-                    fields.setdefault(key.value if isinstance(key.value, str) else "", child)
-                elif len(owners) < _MAX_MERGES:
-                    owners += list(child) if child.is_list else [child]
-        return fields
+            pairs = owner.node.value if isinstance(owner.node, yaml.MappingNode) else ()
+            own = {key.value if isinstance(key.value, str) else "": owner._child(value) for key, value in pairs}
+            if (merged := own.pop("<<", None)) and len(owners) < _MAX_MERGES:
+                owners += list(merged) if merged.is_list else [merged]
+            fields = own | fields
+        under = self.under.fields if self.under and not self.replaces else {}
+        return under | {key: replace(child, under=under.get(key)) for key, child in fields.items()}
+
+    @property
+    def replaces(self) -> bool:
+        """Whether one of Compose's tags keeps it from being merged with what lies under it."""
+        return self.node is not None and self.node.tag in ("!override", "!reset")
+
+    @property
+    def layers(self) -> list["YamlNode"]:
+        return [*(self.under.layers if self.under and not self.replaces else []), self]
+
+    @property
+    def digest(self) -> int:
+        """Of all its values, with those of its aliases."""
+
+        @cache
+        def of(node: Any) -> int:
+            value = getattr(node, "value", node)
+            return hash(tuple(map(of, value)) if isinstance(value, list | tuple) else value)
+
+        return of(tuple(layer.node for layer in self.layers))
 
     @property
     def value(self) -> str:
@@ -115,8 +139,8 @@ class Node:
 
     @property
     def word(self) -> Word:
-        if not (self and isinstance(self.node, yaml.ScalarNode)):
-            return Word.plain("")
+        if not (self and self.is_editable and isinstance(self.node, yaml.ScalarNode)):
+            return Word.plain(self.value)
         style = self.node.style
         text = Text(self.value, tuple(self._marks(style)))
         place = Mark(self.start, self.end, partial(scalar, style=style))
@@ -146,24 +170,54 @@ class Node:
             yield Mark(at, at + size, escape)
             at += size
 
-    def adding(self, *lines: str, flow: str) -> Edit:
-        """One more field or item: `lines` in a block, or `flow` between brackets."""
-        assert isinstance(self.node, yaml.CollectionNode)
-        start = self.start
-        if self.is_flow:
-            return Edit(start + 1, start + 1, flow + ", " * bool(self.node.value))
-        indent = " " * (start - self.source.rfind("\n", 0, start) - 1)
-        # After an alias, the last value lies elsewhere. Then the new lines go first.
-        last = self.node.value[-1] if self.is_list else self.node.value[-1][1]
-        if not self.is_list or last.start_mark.index < start or self.end < last.start_mark.index:
-            return self._before_first(lines, indent)
-        end = len(self.source) if (found := self.source.find("\n", self.end)) < 0 else found
-        return Edit(end, end, "".join(f"\n{indent}{line}" for line in lines))
+    def put(self, path: Sequence[str], value: Any) -> list[Edit]:
+        """Sets a value, with the keys that lead to it. A list's items are added to those that are there."""
+        if not self.is_editable:
+            return self.under.put(path, value) if self.under else []
+        if path and path[0] in self.fields and (edits := self[path[0]].put(path[1:], value)):
+            return edits
+        for key in reversed(path):
+            value = {key: value}
+        if self.node is None:
+            return []
+        if not self:
+            return [
+                Edit(self.node.start_mark.index, self.node.end_mark.index, " " * (not self.node.value) + _flow(value))
+            ]
+        if isinstance(self.node, yaml.ScalarNode):
+            word = self.word if isinstance(value, str) else self.number
+            return word.rewritten(value if isinstance(value, str) else _flow(value))
+        return [self._adding(value)] if isinstance(value, list if self.is_list else dict) else []
 
-    def _before_first(self, lines: tuple[str, ...], indent: str) -> Edit:
-        """Or before the second field, where the first shares its line with a list's dash."""
+    def _adding(self, value: Any) -> Edit:
         assert self.node
         start = self.start
+        if self.is_flow:
+            end = len(self.source[: self.node.end_mark.index - 1].rstrip()) if self.is_list else start + 1
+            items, comma = _flow(value)[1:-1], ", " * (bool(self.node.value) and self.source[end - 1] != ",")
+            return Edit(end, end, comma + items if self.is_list else items + comma)
+        indent = " " * (start - self.source.rfind("\n", 0, start) - 1)
+        # After an alias, the last value lies elsewhere. Then the new lines go first.
+        if self.is_list and start <= self.node.value[-1].start_mark.index <= self.end:
+            end = (self.source + "\n").index("\n", self.end)
+            return Edit(end, end, "".join(f"\n{indent}{line}" for line in _block(value)))
+        # The first field may share its line with a list's dash.
         if self.source[start - len(indent) : start].strip() and not self.is_list and len(self.node.value) > 1:
             start = self.node.value[1][0].start_mark.index
-        return Edit(start, start, "".join(f"{line}\n{indent}" for line in lines))
+        return Edit(start, start, "".join(f"{line}\n{indent}" for line in _block(value)))
+
+
+def _flow(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _block(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [f"{'  ' if n else '- '}{line}" for item in value for n, line in enumerate(_block(item))]
+    if not isinstance(value, dict):
+        return [scalar(value) if isinstance(value, str) else _flow(value)]
+    lines = []
+    for key, item in value.items():
+        is_nested = isinstance(item, dict | list)
+        lines += [f"{key}:", *(f"  {line}" for line in _block(item))] if is_nested else [f"{key}: {_block(item)[0]}"]
+    return lines

@@ -2,35 +2,40 @@
 
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.secrets import is_secret, is_secret_flag, redact, replace_secrets
-from autotune.spec.command import Command, config_argv, parse_command, public
-from autotune.spec.deployed.arguments import Arguments, Flag
-from autotune.spec.deployed.find import find_sites, kind_of, names, tidied
+from autotune.secrets import Vault, is_harmless, is_secret, is_secret_flag, redact
+from autotune.spec.command import Command, config_argv, public
+from autotune.spec.deployed.arguments import Arguments, GivenFlag, grouped
+from autotune.spec.deployed.find import find_sites, names, tidied
 from autotune.spec.deployed.launchers import is_makers
 from autotune.spec.deployed.record import Deployed
-from autotune.spec.deployed.site import Ambient, Gpus, Reading, Site
+from autotune.spec.deployed.site import DEVICE_VARIABLES, Ambient, FileReading, Site
+from autotune.spec.deployed.text import Word
 from autotune.spec.files import parse_settings, read_settings, read_text
 
-DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+# Variables that say where the engine runs, and not how.
+_OF_THE_PLACE = re.compile(r"HOST|_IP$|ADDR|PORT|IFNAME|HCA|PATH|HOME|DIR|CACHE$|ROOT|DEVICES")
 
 
-def read_deployed(given: str, environment: Mapping[str, str] = os.environ) -> Deployed:
-    """`given` is the text itself, a file's path, or FILE#NAME for one of several engines in a file."""
+def read_deployed(given: str, environment: Mapping[str, str] = os.environ, *, inside: bool = False) -> Deployed:
+    """`given` is the text itself, a file's path, or FILE#NAME for one of several engines in a file.
+
+    `inside` says that autotune runs in the engine's own container.
+    """
     file, chosen = file_of(given)
     if file is None and len(given.split()) == 1 and not given.lstrip().startswith("{"):
         raise InputError(f"There is no file {redact(given):.200}. Give a file's path, or a whole command in quotes.")
     source = read_text(file, "deployment") if file else re.sub(r"\r\n?", "\n", given.removeprefix("\ufeff"))
-    reading = Reading(tidied(source), Ambient(environment), is_pasted=file is None)
+    reading = FileReading(tidied(source), Ambient(environment), file, is_inside=inside)
     with naming(file):
-        return understand(reading, find_sites(reading, file.parent if file else Path.cwd(), chosen), file, chosen)
+        return understand(reading, find_sites(reading, chosen), chosen)
 
 
 def file_of(given: str, folder: Path = Path()) -> tuple[Path | None, str]:
@@ -50,7 +55,7 @@ def naming(file: Path | None) -> Iterator[None]:
         raise InputError(f"Cannot use {file or 'the command'}. {redact(str(error))}") from None
 
 
-def understand(reading: Reading, sites: list[Site], file: Path | None = None, chosen: str = "") -> Deployed:
+def understand(reading: FileReading, sites: list[Site], chosen: str = "") -> Deployed:
     """Several starts of the same engine are its replicas."""
     first, *others = (_Understanding(reading, site, Arguments.of(site)).record() for site in sites)
     if any(_essence(other) != _essence(first) for other in others):
@@ -61,14 +66,13 @@ def understand(reading: Reading, sites: list[Site], file: Path | None = None, ch
         )
     is_several = others and not any(site.doubt for site in sites)
     replicas = sum(site.replicas or 1 for site in sites) if is_several else first.replicas
-    place = {"file": file and str(file), "part": chosen}
-    return first.model_copy(update=place | {"kind": kind_of(reading.source), "replicas": replicas})
+    place = {"file": reading.file and str(reading.file), "part": chosen, "source": reading.source}
+    return first.model_copy(update=place | {"kind": reading.kind, "replicas": replicas})
 
 
-def gpus_of(site: Site) -> list[Gpus]:
-    """From the outside inward, so the last is what the engine sees."""
-    listed = (site.environment.get(name) for name in reversed(DEVICE_VARIABLES))
-    return [*site.gpus, *(gpus for word in listed if word and not word.unknown for gpus in Gpus.listed(word))]
+def steers(name: str) -> bool:
+    """Whether a variable is a setting of the engine or of a library under it."""
+    return is_harmless(name, "text")
 
 
 def _essence(deployed: Deployed) -> object:
@@ -80,26 +84,30 @@ def _essence(deployed: Deployed) -> object:
 
 @dataclass
 class _Understanding:
-    reading: Reading
+    reading: FileReading
     site: Site
     arguments: Arguments
-    # The secrets in flags, each with the variable that stands for it.
-    references: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def vault(self) -> Vault:
+        given = {name: word.value for name, word in self.site.environment.items()} | self.reading.ambient.taken
+        return Vault(value for name, value in given.items() if is_secret(name))
 
     def record(self) -> Deployed:
         site, arguments = self.site, self.arguments
         image = (site.image.known("The image") or None) if site.image else None
         if image is not None and not re.fullmatch(r"\w[\w./:@-]*", image, re.ASCII):
             raise InputError(f"{image[:80]!r} is not an image's name. Write NAME:TAG.")
-        flags = [*self._saved_flags(), *filter(None, map(self._flag, arguments.flags))]
-        words = [*self._start(), *(self._path(word.known("The model")) for word in arguments.positional[:1])]
+        arguments.flags[:0] = self._saved_flags()
+        flags = list(filter(None, map(self._flag, arguments.flags)))
+        model = self.vault.keep("--model", (self._path(word.known("The model")) for word in arguments.positional[:1]))
         for word in arguments.positional[1:]:
             stray = word.known("An argument")
             raise InputError(f"The command has a stray word, {stray!r}, after the model. Remove or quote it.")
         variables, unknown = self._variables()
         searched = variables.pop("PATH", None)
-        variables |= {name: secret for secret, name in self.references.items()}
-        whole = Command(variables | dict.fromkeys(unknown, ""), words, flags, [])
+        variables |= self.vault.variables
+        whole = Command(variables | dict.fromkeys(filter(is_secret, unknown), ""), self._start() + model, flags, [])
         command = public(whole)
         private = {name: value for name, value in variables.items() if name in command.withheld}
         stored = f"{command} {image}"
@@ -114,7 +122,7 @@ class _Understanding:
             command=str(command),
             image=image,
             container=site.container,
-            gpus=next((gpus.count for gpus in reversed(gpus_of(site))), None),
+            gpus=next((gpus.count for gpus in reversed(site.all_gpus)), None),
             replicas=site.replicas,
             notes=[redact(note, private) for note in self._notes(command, unknown, inherited)],
             inherited=inherited,
@@ -137,49 +145,40 @@ class _Understanding:
         """A file as this machine has it. Any other value stays as it is, as does a model in the working folder."""
         site = self.site
         path = site.on_host(value) if value else None
+        if site.container and self.reading.is_inside:
+            return value
         if site.container:
             return str(path) if path and (value.startswith("/") or os.path.lexists(path)) else value
-        stays = value.startswith("/") or (site.folder == Path.cwd() and (is_model or self.reading.is_pasted))
+        stays = value.startswith("/") or (site.folder == Path.cwd() and (is_model or not self.reading.file))
         return str(path) if path and not stays and os.path.lexists(path) else value
 
-    def _flag(self, flag: Flag) -> tuple[str, list[str]] | None:
+    def _flag(self, flag: GivenFlag) -> tuple[str, list[str]] | None:
         launcher = self.arguments.launcher
         is_ours = flag.key in launcher.address_flags or is_secret_flag(flag.name.partition(".")[0])
         values = [word.known(f"The value of {flag.name}") for word in flag.values[is_ours:]]
         if is_ours:  # autotune sets the address itself, and asks for no key.
             is_unknown = flag.key in launcher.address_flags and any(word.unknown for word in flag.values)
             return None if is_unknown else (flag.name, [word.value for word in flag.values])
-        if flag.key == "config" and values and values[0] in self.site.files:
-            return None
         is_file = self.site.container is None and any(re.search(r"/|\.\w+$", value) for value in values)
-        if flag.key in (*launcher.model_flags, "config") or (is_file and "name" not in flag.key):
+        if flag.key in launcher.model_flags or (is_file and "name" not in flag.key):
             values = [self._path(value, flag.key in launcher.model_flags) for value in values]
-        if "." in flag.name and is_secret(flag.name):
-            return flag.name, list(map(self._reference, values))
-        given = {name: word.value for name, word in self.site.environment.items()} | self.reading.ambient.taken
-        secrets = [value for name, value in given.items() if is_secret(name)]
-        return flag.name, [replace_secrets(value, self._reference, secrets) for value in values]
+        return None if flag.key == "config" else (flag.name, self.vault.keep(flag.name, values))
 
-    def _reference(self, secret: str) -> str:
-        return "${" + self.references.setdefault(secret, f"AUTOTUNE_SECRET_{len(self.references) + 1}") + "}"
-
-    def _saved_flags(self) -> list[tuple[str, list[str]]]:
-        """Those of an engine's config file that the manifest itself holds."""
-        file = self.arguments.last("config")
-        if file is None or file.value not in self.site.files:
+    def _saved_flags(self) -> list[GivenFlag]:
+        """Those of the engine's config file. The command's own come after them, and win."""
+        if (word := self.arguments.last("config")) is None:
             return []
-        saved = parse_settings(self.site.files[file.value].value, "engine's config file", file.value)
-        flags = parse_command(shlex.join(config_argv(saved))).flags
-        return [(flag, [replace_secrets(value, self._reference) for value in values]) for flag, values in flags]
+        name, what = word.known("The value of --config"), "engine's config file"
+        text = self.site.files.get(name)
+        saved = parse_settings(text.value, what, name) if text else read_settings(Path(self._path(name, False)), what)
+        _, flags = grouped(map(Word.plain, config_argv(saved)))
+        named = self.arguments.launcher.model_flags if self.arguments.model else ()
+        return [flag for flag in flags if flag.key not in named]
 
     def _model(self, command: Command) -> str | None:
         flags = {flag.lstrip("-").replace("_", "-"): values[0] for flag, values in command.flags if values}
-        keys = self.arguments.launcher.model_flags
-        named = [*(flags[key] for key in keys if key in flags), *command.words[len(self.arguments.start) :]]
-        if not named and "config" in flags:
-            saved = read_settings(Path(flags["config"]), "engine's config file")
-            named = [str(value) for key, value in saved.items() if key.replace("_", "-") in keys]
-        return next(iter(named), None)
+        named = [flags[key] for key in self.arguments.launcher.model_flags if key in flags]
+        return next(iter([*named, *command.words[len(self.arguments.start) :]]), None)
 
     def _variables(self) -> tuple[dict[str, str], dict[str, str]]:
         """Those with a value, which our own environment may supply, and for each other why it has none."""
@@ -191,6 +190,8 @@ class _Understanding:
                 variables[name] = word.value
             elif name in ours and name not in ("PATH", *DEVICE_VARIABLES):
                 variables[name] = ours[name]
+            elif steers(name) and word.value.strip("${}") != name and not _OF_THE_PLACE.search(name):
+                word.known(f"The engine's variable {name}")
             elif name not in ("PATH", *DEVICE_VARIABLES):
                 # The arguments of a command that fetches a secret may be secrets too.
                 unknown[name] = re.sub(r"(work out \S+) .*(?=, and autotune)", r"\1 ...", word.unknown)
@@ -210,13 +211,13 @@ class _Understanding:
             "Trials run without these flags, whose values are not stored": [n for n in command.withheld if n[0] == "-"],
             "Taken from this environment": list(inherited),
             "Trials run without these wrappers": [name for name in site.wrappers if name != "nohup"],
-            "Left out of the container's settings": site.container.left_out if site.container else [],
+            "Left out of the container's settings": site.container.left_out
+            if site.container and not self.reading.is_inside
+            else [],
         }
         notes += [f"{text}: {', '.join(items)}." for text, items in lists.items() if items]
         if site.image and not site.image.value:
             notes.append("The file names no image for the engine. Give --image, or the installed engine is used.")
-        if site.doubt:
-            notes.append(f"The engine starts only under a condition, which was not checked: `{site.doubt}`.")
         if site.is_guessed and site.image and not is_makers(site.image.value):
             notes.append(f"The image's entrypoint is taken to be `{' '.join(self.arguments.start)}`.")
         return list(dict.fromkeys(notes))

@@ -59,6 +59,8 @@ class Deployed(_Record):
     private: Annotated[dict[str, str], Field(exclude=True, repr=False)] = {}
     # `command` with the values of unknown variables too. Only its digest is used, to name a study's folder.
     typed: Annotated[str, Field(exclude=True, repr=False)] = ""
+    # The text that it was read from. Of Kubernetes, that is plain objects, however they were rendered.
+    source: Annotated[str, Field(exclude=True, repr=False)] = ""
 
     @property
     def given(self) -> str | None:

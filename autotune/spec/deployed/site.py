@@ -1,9 +1,9 @@
-"""What the readers find: one start of an engine, with the places in the file that a patch may change."""
+"""What the readers find: one start of an engine, with the places in the file that `apply` may change."""
 
 import io
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -13,11 +13,13 @@ from dotenv import dotenv_values
 
 from autotune.errors import InputError
 from autotune.spec.deployed.launchers import mentions_engine
-from autotune.spec.deployed.record import Container
+from autotune.spec.deployed.nodes import YamlNode
+from autotune.spec.deployed.record import Container, Kind
 from autotune.spec.deployed.text import Edit, Text, Word
 from autotune.spec.files import read_text
 
-MAX_STEPS = 20_000
+MAX_STEPS = 50_000
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,16 @@ class Gpus:
     """One place where the file gives an engine its GPUs."""
 
     count: int
-    # The edits that give it another number of them, the last in the file first.
+    # The edits that give it another number of them.
     resize: Callable[[int], list[Edit]]
+    # Empty if the file only counts them.
+    names: tuple[str, ...] = ()
 
     @classmethod
     def counted(cls, word: Word, prefix: str = "") -> tuple[Self, ...]:
         """`word` ends in a number, after what `prefix` matches."""
         match = re.fullmatch(rf"({prefix})([0-9]{{1,4}})", word.value)
-        return (cls(int(match[2]), lambda count: _rewritten(word, f"{match[1]}{count}")),) if match else ()
+        return (cls(int(match[2]), lambda count: word.rewritten(f"{match[1]}{count}")),) if match else ()
 
     @classmethod
     def listed(cls, word: Word, prefix: str = "") -> tuple[Self, ...]:
@@ -40,28 +44,22 @@ class Gpus:
         match = re.fullmatch(rf'("?)({prefix})((?:[0-9]+|GPU-[\w-]+)(?:,[\w-]+)*)"?', word.value)
         if not match:
             return ()
+        names = tuple(match[3].split(","))
 
         def resize(count: int) -> list[Edit]:
             quote = match[1] or '"' * (count > 1 and match[2] == "device=")  # Docker reads that value as CSV.
-            return _rewritten(word, f"{quote}{match[2]}{','.join(resized(match[3].split(','), count))}{quote}")
+            return word.rewritten(f"{quote}{match[2]}{','.join(resized(names, count))}{quote}")
 
-        return (cls(match[3].count(",") + 1, resize),)
+        return (cls(len(names), resize, names),)
 
 
-def resized(devices: list[str], count: int) -> list[str]:
-    """The first of these devices, or all of them and their neighbours."""
-    if count > len(devices) and not all(map(str.isdecimal, devices)):
-        raise InputError(f"The file names its GPUs by UUID, and the winner needs {count}. Name that many first.")
-    if count <= len(devices):
+def resized(devices: Sequence[str], count: int) -> Sequence[str]:
+    """The first of these devices, or all of them and their neighbours. A UUID has no neighbours."""
+    if count <= len(devices) or not all(map(str.isdecimal, devices)):
         return devices[:count]
     first = int(devices[0]) // count * count
     others = [name for name in map(str, range(first, first + count)) if name not in devices]
     return sorted([*devices, *others][:count], key=int)
-
-
-def _rewritten(word: Word, value: str) -> list[Edit]:
-    place = word.place
-    return [Edit(place.start, place.end, place.escape(value))] if place else []
 
 
 class Ambient(Mapping[str, Text]):
@@ -82,20 +80,35 @@ class Ambient(Mapping[str, Text]):
 
 
 @dataclass
-class Reading:
+class FileReading:
     """One pass over one file."""
 
     source: str
     ambient: Ambient
-    is_pasted: bool = False
+    # The file that the user named. None for pasted text.
+    file: Path | None = None
+    # The file whose text `source` is, if that is one of the `layers` instead.
+    layer: Path | None = None
+    # Whether autotune runs in the engine's own container, and so sees the same paths.
+    is_inside: bool = False
+    kind: Kind = "shell"
+    # Further files that are laid over it, such as compose.override.yaml.
+    layers: list[Path] = field(default_factory=list)
     sites: list["Site"] = field(default_factory=list)
-    # The commands and images that start no engine.
+    # The commands and containers that start no engine, and their names for a message.
+    neighbours: list["Site"] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
+    # The services, objects and containers of a YAML file, and whatever else a script spells with its variables.
+    nodes: list[YamlNode] = field(default_factory=list)
+    rest: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     steps: int = 0
 
-    def step(self) -> None:
-        self.steps += 1
+    def again(self, source: str, layer: Path | None) -> "FileReading":
+        return FileReading(source, self.ambient, self.file, layer, self.is_inside)
+
+    def step(self, count: int = 1) -> None:
+        self.steps += count
         if self.steps > MAX_STEPS:
             raise InputError(f"It takes over {MAX_STEPS:,} steps to follow. Give the engine's command alone.")
 
@@ -127,14 +140,21 @@ class Site:
     words: tuple[Word, ...] = ()
     environment: Mapping[str, Word] = field(default_factory=dict)
     # Adds a variable that the file does not set yet.
-    add_variable: Callable[[str, str], Edit | None] | None = None
+    add_variable: Callable[[str, str], list[Edit]] | None = None
+    # What may have set variables that the file does not show.
+    unseen: str | None = None
     image: Word | None = None
     container: Container | None = None
     # Files in the container that the manifest itself holds.
     files: Mapping[str, Text] = field(default_factory=dict)
     gpus: tuple[Gpus, ...] = ()
     replicas: int | None = None
-    set_replicas: Callable[[int], Edit | None] | None = None
+    # The edits that set their number, or why the file cannot.
+    set_replicas: Callable[[int], list[Edit]] | str = "this file cannot say how many replicas to start"
+    # In GiB.
+    set_shared_memory: Callable[[int], list[Edit]] | None = None
+    # Its service, or its workload and container.
+    nodes: tuple[YamlNode, ...] = ()
     wrappers: tuple[str, ...] = ()
     # The condition under which it starts, if that cannot be decided.
     doubt: str | None = None
@@ -142,6 +162,12 @@ class Site:
     is_guessed: bool = False
     is_likely: bool = True
     notes: tuple[str, ...] = ()
+
+    @property
+    def all_gpus(self) -> list[Gpus]:
+        """From the outside inward, so the last is what the engine sees."""
+        listed = (self.environment.get(name) for name in reversed(DEVICE_VARIABLES))
+        return [*self.gpus, *(gpus for word in listed if word and not word.unknown for gpus in Gpus.listed(word))]
 
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=(*self.notes, *notes))

@@ -43,7 +43,14 @@ class Script:
         return self.text[start:end]
 
 
-@lru_cache(maxsize=32)  # A patch reads its file again after each change.
+def chained(statement: Node, operator: str) -> list[Node]:
+    """The statements that `&&` or `||` joins."""
+    node = statement.get("Cmd", {})
+    is_chain = node.get("Op") == operator and not statement.keys() & {"Negated", "Background"}
+    return [*chained(node["X"], operator), node["Y"]] if is_chain else [statement]
+
+
+@lru_cache(maxsize=32)  # `apply` reads its file again after each change.
 def _parsed(data: bytes) -> tuple[list[Node], list[Node]]:
     """Its statements and its comments."""
     argv = [_shfmt(), "--language-dialect=bash", "--to-json"]

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from autotune.spec.deployed.commands import start
-from autotune.spec.deployed.site import Reading, Site
+from autotune.spec.deployed.site import FileReading, Site
 from autotune.spec.deployed.text import Edit, Text, Word, split
 
 _ESCAPE = r"\\(?:x[0-9A-Fa-f]{2}|[\s\S])"
@@ -16,7 +16,7 @@ _PIECE = rf"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|{_ESCAPE}"""
 _MEANINGS = {"n": "\n", "t": "\t", "r": "\r", "s": " "}
 
 
-def read_unit(reading: Reading, folder: Path) -> None:
+def read_unit(reading: FileReading, folder: Path) -> None:
     environment: dict[str, Word] = {}
     from_files: dict[str, Word] = {}
     commands: list[tuple[int, Text]] = []
@@ -99,5 +99,5 @@ def _filled(word: Word, environment: Mapping[str, Word]) -> list[Word]:
     return [replace(word, text=text.sub(r"\$\$|\$\{\w+\}", value))]
 
 
-def _add_variable(line_start: int, name: str, value: str) -> Edit:
-    return Edit(line_start, line_start, f"Environment={_quoted(f'{name}={value}')}\n")
+def _add_variable(line_start: int, name: str, value: str) -> list[Edit]:
+    return [Edit(line_start, line_start, f"Environment={_quoted(f'{name}={value}')}\n")]

@@ -1,4 +1,4 @@
-"""Text that remembers where the file has each character, through quotes, YAML and variables. A patch edits by it."""
+"""Text that remembers where the file has each character, through quotes, YAML and variables. `apply` edits by it."""
 
 import re
 import shlex
@@ -24,8 +24,11 @@ class Edit(NamedTuple):
     end: int
     new: str
 
-    def on(self, source: str) -> str:
-        return source[: self.start] + self.new + source[self.end :]
+
+def edited(source: str, *edits: Edit) -> str:
+    for start, end, new in sorted(set(edits), reverse=True):
+        source = source[:start] + new + source[end:]
+    return source
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,10 @@ class Word:
     def assignment(self) -> "tuple[str, Word] | None":
         match = re.match(r"([A-Za-z_]\w*)=", self.value, re.ASCII)
         return (match[1], self.after(match.end())) if match else None
+
+    def rewritten(self, value: str) -> list[Edit]:
+        """None, if the file does not spell it."""
+        return [Edit(self.place.start, self.place.end, self.place.escape(value))] if self.place else []
 
     def known(self, what: str) -> str:
         if self.unknown:

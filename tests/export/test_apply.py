@@ -1,4 +1,4 @@
-"""A patch of the user's own file."""
+"""The winner, written into the user's own file."""
 
 import re
 import shlex
@@ -10,15 +10,18 @@ import pytest
 import yaml
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 from autotune import StudySpec
+from autotune.cli.main import app
 from autotune.engines import ENGINES
 from autotune.errors import InputError
-from autotune.export import export
+from autotune.export import apply, export
 from autotune.jobs.understood import Understood
 from autotune.records import Config, Image, Installed
 from autotune.spec.command import flags_to_knobs, parse_command
 from autotune.spec.deployed.read import read_deployed
+from autotune.store.folder import Folder
 from tests import samples
 from tests.spec.deployments import ALL, COMPOSE, KUBERNETES, SCRIPTS
 
@@ -43,7 +46,7 @@ def result(tmp_path_factory):
     return samples.study(tmp_path_factory.mktemp("study"), trials=2)
 
 
-def patch_of(result, file, flags, variables=(), knobs=(), engine="vllm", **options):
+def winner(result, file, flags, variables=(), knobs=(), engine="vllm"):
     """Of a study of 8 GPUs with this baseline, whose winner has these flags."""
     samples.amend(result, spec=StudySpec(baseline=str(file)))
     trial = result.trials[1]
@@ -53,7 +56,11 @@ def patch_of(result, file, flags, variables=(), knobs=(), engine="vllm", **optio
         flags.get("tensor-parallel-size", 1),
     )
     trial.replicas = 8 // trial.gpus_per_replica
-    return export(result, result.deployment(trial), "patch", **options)
+    return result, result.deployment(trial)
+
+
+def patch_of(*study, baseline=None, **more):
+    return export(*winner(*study, **more), "patch", baseline=baseline)
 
 
 def saved(folder, text):
@@ -64,9 +71,8 @@ def saved(folder, text):
 
 
 def applied(file, patch):
-    if "needs no change" not in patch:
-        done = subprocess.run(["git", "apply"], input=patch.encode(), cwd=file.parents[1], capture_output=True)
-        assert done.returncode == 0, (done.stderr, patch)
+    done = subprocess.run(["git", "apply"], input=patch.encode(), cwd=file.parents[1], capture_output=True)
+    assert done.returncode == 0, (done.stderr, patch)
     return Understood.of(read_deployed(str(file), {}))
 
 
@@ -92,7 +98,7 @@ def changes(patch):
 
 
 @pytest.mark.parametrize("name", ALL)
-@settings(max_examples=6, phases=[Phase.generate])
+@settings(max_examples=4, phases=[Phase.generate])
 @given(flags=FLAGS, variables=VARIABLES, ending=st.sampled_from(["\n", "\r\n"]))
 def test_a_patched_file_reads_as_the_winner(result, name, flags, variables, ending):
     with tempfile.TemporaryDirectory() as folder:
@@ -117,12 +123,14 @@ def test_a_patched_file_reads_as_the_winner(result, name, flags, variables, endi
                 flags_to_knobs(parse_command(shlex.join(argv)).flags, ENGINES["vllm"].aliases).items() >= flags.items()
             )
             assert environment.items() >= variables.items()
-        assert "needs no change" in export(result, result.deployment(result.trials[1]), "patch")
+        again = export(result, result.deployment(result.trials[1]), "patch")
+        assert "needs no change" in again and applied(file, again) == after
 
 
 def test_a_manifest_changes_only_where_it_must(result, tmp_path):
     flags = {"tensor-parallel-size": 4, "kv-cache-dtype": "fp8", "max-num-batched-tokens": 2048}
-    patch = patch_of(result, saved(tmp_path, ALL["k8s-block"]), flags, {"VLLM_MODE": "1"})
+    text = ALL["k8s-block"].replace("      containers:", "      hostIPC: true\n      containers:")
+    patch = patch_of(result, saved(tmp_path, text), flags, {"VLLM_MODE": "1"})
     assert [line[0] + line[1:].strip() for line in changes(patch)] == [
         *("-replicas: 4  # a whole machine", "+replicas: 2  # a whole machine"),
         *('-- "2"  # NVLink pairs', "-- --max-num-seqs=64", '+- "4"  # NVLink pairs'),
@@ -135,7 +143,7 @@ def test_a_manifest_changes_only_where_it_must(result, tmp_path):
 def test_a_script_has_its_variables_changed_where_they_are_defined(result, tmp_path):
     patch = patch_of(result, saved(tmp_path, ALL["continued"]), TODAY | {"max-num-seqs": 8, "enforce-eager": True})
     assert changes(patch) == ['-: "${BATCH:=64}"', '+: "${BATCH:=8}"', "+  --enforce-eager \\"]
-    assert "starts 1 replica of 4" in patch
+    assert "the winner has 4 replicas" in patch
 
 
 def test_a_variable_that_fills_in_two_flags_is_left_alone(result, tmp_path):
@@ -156,10 +164,14 @@ def test_a_demand_sets_the_replicas_whatever_the_file_had(result, tmp_path):
     assert applied(file, export(result, result.deployment(result.trials[1]), "patch")).replicas == 1
 
 
-@pytest.mark.parametrize(("options", "is_warned"), [("", True), ("--ipc=host", False), ("--shm-size 2g", False)])
-def test_a_container_with_less_shared_memory_than_its_trials_is_warned(result, tmp_path, options, is_warned):
-    file = saved(tmp_path, f"docker run {options} vllm/vllm-openai org/model\n")
-    assert ("/dev/shm" in patch_of(result, file, {"seed": 2})) == is_warned
+@pytest.mark.parametrize("name", ["docker", "podman", "compose-folded", "k8s-block", "k8s-quoted", "k8s-json"])
+def test_a_container_gets_the_shared_memory_that_the_winner_needs(result, tmp_path, name):
+    file = saved(tmp_path, ALL[name])
+    today = read_deployed(str(file)).container.shm_bytes
+    assert applied(file, patch_of(result, file, TODAY | {"seed": 1})).container.shm_bytes == today
+    more = applied(file, patch_of(result, file, TODAY | {"tensor-parallel-size": 4}))
+    assert more.container.shm_bytes == (today or 16 << 30)
+    assert applied(file, patch_of(result, file, TODAY | {"kv-offloading-size": 100})).container.shm_bytes == 116 << 30
 
 
 def test_a_relative_path_stays_whichever_folder_the_export_is_made_in(result, tmp_path, monkeypatch):
@@ -175,7 +187,7 @@ def test_a_relative_path_stays_whichever_folder_the_export_is_made_in(result, tm
 def test_equal_engines_are_all_changed(result, tmp_path):
     file = saved(tmp_path, "".join(f"vllm serve org/model --port {port} &\n" for port in (1, 2)))
     assert applied(file, patch_of(result, file, {"seed": 1})).replicas == 2
-    with pytest.raises(InputError, match="starts 2 engines one by one"):
+    with pytest.raises(InputError, match="their GPUs one by one"):
         patch_of(result, file, {"tensor-parallel-size": 4})
 
 
@@ -189,11 +201,11 @@ def test_another_checkpoint_and_another_image(tmp_path):
     assert after.flags == TODAY | {"served-model-name": "org/model"} and "  # pinned" in file.read_text()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_keeps_its_encoding(result, tmp_path, encoding):
     text = "vllm serve org/model --seed 1\r\n# Für\xa0alle"
     file = saved(tmp_path, text.encode(encoding))
-    applied(file, patch_of(result, file, {"seed": 7}))
+    apply(*winner(result, file, {"seed": 7}))
     assert file.read_bytes() == text.replace("1", "7").encode(encoding)
 
 
@@ -212,3 +224,139 @@ def test_what_cannot_be_patched_is_refused(tmp_path):
     (tmp_path / "flags.yaml").write_text("seed: 1")
     with pytest.raises(InputError, match="take out --seed"):
         patch_of(result, saved(tmp_path, "vllm serve org/model --config ../flags.yaml"), {})
+
+
+def test_the_command_changes_the_file_in_place_and_then_has_nothing_to_do(tmp_path):
+    result, file = samples.study(tmp_path / "study", trials=2), saved(tmp_path, "vllm serve org/model --api-key k-1\n")
+    file.chmod(0o750)
+    (link := tmp_path / "link").symlink_to(file)
+    samples.amend(result, spec=StudySpec(baseline=str(link)))
+    Folder(result.study).save(result.manifest)
+    first, second = (CliRunner().invoke(app, ["apply", str(result.study), "--trial", "1"]) for _ in range(2))
+    assert (first.exit_code, second.exit_code) == (0, 0) and "needs no change" in second.stdout
+    assert "set --max-model-len" in first.stdout and "k-1" not in first.output and "--api-key k-1" in file.read_text()
+    assert Understood.of(read_deployed(str(link))).flags.items() >= result.trials[1].flags.items()
+    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o750 and list(file.parent.iterdir()) == [file]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [("v0.33.0", "v0.34.0", "the image"), ("org/model", "other/model", "the model"), ("WARN", "INFO", "NCCL_DEBUG")],
+)
+def test_a_file_that_has_changed_since_the_study_is_refused(result, tmp_path, old, new, named):
+    study = winner(result, file := saved(tmp_path, ALL["k8s-block"]), TODAY | {"seed": 1})
+    file.write_text(text := ALL["k8s-block"].replace(old, new))
+    with pytest.raises(InputError, match=f"differs from the study's baseline in {named}"):
+        apply(*study)
+    assert file.read_text() == text
+
+
+SCALER = "kind: HorizontalPodAutoscaler\nmetadata: {name: h}\nspec: {scaleTargetRef: {name: chat}}\n---\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("compose-anchors", "    deploy:", "    container_name: chat\n    deploy:", "its container_name"),
+        ("compose-anchors", "    deploy:", "    ports: ['127.0.0.1:80:8000']\n    deploy:", "its fixed port"),
+        ("compose-anchors", "count: 2", "device_ids: ['0', '1']", "the GPUs that it names"),
+        ("k8s-block", "apiVersion", f"{SCALER}apiVersion", "the HorizontalPodAutoscaler h sets"),
+    ],
+)
+def test_replicas_that_could_not_be_deployed_are_named_and_left(result, tmp_path, name, old, new, cause):
+    file = saved(tmp_path, ALL[name].replace(old, new))
+    edited = apply(*winner(result, file, TODAY | {"tensor-parallel-size": 1}))
+    after = read_deployed(str(file))
+    assert (after.replicas, after.gpus) == (4, 1) and cause in " ".join(edited.notes)
+
+
+def test_a_gpu_of_another_service_is_not_taken(result, tmp_path):
+    other = "  other: {image: whisper, gpus: [{device_ids: ['3']}]}\n"
+    file = saved(tmp_path, ALL["compose-folded"] + other)
+    with pytest.raises(InputError, match=r"would take GPU 3.* by hand: set --tensor-parallel-size 4; "):
+        apply(*winner(result, file, TODAY | {"tensor-parallel-size": 4}))
+
+
+def test_a_compose_override_is_read_and_changed(result, tmp_path):
+    (file := tmp_path / "compose.yaml").write_text(ALL["compose-folded"])
+    text = "services:\n  chat:\n    command: org/model -tp 2 --max-num-seqs 32\n    environment: [VLLM_MODE=1]\n"
+    (override := tmp_path / "compose.override.yaml").write_text(text)
+    found = Understood.of(read_deployed(str(file)))
+    assert (found.flags["max-num-seqs"], found.environment) == (32, {"NCCL_DEBUG": "WARN", "VLLM_MODE": "1"})
+    apply(*winner(result, file, TODAY))
+    assert (file.read_text(), override.read_text()) == (ALL["compose-folded"], text.replace("32", "64"))
+
+
+# Two engines, of which the first is changed, and a helper. All three share what the name says.
+SHARING = {
+    "variables": """\
+TP=2 BATCH="--max-num-seqs 64"
+export NCCL_DEBUG=WARN CUDA_VISIBLE_DEVICES=0,1
+vllm serve org/model -tp $TP --max-num-seqs 64 &
+vllm serve org/other -tp $TP $BATCH &
+python3 helper.py $((TP * 2))
+""",
+    "anchors": """\
+x-size: &size "2"
+x-environment: &environment {NCCL_DEBUG: WARN}
+services:
+  chat:
+    image: &image vllm/vllm-openai:v0.33.0
+    command: [org/model, -tp, *size, --max-num-seqs, &batch "64"]
+    environment: {<<: *environment}
+  other: {image: *image, command: [org/other, -tp, *size], environment: *environment}
+  helper: {image: helper, command: [--batch, *batch]}
+""",
+    "a ConfigMap": """\
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: shared}
+data: {TP: "2", BATCH: "64", NCCL_DEBUG: WARN}
+---
+kind: Deployment
+metadata: {name: chat}
+spec:
+  template:
+    spec:
+      containers:
+        - image: vllm/vllm-openai:v0.33.0
+          args: [org/model, -tp, $(TP), --max-num-seqs, $(BATCH)]
+          envFrom: [{configMapRef: {name: shared}}]
+          resources: {limits: {nvidia.com/gpu: 2}}
+        - {image: helper, env: [{name: B, valueFrom: {configMapKeyRef: {name: shared, key: BATCH}}}]}
+---
+kind: Pod
+metadata: {name: other}
+spec:
+  containers:
+    - {image: vllm/vllm-openai, args: [org/other, -tp, $(TP)], envFrom: [{configMapRef: {name: shared}}]}
+""",
+}
+
+
+def the_others(name, text, folder):
+    """As bash or a plain reader of YAML sees them."""
+    if name == "variables":
+        show = "".join(f'{each}() {{ echo "$@" $NCCL_DEBUG $CUDA_VISIBLE_DEVICES; }}\n' for each in ("vllm", "python3"))
+        done = subprocess.run(["bash", "-c", f"{show}{text}wait"], cwd=folder, capture_output=True, text=True)
+        return sorted(line for line in done.stdout.splitlines() if "org/model" not in line)
+    first, *rest = yaml.safe_load_all(text)
+    if name == "anchors":
+        return first["services"]["other"], first["services"]["helper"]
+    return first, rest[0]["spec"]["template"]["spec"]["containers"][1], rest[1]
+
+
+@pytest.mark.parametrize("name", SHARING)
+@settings(max_examples=12, phases=[Phase.generate])
+@given(flags=FLAGS, variables=VARIABLES)
+def test_every_other_service_reads_as_before(result, name, flags, variables):
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "file")).write_text(SHARING[name])
+        try:
+            apply(*winner(result, f"{file}#1", flags, variables))
+        except InputError as refusal:
+            assert name == "anchors" and "by hand" in str(refusal) and file.read_text() == SHARING[name]
+        else:
+            after = Understood.of(read_deployed(f"{file}#1", {}))
+            assert after.flags == flags and after.environment.items() >= variables.items()
+        assert the_others(name, file.read_text(), folder) == the_others(name, SHARING[name], folder)

@@ -84,10 +84,10 @@ requirements: .venv/installed
 	$(PIP) --python .engines/parsers --no-deps lmdeploy==0.18.0 sglang==1.0.1
 	touch $@
 
-# A Kubernetes control plane, kubectl and Helm. Never run the kubelet that comes with them: it takes over the host.
+# A Kubernetes control plane, kubectl, Helm and actionlint. Never run the kubelet among them: it takes over the host.
 .engines/kube/installed:
 	@command -v micromamba >/dev/null || { echo "The Kubernetes tests need micromamba. Install it first."; exit 1; }
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
-	  etcd kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4
+	  actionlint etcd kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4
 	touch $@

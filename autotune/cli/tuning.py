@@ -153,6 +153,7 @@ def plan(
 def nightly(
     file: Annotated[Path, Argument(help="A YAML file that lists the jobs.")],
     accept: Annotated[bool, Option("--accept", help="Take tonight's speeds as the champions' new standard.")] = False,
+    job: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this job. May be repeated.")] = None,
     dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:
@@ -160,7 +161,7 @@ def nightly(
 
     autotune nightly nightly.yaml --dry-run
     autotune nightly nightly.yaml
-    autotune nightly nightly.yaml --accept
+    autotune nightly nightly.yaml --job chat --accept
     """
     from autotune.cli.output import print_json
 
@@ -169,14 +170,12 @@ def nightly(
         from autotune.cli.tables import print_dry_run
         from autotune.jobs.dry_run import dry_night
 
-        return print_dry_run(dry_night(file), json)
+        return print_dry_run(dry_night(file, job or ()), json)
     from autotune.jobs.nightly import nightly
 
     with redirect_stdout(sys.stderr):
-        nights = nightly(file, accept)
-    lines = [
-        " ".join([f"{n.job}: {n.status}. {n.detail}", *(f"Changed: {c}." for c in n.what_changed)]) for n in nights
-    ]
+        nights = nightly(file, accept, job or ())
+    lines = [f"{night.job}: {night.status}. {night.account}" for night in nights]
     print_json({"jobs": nights}) if json else print(*lines, sep="\n")
     codes = {"regression": REGRESSION, "failed": FAILED, "skipped": FAILED, "none_feasible": NONE_FEASIBLE}
     raise Exit(next((code for status, code in codes.items() if any(night.status == status for night in nights)), 0))

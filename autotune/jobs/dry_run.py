@@ -1,6 +1,7 @@
 """`--dry-run`: what a study understood, what it would try and about how long it would take. It changes nothing."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -79,9 +80,9 @@ def dry_run(spec: StudySpec) -> DryRun:
     )
 
 
-def dry_night(file: Path) -> dict[str, DryRun]:
+def dry_night(file: Path, only: Sequence[str] = ()) -> dict[str, DryRun]:
     """Each job as on its first night, with the least budget that it is sure to get."""
-    night = read_nightly(file)
+    night = read_nightly(file, only)
     share_s, jobs = night.budget_s / len(night.jobs), {}
     for name, job in night.jobs.items():
         budget_s = min(share_s, job.budget_s) if "budget" in job.model_fields_set else share_s

@@ -26,6 +26,18 @@ class Night(msgspec.Struct):
     what_changed: list[str] = []
     # Of `output_tok_per_s`.
     unit: str = "tokens/s"
+    # Where the job's baseline is not the champion, each as `knob: deployed -> champion's`.
+    not_deployed: list[str] = []
+    warnings: list[str] = []
+    # Why each notification that failed did so.
+    not_notified: list[str] = []
+
+    @property
+    def account(self) -> str:
+        """All that a person should know of it."""
+        changes = [f"Changed: {change}." for change in self.what_changed]
+        stale = [f"What is deployed is not the champion ({'; '.join(self.not_deployed)})."] if self.not_deployed else []
+        return " ".join([self.detail, *changes, *stale, *self.warnings, *self.not_notified])
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,9 @@ class History:
             raise InputError(f"{file} cannot be read: {error}. Restore it, or delete it to start afresh.") from None
 
     def add(self, night: Night) -> None:
-        write_atomically(self.path / "history.json", msgspec.json.format(msgspec.json.encode([*self.nights(), night])))
+        """A night that is added again takes its own place."""
+        others = [each for each in self.nights() if (each.time, each.study) != (night.time, night.study)]
+        write_atomically(self.path / "history.json", msgspec.json.format(msgspec.json.encode([*others, night])))
 
     def publish(self, name: str, files: dict[str, str]) -> None:
         """`champion` is a link, so that a reader sees all the old files or all the new."""

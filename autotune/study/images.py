@@ -11,6 +11,7 @@ from autotune.errors import InputError
 from autotune.measure.runtime.image import WantedImage
 from autotune.records import IMAGE, Image, Trial
 from autotune.spec.deployed.record import Container
+from autotune.spec.nightly import JobSpec
 from autotune.spec.space import Knob
 from autotune.store.journal import Journal
 from autotune.study.request import Request
@@ -40,11 +41,13 @@ def wanted_images(request: Request, pins: Mapping[str, Image]) -> tuple[list[Wan
     if spec.runtime and not any(names.values()):
         raise InputError(f"--runtime {spec.runtime} has no image to run. Add --image, or drop --runtime.")
     settings, wanted = (deployed and deployed.container) or Container(), []
+    pull = isinstance(spec, JobSpec) and spec.pull
     for engine, listed in names.items():
         # A baseline that runs on the host names the host's command, which an image need not have.
         is_the_hosts = request.own and not own and request.paths[engine] == request.own.executable
         executable = None if is_the_hosts else request.paths[engine]
-        wanted += [WantedImage(engine, name, spec.runtime, executable, settings, pins.get(name)) for name in listed]
+        for name in listed:
+            wanted.append(WantedImage(engine, name, spec.runtime, executable, settings, pins.get(name), pull))
     return wanted, notes
 
 

@@ -140,6 +140,18 @@ def test_an_image_is_pulled_and_pinned_and_the_pin_outlasts_its_tag(lab, podman)
         ready(lab, BASE)
 
 
+@slow
+def test_a_night_follows_a_tag_that_has_moved_and_says_when_it_cannot(lab, podman):
+    made = podman.standin("localhost/moved:1", BASE, lines="ENV MOVED=1")
+    with podman.registry(made) as (address, digest):
+        podman.trust(address)
+        podman("tag", STANDIN, name := f"{address}/engine:latest")
+        stale, fresh = (ready(lab, name, pull=pull).found.installed.image for pull in (False, True))
+    assert stale.pinned != fresh.pinned == f"{name}@{digest}"
+    assert "could not be pulled anew" in ready(lab, name, pull=True).notes[0]
+    assert not ready(lab, STANDIN, pull=True).notes
+
+
 def test_without_a_runtime_the_error_says_so():
     with pytest.raises(AutotuneError, match="needs docker or podman"):
         make_ready(WantedImage("vllm", "x"), {"PATH": "/nowhere"}, [])

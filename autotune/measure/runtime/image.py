@@ -39,6 +39,8 @@ class WantedImage:
     settings: Container = field(default_factory=Container)
     # What the name stood for on the first node, or when the study began.
     pin: Image | None = None
+    # Whether to ask the registry what the tag stands for now, though the machine has an image of that name.
+    pull: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class _Facts(msgspec.Struct):
 def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequence[Gpu]) -> ReadyImage:
     """A build for GPUs shows its help only if it sees one, so it is lent the first of `gpus`."""
     engine, client = ENGINES[wanted.engine], _client(wanted, environment)
+    stale = _pull_anew(client, wanted.name) if wanted.pull and not wanted.pin else []
     described = _fetched(client, wanted)
     image, config = wanted.pin or _pinned(wanted.name, described), described["Config"]
     variables = dict(each.partition("=")[::2] for each in config.get("Env") or [])
@@ -101,7 +104,7 @@ def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequen
     if (entrypoint := " ".join(config.get("Entrypoint") or [])) and engine.name not in entrypoint:
         notes.append(f"The entrypoint of {wanted.name} is left out, in trials and exports: {redact(entrypoint):.100}")
     installed = Installed(command, version, command == engine.name, settings, image)
-    return ReadyImage(Found(installed, flags, facts.build, Toolchain(facts.missing)), runtime, notes)
+    return ReadyImage(Found(installed, flags, facts.build, Toolchain(facts.missing)), runtime, stale + notes)
 
 
 def _client(wanted: WantedImage, environment: Mapping[str, str]) -> Client:
@@ -122,6 +125,17 @@ def _client(wanted: WantedImage, environment: Mapping[str, str]) -> Client:
         f"An image needs {' or '.join(names)}, which is not on PATH. "
         "Install it, or use --runtime host if you are already inside the image."
     )
+
+
+def _pull_anew(client: Client, name: str) -> list[str]:
+    """Returns a note if that failed. An image that was built on this machine has no registry to ask."""
+    digests = (_described(client, name) or {}).get("RepoDigests") or []
+    if "@" in name or all(each.startswith("localhost/") for each in digests):
+        return []
+    log.info(f"Pulling the image {name} anew.")
+    if (pulled := _call(client, "pull", "--quiet", name, timeout_s=None)).returncode == 0:
+        return []
+    return [f"{name} could not be pulled anew, so this machine's copy was measured: {_last_words(pulled.stderr)}."]
 
 
 def _fetched(client: Client, wanted: WantedImage) -> dict[str, Any]:

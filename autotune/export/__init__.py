@@ -50,7 +50,7 @@ def export(
         if host != LOOPBACK or port is not None:
             raise InputError("A patch keeps the file's own address. Drop --host and --port.")
         recipe = Recipe(result, deployment, asked_image=image)
-        return with_winner(recipe, baseline).patch(recipe.notes(one_machine=False))
+        return with_winner(recipe, baseline).patch(recipe.result_notes())
     if baseline is not None:
         raise InputError("--baseline names the file for a patch. Add --format patch, or drop it.")
     if format not in _WRITERS:
@@ -64,4 +64,4 @@ def apply(result: Result, deployment: Deployment, *, baseline: str | None = None
     recipe = Recipe(result, deployment.for_the_demand())
     edited = with_winner(recipe, baseline)
     edited.write()
-    return replace(edited, notes=[*recipe.notes(one_machine=False), *edited.notes])
+    return replace(edited, notes=[*recipe.result_notes(), *edited.notes])

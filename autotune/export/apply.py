@@ -92,7 +92,7 @@ class _Plan:
     def _want_command(self, stored: Deployed) -> None:
         """Trials pin the model's commit. The file keeps its own revision, unless another checkpoint won."""
         recipe, state, engine, deployment = self.recipe, self.draft.state, self.recipe.engine, self.recipe.deployment
-        flags, model = recipe.flags, Arguments.of(self.draft.site).model
+        flags, model = recipe.measured_flags, Arguments.of(self.draft.site).model
         if deployment.checkpoint == recipe.result.model:
             flags["revision"] = state.get(("flag", "revision"))
         else:  # Its clients go on using the name that they know.

@@ -6,7 +6,6 @@ from typing import Any
 
 from autotune.export.quoting import comments, doubled_dollars, to_yaml
 from autotune.export.recipe import CACHE_MOUNT, MODEL_MOUNT, Recipe
-from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 
 _PERIOD_S = 10
 _IMAGE_PULL_S = 900
@@ -25,17 +24,16 @@ def kubernetes(recipe: Recipe) -> str:
         "progressDeadlineSeconds": recipe.start_limit_s + _IMAGE_PULL_S,
         "template": {"metadata": {"labels": {"app": name}}, "spec": _pod(recipe)},
     }
-    service: dict[str, Any] = {
-        "selector": {"app": name},
-        "ports": [{"name": "http", "port": recipe.port, "targetPort": "http"}],
-    }
-    service |= {"sessionAffinity": "ClientIP"} if recipe.is_sticky else {}
+    service = {"selector": {"app": name}, "ports": [{"name": "http", "port": recipe.port, "targetPort": "http"}]}
     model = (
         f"The PersistentVolumeClaim {name}-model must hold the model's files."
         if recipe.is_local
         else "For a gated model, put the token in the Secret hf-token, under the key token."
     )
-    model += f" The Secret {name} must hold the variables that are not stored." if recipe.withheld else ""
+    model += f" The Secret {name} must hold the variables that are not stored." if recipe.protections.required else ""
+    model += f" The TLS Secret {name}-tls must hold the certificate." if recipe.protections.tls else ""
+    paths = [each.target for each in recipe.mounts if each.target not in recipe.protections.tls]
+    model += f" Mount these, which its flags name: {', '.join(paths)}." if paths else ""
     own = [
         model,
         "The requests for CPU and memory are estimates of the least that it needs, and were not measured.",
@@ -49,21 +47,25 @@ def kubernetes(recipe: Recipe) -> str:
 
 def _pod(recipe: Recipe) -> dict[str, Any]:
     executable, *arguments = doubled_dollars(recipe.container_argv, r"$(\1)")
-    settings, gpus = recipe.deployment.environment, recipe.deployment.gpus_per_replica
+    settings, gpus = recipe.environment, recipe.deployment.gpus_per_replica
     environment: list[dict[str, Any]] = [
         {"name": name, "value": value} for name, value in zip(settings, doubled_dollars(settings.values()), strict=True)
     ]
     environment += [
-        {"name": key, "valueFrom": {"secretKeyRef": {"name": recipe.name, "key": key}}} for key in recipe.withheld
+        {"name": key, "valueFrom": {"secretKeyRef": {"name": recipe.name, "key": key}}}
+        for key in recipe.protections.required
     ]
     volumes = [
-        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_GIB}Gi"}},
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{recipe.shared_memory_gib}Gi"}},
         {"name": "cache", "emptyDir": {}},
     ]
     mounts: list[dict[str, Any]] = [
         {"name": "shm", "mountPath": "/dev/shm"},
         {"name": "cache", "mountPath": CACHE_MOUNT},
     ]
+    if tls := dict(zip(recipe.protections.tls, ("tls.crt", "tls.key"), strict=False)):
+        volumes.append({"name": "tls", "secret": {"secretName": f"{recipe.name}-tls"}})
+        mounts += [{"name": "tls", "mountPath": path, "subPath": key, "readOnly": True} for path, key in tls.items()]
     if recipe.is_local:
         volumes.append({"name": "model", "persistentVolumeClaim": {"claimName": f"{recipe.name}-model"}})
         mounts.append({"name": "model", "mountPath": MODEL_MOUNT, "readOnly": True})
@@ -72,7 +74,7 @@ def _pod(recipe: Recipe) -> dict[str, Any]:
         environment.append({"name": "HF_TOKEN", "valueFrom": secret})
 
     def probe(failures: int) -> dict[str, Any]:
-        request = {"path": recipe.ready_path, "port": "http"}
+        request = {"path": recipe.ready_path, "port": "http"} | ({"scheme": "HTTPS"} if tls else {})
         return {"httpGet": request, "periodSeconds": _PERIOD_S, "timeoutSeconds": 5, "failureThreshold": failures}
 
     container = {
@@ -88,6 +90,8 @@ def _pod(recipe: Recipe) -> dict[str, Any]:
         "readinessProbe": probe(3),
         "livenessProbe": probe(12),
     }
+    if recipe.deployed and recipe.deployed.container and (secrets := recipe.deployed.container.secrets):
+        container["envFrom"] = [{"secretRef": {"name": name}} for name in secrets]  # One may hold the API key.
     # A Service named vllm in the namespace would otherwise set VLLM_PORT, which vLLM reads as its own.
     return {"enableServiceLinks": False, **_affinity(recipe), "containers": [container], "volumes": volumes}
 

@@ -11,10 +11,10 @@ from autotune.engines.base import LOOPBACK, Engine
 from autotune.errors import InputError
 from autotune.export.balancer import SESSION_HEADER
 from autotune.export.fleet import demand_notes
+from autotune.export.protections import Protections
 from autotune.records import Config, Installed, Knobs
 from autotune.search.goal import Goal
-from autotune.spec.command import Command, parse_command
-from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Deployed
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Deployed, Mount
 from autotune.spec.limits import parse_limits
 from autotune.store.result import Deployment, Result
 
@@ -55,10 +55,9 @@ class Recipe:
     def deployed(self) -> Deployed | None:
         return self.result.manifest.spec.deployed
 
-    @property
-    def baseline(self) -> Command:
-        """The user's own command. It is empty if the study had none."""
-        return parse_command(self.result.manifest.spec.baseline or "")
+    @cached_property
+    def protections(self) -> Protections:
+        return Protections.of(self.deployed, self.engine.name)
 
     @property
     def was_inside(self) -> bool:
@@ -95,7 +94,7 @@ class Recipe:
 
     @property
     def is_sticky(self) -> bool:
-        """Whether a conversation must stay on its replica, which has its history in the prefix cache."""
+        """Whether a conversation gains by staying on its replica, which has its history in the prefix cache."""
         return self.result.manifest.has_conversations
 
     @property
@@ -128,17 +127,36 @@ class Recipe:
         return [Instance(names[n * size :][:size], first + n * self.port_step) for n in range(count)]
 
     @property
+    def environment(self) -> dict[str, str]:
+        return self.deployment.environment | self.protections.environment
+
+    @property
     def host_environment(self) -> dict[str, str]:
         """For an engine outside a container. A single replica is told its GPUs, unless they are the first anyway."""
         only, *others = self.replicas
         are_first = only.gpus == list(map(str, range(len(only.gpus))))
         visible = {} if others or are_first else {"CUDA_VISIBLE_DEVICES": ",".join(only.gpus)}
-        return self.installed.host_paths | self.deployment.environment | visible
+        return self.installed.host_paths | self.environment | visible
+
+    @property
+    def measured_flags(self) -> Knobs:
+        address = (self.engine.host_flag, self.engine.port_flag)
+        return {name: value for name, value in self.deployment.flags.items() if name not in address}
 
     @property
     def flags(self) -> Knobs:
-        address = (self.engine.host_flag, self.engine.port_flag)
-        return {name: value for name, value in self.deployment.flags.items() if name not in address}
+        return self.measured_flags | self.protections.flags
+
+    @property
+    def mounts(self) -> list[Mount]:
+        """What a container needs for the files that its flags name."""
+        named = {name: value for name, value in self.flags.items() if name != self.engine.served_name_flag}
+        paths = {str(value): name for name, value in named.items() if re.fullmatch(r"/[^:,]+", str(value))}
+        paths |= dict.fromkeys(self.protections.tls, "")
+        if not (self.deployed and self.deployed.container):
+            return [Mount(source=path, target=path, read_only="dir" not in name) for path, name in paths.items()]
+        mounts = self.deployed.container.mounts
+        return [each for each in mounts if any(PurePosixPath(path).is_relative_to(each.target) for path in paths)]
 
     def argv(self, port: int) -> list[str]:
         """Its last word is the port."""
@@ -154,8 +172,9 @@ class Recipe:
 
     def readiness_argv(self, host: str, port: int) -> list[str]:
         """Every engine brings a Python, and unlike curl and urllib this asks no proxy."""
+        kind, trust = ("HTTPS", ", context=ssl._create_unverified_context()") if self.protections.tls else ("HTTP", "")
         code = (
-            f'import sys, http.client as h; c = h.HTTPConnection("{host}", int(sys.argv[1]), timeout=5); '
+            f'import ssl, sys, http.client as h; c = h.{kind}Connection("{host}", int(sys.argv[1]), timeout=5{trust}); '
             f'c.request("GET", "{self.ready_path}"); sys.exit(c.getresponse().status != 200)'
         )
         return ["python3", "-c", code, str(port)]
@@ -182,12 +201,17 @@ class Recipe:
             return self.asked_image
         if self.installed.image:
             return self.installed.image.pinned
+        if self.was_inside and self.deployed and self.deployed.image and self.deployed.engine == self.engine.name:
+            return self.deployed.image
         if self._release:
             return f"{self.engine.image}:{self.engine.image_tag(self._release[1])}"
         return f"localhost/{self.engine.name}:{re.sub(r'[^A-Za-z0-9.]', '-', self.installed.version)}"
 
     def notes(self, one_machine: bool = True) -> list[str]:
         """For the head of a file."""
+        return self.result_notes(one_machine) + self.secret_notes()
+
+    def result_notes(self, one_machine: bool = False) -> list[str]:
         result, deployment, manifest = self.result, self.deployment, self.result.manifest
         size = deployment.gpus_per_replica
         notes = [
@@ -210,11 +234,8 @@ class Recipe:
         if deployment.lossy:
             notes.append("This configuration is lossy: it lowers precision, so its answers can differ.")
         notes += [f"Warning: {warning}" for warning in result.warnings]
-        if self.is_sticky and deployment.replicas > 1:
-            notes.append(
-                f"The figures need each conversation to stay on one replica. The exported nginx goes by the header "
-                f"{SESSION_HEADER}, which clients must send, and a Kubernetes Service by sessionAffinity: ClientIP."
-            )
+        if one_machine and self.is_sticky and len(self.replicas) > 1:
+            notes.append(f"nginx keeps a conversation on one replica if its client sends the header {SESSION_HEADER}.")
         if side := self.engine.side_ports(self.flags):
             notes.append(f"A replica also takes the loopback ports {side[0]} to {side[-1]} above its own.")
         if one_machine and len(machines := self.machines) > 1 and not deployment.fleet:
@@ -223,24 +244,14 @@ class Recipe:
                 notes.append(f"They hold {', '.join(map(str, machines))} replicas, so start fewer on the smaller ones.")
         if one_machine and len(set(map(tuple, manifest.gpu_names))) > 1:
             notes.append("The GPUs named here are those of the largest machine. The others gave the study other ones.")
-        return notes + self.secret_notes()
-
-    @property
-    def withheld(self) -> list[str]:
-        """The baseline's variables whose values are not stored, but for the hub's token, which every format passes."""
-        command = self.baseline
-        is_its_engine = command.words and self.engine.launcher_words(command.words)
-        return [name for name in command.withheld if is_its_engine and name[0] != "-" and name != "HF_TOKEN"]
+        return notes
 
     def secret_notes(self) -> list[str]:
-        names = self.baseline.withheld
-        notes = []
-        if others := [name for name in names if name not in self.withheld]:
-            notes.append(f"The baseline had secrets, which autotune never stores. Add again: {', '.join(others)}.")
-        if self.withheld:
-            notes.append(
-                f"autotune does not store these variables, so set them where this runs: {', '.join(self.withheld)}."
-            )
+        notes, required, tls = [], self.protections.required, self.protections.tls
+        if required:
+            notes.append(f"It does not start without these variables, which are not stored: {', '.join(required)}.")
+        if tls:
+            notes.append(f"It speaks TLS as the baseline did, with the certificate {tls[0]} and the key {tls[1]}.")
         return notes
 
     def container_notes(self) -> list[str]:
@@ -254,9 +265,8 @@ class Recipe:
             notes.append(f"No image is known to match this build of {build}. Build {self.image}, or use --image.")
         elif not self.asked_image and self._release and self._release[2]:
             notes.append(f"The image is the same release as {build}, but may be built for another CUDA.")
-        flags = {name: value for name, value in self.flags.items() if name != self.engine.served_name_flag}
-        if paths := [name for name, value in flags.items() if re.search(r"""(^|["'=])/\w""", str(value))]:
-            notes.append(f"These flags name paths on the measured machine. Mount them: {', '.join(paths)}.")
+        if paths := [name for name, value in self.flags.items() if re.search(r"""["'=]/\w""", str(value))]:
+            notes.append(f"These flags hold paths of the measured machine. Mount them: {', '.join(paths)}.")
         if paths := [name for name, value in self.deployment.environment.items() if value.startswith("/")]:
             notes.append(f"These variables name paths. Check that the container has them: {', '.join(paths)}.")
         if left_out := [name for name in self.installed.host_paths if name not in self.deployment.environment]:

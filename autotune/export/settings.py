@@ -7,11 +7,10 @@ import msgspec
 
 from autotune.export.quoting import comments, to_yaml
 from autotune.export.recipe import Recipe
-from autotune.export.shell import host_balancer
+from autotune.export.shell import host_balancer, required
 from autotune.records import Knobs, Value
 from autotune.secrets import REFERENCE, shell_word
 from autotune.spec.command import fields_merged, knobs_to_argv
-from autotune.spec.deployed.record import SHARED_MEMORY_GIB
 
 
 def plain_json(recipe: Recipe) -> str:
@@ -29,6 +28,7 @@ def plain_json(recipe: Recipe) -> str:
         **msgspec.to_builtins(recipe.deployment),
         "command": recipe.argv(recipe.port),
         "environment": recipe.host_environment,
+        "required_variables": recipe.protections.required,
         "instances": [
             {
                 "gpus": [int(gpu) if gpu.isdecimal() else gpu for gpu in replica.gpus],
@@ -40,7 +40,7 @@ def plain_json(recipe: Recipe) -> str:
         "nginx_conf": host_balancer(recipe) if len(recipe.replicas) > 1 else None,
         "ready_path": recipe.ready_path,
         "start_limit_s": recipe.start_limit_s,
-        "shared_memory_gib": SHARED_MEMORY_GIB,
+        "shared_memory_gib": recipe.shared_memory_gib,
     }
     return json.dumps(fields, indent=2, ensure_ascii=False) + "\n"
 
@@ -50,7 +50,7 @@ def engine_yaml(recipe: Recipe) -> str:
     # vLLM would read a null as the text None, and a dotted field that is true as a bare flag.
     flags: Knobs = {name: value for name, value in fields_merged(recipe.flags).items() if value is not None}
     model: Knobs = {engine.model_flag or "model": recipe.deployment.checkpoint}
-    environment = [f"{name}={shell_word(value)}" for name, value in recipe.host_environment.items()]
+    environment = [f"{name}={shell_word(value)}" for name, value in recipe.host_environment.items()] + required(recipe)
     if engine.reads_config_file:
         apart: Knobs = {name: value for name, value in flags.items() if not _fits_a_file(value, engine.negates)}
         # `vllm serve` drops `name: false` without a word, and would run with the switch at its default.

@@ -23,7 +23,7 @@ def one_replica(recipe: Recipe) -> str:
 
 def host_balancer(recipe: Recipe) -> str:
     replicas = [address(recipe.reachable_host, replica.port) for replica in recipe.replicas]
-    return nginx_conf(address(recipe.host, recipe.port), replicas, recipe.is_sticky)
+    return nginx_conf(address(recipe.host, recipe.port), replicas, recipe.is_sticky, recipe.protections.tls)
 
 
 def gpu_groups(recipe: Recipe) -> str:
@@ -31,9 +31,14 @@ def gpu_groups(recipe: Recipe) -> str:
     return " ".join(shell_word(",".join(replica.gpus)) for replica in recipe.replicas)
 
 
+def required(recipe: Recipe) -> list[str]:
+    """Assignments that stop a command if their variable is not set, or is empty."""
+    return [f'{name}="${{{name}:?}}"' for name in recipe.protections.required]
+
+
 def assignments(recipe: Recipe) -> list[str]:
     lines = [f"{name}={shell_word(value)}" for name, value in recipe.host_environment.items()]
-    lines += [f'{name}="${name}"' for name in recipe.withheld]
+    lines += required(recipe)
     if not recipe.installed.on_path:  # An engine calls tools of its own environment, such as ninja.
         lines.append(f'PATH={shell_word(str(PurePosixPath(recipe.installed.executable).parent))}:"$PATH"')
     return lines
@@ -45,7 +50,7 @@ def _several(recipe: Recipe) -> str:
     replica[-1] += " $port &"
     return f"""\
 (
-  set --
+  {" ".join([*required(recipe), "set --"])}
   folder=$(mktemp -d)
   trap 'kill "$@" 2>/dev/null; wait' INT TERM HUP
   PATH=$PATH:/usr/sbin

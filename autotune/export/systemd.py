@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from autotune.export.balancer import START
 from autotune.export.quoting import comments, continued, doubled_dollars, flag_lines
 from autotune.export.recipe import Recipe
-from autotune.export.shell import gpu_groups, host_balancer
+from autotune.export.shell import gpu_groups, host_balancer, required
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -19,7 +19,7 @@ def systemd(recipe: Recipe) -> str:
         f"Install it as /etc/systemd/system/{name}.service, with User= set to the engine's owner.",
     ]
     notes += [] if recipe.is_local else [f"For a gated model, set HF_TOKEN in /etc/default/{name}."]
-    notes += [f"Put the variables that are not stored in /etc/default/{name}."] if recipe.withheld else []
+    notes += [f"Put the variables that are not stored in /etc/default/{name}."] if recipe.protections.required else []
     # A service does not get the PATH on which the engine was found.
     environment = recipe.host_environment | {"PATH": f"{executable.parent}:{_SYSTEM_PATH}"}
     argv = [executable.name, *recipe.argv(recipe.port)[1:]]
@@ -30,6 +30,8 @@ def systemd(recipe: Recipe) -> str:
         environment["NGINX_CONF"] = " ".join(host_balancer(recipe).split())
         start = ["/bin/bash", "-c", _supervisor(recipe), name, *argv[:-1]]
     settings = "".join(f"Environment={_word(f'{key}={value}')}\n" for key, value in environment.items())
+    check = _command(["/bin/sh", "-c", " ".join(required(recipe))])
+    settings += f"ExecStartPre={check}" if recipe.protections.required else ""
     return f"""{comments(notes)}\
 [Unit]
 Description={name} on {recipe.engine.name}

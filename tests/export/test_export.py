@@ -159,14 +159,13 @@ def test_bad_options_are_refused(tmp_path, format, options, message):
         export(*made(tmp_path, replicas=2), format, **options)
 
 
-def test_secrets_are_only_named(tmp_path, monkeypatch):
+def test_a_container_gets_the_hubs_token_and_the_files_that_its_flags_name(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_very_private")
-    result, deployment = made(tmp_path, flags={"chat-template": "/srv/chat.jinja"})
-    samples.amend(result, spec={"baseline": "vllm serve org/model --api-key"})
-    for format in ("docker", "compose", "k8s", "systemd"):
-        text = export(result, deployment, format)
-        assert "HF_TOKEN" in text and "hf_very_private" not in text and "Add again: --api-key" in text
-        assert ("Mount them: chat-template" in text) == (format != "systemd")
+    study = made(tmp_path, flags={"chat-template": "/srv/chat.jinja"})
+    for format in ("docker", "compose", "k8s"):
+        text = export(*study, format)
+        assert "HF_TOKEN" in text and "hf_very_private" not in text
+        assert ("flags name: /srv/chat.jinja" if format == "k8s" else "/srv/chat.jinja:/srv/chat.jinja:ro") in text
 
 
 def test_a_study_of_two_machines_exports_the_share_of_one(tmp_path):

@@ -120,7 +120,6 @@ def test_conversations_with_think_time_get_more_users_and_stay_on_their_replica(
     best = result["trials"][0]["best"]
     assert best["load"] > 2 * best["telemetry"]["running"] > 2
     assert "hash $http_x_session_id consistent" in lab.autotune("export", "study", "--trial", 0).stdout
-    assert "sessionAffinity: ClientIP" in lab.autotune("export", "study", "--trial", 0, "--format", "k8s").stdout
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ class Settings:
     mounts: list[Mount] = field(default_factory=list)
     ulimits: list[str] = field(default_factory=list)
     workdir: str | None = None
+    secrets: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
     def mount(self, source: str, target: str, read_only: bool, unknown: str | None = None) -> None:

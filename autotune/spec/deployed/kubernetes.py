@@ -129,6 +129,7 @@ class _Container:
             for key, value in self._map(volume["configMap"]).fields.items():
                 if part in ("", key):
                     files[target if part else str(PurePosixPath(target, key))] = value.word.text
+        settings.secrets = [each["secretRef"]["name"].value for each in node["envFrom"] if each["secretRef"]]
         settings.ipc_host |= self.pod["hostIPC"].is_true
         settings.workdir = node["workingDir"].value or None
         settings.left_out += [key for key in ("ports", "securityContext", "lifecycle") if node[key]]

@@ -30,6 +30,8 @@ class Container(_Record):
     # As `--ulimit` takes them, such as memlock=-1.
     ulimits: list[str] = []
     workdir: str | None = None
+    # The Kubernetes Secrets from which it takes all their variables.
+    secrets: list[str] = []
     # The other settings, by name. `Deployed.notes` already tells of them.
     left_out: list[str] = []
 

@@ -12,7 +12,7 @@ _SECRET = re.compile(
     r"|(api|access|private|account|license) ?key|(hf|hub|auth|access|api|bearer) ?token(?!iz)"
     r"|\b(pass|pwd|pw|pat|dsn|auth|creds|sas)( (prod|production|staging|dev|test))?$"
 )
-_TOKEN_OR_KEY = re.compile(r"token\b|\bkey\b|\w keys$")
+_TOKEN_OR_KEY = re.compile(r"token\b|\w key\b|^key$|\w keys$")
 # A model has tokens and keys too.
 _OF_A_MODEL = re.compile(
     r"\b(eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|class|image|video|audio|vision|think|per|from|to|first"
@@ -20,8 +20,8 @@ _OF_A_MODEL = re.compile(
     r"|(token|key) (ids?|index|counts?|latency|len|length|size|limit|budgets?|threshold|type|map|usage|value|scheme"
     r"|mode|block|space|pooling|distribution|oracle|assert|dim|layers?)\b"
 )
-# A switch, or where a secret is kept.
-_ABOUT_ONE = re.compile(r"\b(allow|enable|disable)\b|^(use|no)\b|(file|path|dir| name| ref)$")
+# A switch, the place where a secret is kept, or an error about one.
+_ABOUT_ONE = re.compile(r"\b(allow|enable|disable)\b|^(use|no)\b|(file|path|dir| name| ref| error| exception)$")
 # The settings of the engines, of the libraries under them and of the system.
 _HARMLESS = re.compile(
     r"(VLLM|SGLANG|SGL|LMDEPLOY|TM|NCCL|NVSHMEM|UCX|GLOO|FI|CUDA|CUBLAS|CUDNN|NVIDIA|ROCM|HIP|HSA|TORCH[A-Z]*|PYTORCH"

@@ -1,6 +1,7 @@
 """`autotune plan`: what is known before any launch. Every figure is an estimate."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from autotune.engines.base import Setting
 from autotune.engines.fit import assess
@@ -62,6 +63,10 @@ def plan(spec: StudySpec, engine_version: str | None = None, words: Sequence[str
         recommendation = Recommendation(candidates.entry(choice), launch_command(request, domain, choice), study)
         if ranking.fleet and (lifted := lifted_limits(domain, choice)):
             ranking.notes.append(f"The baseline's {lifted} would take more GPUs. To keep a limit, give it with --set.")
+        if (rates := premises.workload.rates) and not domain.is_flat:
+            sizer = sizer or Sizer(domain, replace(demand, requests_per_s=rates.peak_per_s, arrivals="poisson"))
+            if capacity := sizer.capacity(choice):
+                ranking.notes.append(f"An estimate for the recommended command: {rates.needs(capacity)}")
     return Advice(
         model=spec.model,
         parameters=premises.model.parameters,

@@ -7,6 +7,7 @@ from autotune.jobs.understood import Understood
 from autotune.measure.requests.workload import Workload
 from autotune.records import Knobs, Task, Value
 from autotune.sizing.cards import Card
+from autotune.spec.workload import Rates
 
 
 class PlannedLaunch(Struct):
@@ -60,6 +61,8 @@ class TrafficFacts(Struct):
     images: float
     conversations: int
     think_s: float
+    # Of the whole file, if it has times.
+    rates: Rates | None
 
     @classmethod
     def of(cls, workload: Workload) -> "TrafficFacts":
@@ -73,6 +76,7 @@ class TrafficFacts(Struct):
             images=workload.images,
             conversations=len(workload.conversations),
             think_s=lengths.think_s,
+            rates=workload.rates,
         )
 
 

@@ -10,7 +10,7 @@ FIELDS = (
     *("prompt", "messages", "system", "context", "tools", "images", "documents", "reply", "model", "session"),
     *("input_tokens", "output_tokens", "cached_tokens", "timestamp", "delay", "hash_ids", "block_tokens"),
 )
-UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0}
+UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "days": 86400.0}
 _UNIT_WORDS = {
     **dict.fromkeys(("sec", "secs", "second", "seconds"), "s"),
     **dict.fromkeys(("msec", "millis", "milliseconds"), "ms"),
@@ -18,6 +18,7 @@ _UNIT_WORDS = {
     **dict.fromkeys(("nanos", "nanoseconds"), "ns"),
     "minutes": "min",
 }
+_DATE_ORDERS = {("timestamp", order): order for order in ("dmy", "mdy")}
 _EXAMPLE = "as in --columns prompt=question,timestamp=ms"
 
 
@@ -43,7 +44,7 @@ class Columns:
                 if not re.fullmatch(r"[1-9][0-9]{0,5}", text):
                     raise InputError(f"columns: block_tokens is a whole number of tokens, such as 16, not {text!r}.")
                 block_tokens = int(text)
-            elif name in ("timestamp", "delay") and (unit := unit_of(last)):
+            elif name in ("timestamp", "delay") and (unit := unit_of(last) or _DATE_ORDERS.get((name, last.lower()))):
                 units[name] = unit
                 sources |= {name: column} if column else {}
             else:

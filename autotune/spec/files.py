@@ -39,19 +39,24 @@ def open_text(path: Path, what: str, errors: str = "strict") -> Iterator[io.Text
         raise InputError(f"The {what} {path} begins as {encoding}, but not all of it is. Save it as UTF-8.") from None
 
 
-def encoding_of(data: bytes) -> str:
+def encoding_of(sample: bytes) -> str:
+    if _is_plain(sample):
+        return "utf-8"
     import chardet
 
-    return chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
+    return chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
 
 
 def _sample(stream: IO[bytes]) -> bytes:
-    """The first block that is not plain ASCII, which is the same in every encoding; or else the first block."""
-    first = block = stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
-    while block and block.isascii() and b"\0" not in block:
-        block = stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
+    """The first lines that tell encodings apart, however late they come."""
+    blocks = iter(lambda: stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES), b"")
+    found = next((block for block in blocks if not _is_plain(block)), b"")
     stream.seek(0)
-    return block or first
+    return b"".join(line for line in found.splitlines(keepends=True) if not _is_plain(line))
+
+
+def _is_plain(data: bytes) -> bool:
+    return data.isascii() and b"\0" not in data
 
 
 def is_too_deep(value: object, levels: int) -> bool:

@@ -1,15 +1,24 @@
 """The rows that a workload is read into."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from autotune.records import Served
+from autotune.spec.limits import format_seconds
 
 TRACE_BLOCK_TOKENS = 512  # What one of Mooncake's hash_ids stands for.
 # Steps of this size through the unit interval lie evenly, however few are taken.
 GOLDEN = (5**0.5 - 1) / 2
 
 Json = dict[str, Any]
+T = TypeVar("T")
+
+
+def mixed(items: list[T], stride: float = GOLDEN, seed: int = 0) -> list[T]:
+    """In an order of which even a short stretch is spread evenly over the given one. `stride` is irrational."""
+    ranks = sorted(range(len(items)), key=lambda place: (seed * len(items) + place + 1) * stride % 1)
+    return [item for _, item in sorted(zip(ranks, items, strict=True), key=lambda pair: pair[0])]
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +92,34 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """How fast the requests of a whole log came, with those that failed. The peak is its busiest minute."""
+
+    requests: int
+    span_s: float
+    mean_per_s: float
+    peak_per_s: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.requests:,} requests in {format_seconds(self.span_s)}: {_rate(self.mean_per_s)} requests/s "
+            f"on average, and {_rate(self.peak_per_s)} in the busiest minute"
+        )
+
+    def needs(self, replica_per_s: float) -> str:
+        """`replica_per_s` is the rate that one replica holds within the limits."""
+        peak, mean = (math.ceil(rate / replica_per_s) for rate in (self.peak_per_s, self.mean_per_s))
+        return (
+            f"Your log's peak of {_rate(self.peak_per_s)} requests/s needs {peak:,} replica{'s' * (peak != 1)}, "
+            f"and its mean of {_rate(self.mean_per_s)} needs {mean:,}."
+        )
+
+
+def _rate(per_s: float) -> str:
+    return f"{per_s:,.0f}" if per_s >= 100 else f"{per_s:.3g}"
+
+
+@dataclass(frozen=True)
 class Traffic:
     """A workload as far as it is known without the model."""
 
@@ -95,3 +132,6 @@ class Traffic:
     notes: tuple[str, ...] = ()
     # The metrics that it was made from, for a study to store.
     served: Served | None = None
+    rates: Rates | None = None
+    # Why a file's times could not be used, and the remedy.
+    why_untimed: str | None = None

@@ -86,6 +86,11 @@ class Request:
         engine = engine or self.engines[0]
         return engine.adapters(self._flags(engine))
 
+    def served_names(self) -> list[str]:
+        """What the baseline's clients call the model."""
+        names = self._flags(self.engines[0]).get(self.engines[0].served_name_flag) or []
+        return names if isinstance(names, list) else [str(names)]
+
     def _flags(self, engine: Engine) -> Knobs:
         own = self.own.knobs if self.own and engine is self.engines[0] else {}
         return own | self._for(engine, self.spec.set, {})

@@ -21,9 +21,8 @@ def workload_of(request: Request, traffic: Traffic, tokens: Tokens | None, model
 
 def _fitted(request: Request, traffic: Traffic, tokens: Tokens | None, model: Model) -> Workload:
     spec, traffic = for_task(request.spec, traffic, model.task)
-    workload = for_adapters(
-        prepare(spec, traffic, tokens, model.vocabulary, model.task), request.adapters(), spec.model
-    )
+    workload = prepare(spec, traffic, tokens, model.vocabulary, model.task)
+    workload = for_adapters(workload, request.adapters(), spec.model, *request.served_names())
     # Histograms do not show which answer belongs to which prompt, so an estimate may overrun a context that holds.
     stated, is_preset = request.stated_context(), spec.workload in PRESETS and model.task == "generate"
     if is_preset or (stated and not traffic.served) or not (context := stated or model.max_context):

@@ -2,7 +2,7 @@
 
 import gzip
 import json
-from datetime import UTC, datetime
+from datetime import UTC
 
 import pyarrow
 import pytest
@@ -14,8 +14,7 @@ from autotune.errors import InputError
 from autotune.measure.requests.workload import prepare
 from autotune.spec.files import validate
 from autotune.spec.study import StudySpec, TrafficSpec
-from autotune.spec.traffic import read_traffic, selection
-from autotune.spec.traffic.flattened import read_flattened
+from autotune.spec.traffic import read_traffic
 from autotune.spec.workload import Message, Picture, Row
 from tests.spec.savings import SAVINGS
 
@@ -372,15 +371,12 @@ TWO_WAYS = [
     ("prompt_len,output\n5,6", "only numbers", "output_tokens=output", Row(input_tokens=5, output_tokens=6)),
     ("Frage,x\na,b", "No header", "prompt=frage", Row("a")),
     (lines({"stats": {"in": 5}}), "found: stats", "input_tokens=stats.in", Row(input_tokens=5)),
-    (lines({"prompt": "a", "think_time": 2}), "delay=UNIT", "delay=s", Row("a", think_s=2)),
     (
-        lines(*({"timestamp": at, "input_length": 5} for at in (0, 0.5))),
-        "timestamp=UNIT",
-        "timestamp=s",
-        Row(input_tokens=5, at_s=0.5),
+        lines(*[{"prompt": "a", "think_time": 2, "session": 1}] * 2),
+        "delay=UNIT",
+        "delay=s",
+        Row("a", think_s=2, session="1"),
     ),
-    ("time,prompt\n5e10,a\n5.0001e10,a", "timestamp=UNIT", "timestamp=us", Row("a", at_s=1)),
-    ("time,prompt\n01/02/2024 10:00,a", "not a clear time", "timestamp=none", Row("a")),
     (
         lines({"input_length": 100, "hash_ids": [1] * 10}),
         "block_tokens=16",
@@ -413,13 +409,12 @@ def test_columns_are_the_same_from_flags_and_from_a_study_file(tmp_path, read):
         ("a.csv", "", "No header"),
         ("a.csv", "input_tokens,output_tokens\n", "no requests"),
         ("a.csv", "input_tokens;output_tokens\n1.200;5", "line 2: '1.200' is not a count"),
-        ("a.csv", "input_tokens,output_tokens\n1,200,5", "line 2 has more cells"),
-        ("a.csv", "TIMESTAMP,ContextTokens\n45246.760949,5\n45246.77,5", "count of days"),
+        ("a.csv", "input_tokens,output_tokens\n1,200,5", "line 2: it has more cells"),
         ("a.csv", 'prompt,max_tokens\n"a,1\nb,2\n', "line 2: a quote is opened"),
         ("a.csv", 'prompt,max_tokens\n"a\nb",1\n"c,2', "line 4: a quote is opened"),
         ("a.csv", 'prompt,max_tokens\n"a,1\n"b",2\n', "line 2: a quote is opened"),
         ("a.csv", "prompt,prompt\na,b", "two columns are named prompt"),
-        ("a.jsonl", '{"prompt": "a"}\n{"prompt": ', "line 2"),
+        ("a.jsonl", '{"prompt": "a"}' + '\n{"prompt": ' * 2, "line 2: .* 2 of 3 records"),
         ("a.jsonl", '{"promt": "a"}', "found: promt"),
         ("a.jsonl", '{"prompt": ' + "[" * 100_000, "line 1: the JSON is nested"),
         ("a.json", "[" * 100_000 + "]" * 100_000, "item 1: the JSON is nested"),
@@ -466,40 +461,3 @@ def test_any_record_is_read_or_refused(tmp_path_factory, record, changes):
         assert read_traffic(file).rows
     except InputError as error:
         assert str(file) in str(error)
-
-
-def test_a_large_file_is_sampled_from_end_to_end_and_keeps_its_longest_request(read, monkeypatch):
-    monkeypatch.setattr(selection, "MAX_CHARACTERS", 1000)
-    prompts = [f"{n:05}" + "x" * 50 * (n == 777) for n in range(5000)]
-    traffic = read(lines(*prompts))
-    kept = [row.prompt for row in traffic.rows]
-    assert kept == sorted(kept)
-    assert prompts[777] in kept
-    assert len(kept) < 210
-    assert kept[0] < "01500" < "03500" < kept[-1]
-    assert traffic.notes == (f"a.jsonl: A sample of {len(kept)} of its 5,000 records is used.",)
-
-
-def test_a_sample_keeps_sessions_whole_and_counts_images(read, monkeypatch):
-    monkeypatch.setattr(selection, "MAX_CHARACTERS", 10_000)
-    records = [{"session_id": n % 100, "image": DATA_URL + "A" * 800} for n in range(400)]
-    sessions = [row.session for row in read(lines(*records)).rows]
-    assert 30 < len(sessions) < 50
-    assert sum(sessions.count(session) == 4 for session in sessions) > len(sessions) - 5
-
-
-def test_the_first_releases_reading_is_kept_for_its_studies(tmp_path):
-    """The rows are those that release 4962e7b makes of these records."""
-    image = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}
-    start = datetime(2024, 1, 1, tzinfo=UTC).timestamp()
-    records = [
-        {"instruction": "a", "input": "b", "output_tokens": 20, "max_tokens": 99, "timestamp": start},
-        {"messages": said([{"text": "a"}, image], "b", "c", "d"), "tools": TOOLS, "time": "2024-01-01 00:00:02"},
-    ]
-    (tmp_path / "a.jsonl").write_text(lines(*records))
-    rows = [Row("b", output_tokens=99, at_s=0), Row(messages=TALK, reply="d", at_s=2)]
-    assert read_flattened(tmp_path / "a.jsonl").rows == rows
-    (tmp_path / "a.txt").write_text('Text, or audio?\n"a\nb')
-    assert read_flattened(tmp_path / "a.txt").rows == [Row("a\nb")]
-    (tmp_path / "a.jsonl").write_text(lines({"turns": ["a"]}))
-    assert read_flattened(tmp_path / "a.jsonl") is None

@@ -15,7 +15,7 @@ from autotune.records import Task
 from autotune.spec.client_request import Chat, Texts
 from autotune.spec.presets import IMAGE_SIZE, PRESETS, Preset
 from autotune.spec.study import TrafficSpec
-from autotune.spec.workload import Json, Message, Picture, Row
+from autotune.spec.workload import Json, Message, Picture, Row, mixed
 
 DEFAULT_OUTPUT_TOKENS = 256
 SALT_TOKENS = 3
@@ -75,9 +75,9 @@ class Items:
             turns += [(place, turn) for turn in self._turns(self._illustrated(row, place))]
         placed: list[tuple[int, Item]] = []
         tokenized = 0
-        for number, turns in enumerate(conversations.values()):
+        for done, (number, turns) in enumerate(mixed(list(enumerate(conversations.values())))):
             if tokenized > MAX_PROMPT_TOKENS:
-                self.notes.append(f"Only the first {number:,} conversations are used, since they are long enough.")
+                self.notes.append(f"A sample of {done:,} conversations is used, since they are long.")
                 break
             items = list(self._conversation([row for _, row in turns], number if turns[1:] else None))
             tokenized += sum(item.input_tokens for item in items[1:] if item.text is not None)

@@ -51,16 +51,16 @@ def for_task(spec: Spec, traffic: Traffic, task: Task) -> tuple[Spec, Traffic]:
     return spec, replace(traffic, notes=(*traffic.notes, *notes))
 
 
-def for_adapters(workload: Workload, adapters: Collection[str], model: str | None = None) -> Workload:
-    """A record's `model` that is no adapter of the server goes to the model itself."""
+def for_adapters(workload: Workload, adapters: Collection[str], *names: str) -> Workload:
+    """A record's `model` that is no adapter of the server goes to the model itself, which answers to `names`."""
     others = Counter(item.adapter for item in workload.items if item.adapter and item.adapter not in adapters)
     if not others:
         return workload
     items = [replace(item, adapter=None) if item.adapter in others else item for item in workload.items]
-    del others[model or ""]
-    names = ", ".join(repr(name) for name, _ in others.most_common(_NAMES_SHOWN))
+    others = Counter({name: count for name, count in others.items() if name not in names})
+    listed = ", ".join(repr(name) for name, _ in others.most_common(_NAMES_SHOWN))
     note = (
-        f"{others.total():,} requests name a model that is not served as a LoRA adapter ({names}), "
+        f"{others.total():,} requests name a model that is not served as a LoRA adapter ({listed}), "
         "so they go to the model itself."
     )
     return replace(workload, items=items, notes=(*workload.notes, note) if others else workload.notes)

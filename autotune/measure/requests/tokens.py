@@ -20,6 +20,9 @@ from autotune.spec.workload import Json, Message
 
 Ids = NDArray[np.int32]
 CHARACTERS_PER_TOKEN = 4  # Where there is no tokenizer to ask.
+_PIECE_CHARACTERS = 100_000
+# It ends before a space where it can, so that no word is cut.
+_PIECE = re.compile(rf".{{1,{_PIECE_CHARACTERS}}}(?= |\Z)|.{{1,{_PIECE_CHARACTERS}}}", re.DOTALL)
 
 
 class Tokens:
@@ -48,11 +51,16 @@ class Tokens:
         return cls(source, tokenizer)
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        return list(self._tokenizer.encode(_valid(text), add_special_tokens=special).ids)
+        """A long text goes in pieces, since the tokenizer needs over a hundred bytes for each character."""
+        ids: list[int] = []
+        for piece in _PIECE.findall(_valid(text)) or [""]:
+            ids += self._tokenizer.encode_batch_fast([piece], add_special_tokens=special and not ids)[0].ids
+        return ids
 
     def count(self, text: str, query: str | None = None) -> int:
         """The tokens of a text, or of the pair that a reranker reads."""
-        return len(self._tokenizer.encode(_valid(text), query and _valid(query)))
+        first, rest = _valid(text[:_PIECE_CHARACTERS]), text[_PIECE_CHARACTERS:]
+        return len(self._tokenizer.encode(first, query and _valid(query))) + len(rest and self.encode(rest, False))
 
     def starts(self, text: str) -> list[int]:
         """Where in the text each of its tokens begins."""

@@ -22,8 +22,10 @@ from autotune.spec.client_request import Chat
 from autotune.spec.presets import PRESETS
 from autotune.spec.study import TrafficSpec
 from autotune.spec.traffic import read_traffic
-from autotune.spec.workload import GOLDEN, Traffic
+from autotune.spec.workload import GOLDEN, Rates, Traffic, mixed
 
+_STRETCH = 32  # About the requests of a short probe.
+_NEIGHBOURS = 8  # So many stay together where prompts share prefixes.
 _TEXT_BLOCK_TOKENS = 64  # A prefix cache holds whole blocks. Engines have 1 to 128 tokens in one.
 
 
@@ -43,14 +45,22 @@ class Workload:
     task: Task = "generate"
     # What was left out or changed.
     notes: tuple[str, ...] = ()
+    rates: Rates | None = None
 
     @cached_property
     def conversations(self) -> list[list[int]]:
-        """The places of each one's turns among the items."""
+        """The places of each one's turns among the items, in the order in which they are sent.
+
+        A probe sends a short stretch of them. So where lengths drift, as in a sorted file, they are mixed.
+        """
         found: dict[object, list[int]] = {}
         for place, item in enumerate(self.items):
             found.setdefault((place,) if item.session is None else item.session, []).append(place)
-        return list(found.values())
+        own = list(found.values())
+        if not _drifts(np.array([(self.items[at].input_tokens, self.items[at].output_tokens) for at, *_ in own])):
+            return own
+        run = _NEIGHBOURS if sum(self._shared_tokens()) > 0.05 * len(self.items) * self.mean_input_tokens else 1
+        return [places for start in mixed(list(range(0, len(own), run))) for places in own[start : start + run]]
 
     @property
     def has_conversations(self) -> bool:
@@ -227,6 +237,15 @@ class Workload:
             yield min(hits * size, item.input_tokens - 1)
 
 
+def _drifts(lengths: Ids) -> bool:
+    """Whether the means of stretches differ by over a tenth, and by twice what chance explains."""
+    if len(lengths) < 2 * _STRETCH:
+        return False
+    means = lengths[: len(lengths) // _STRETCH * _STRETCH].reshape(-1, _STRETCH, 2).mean(axis=1)
+    allowed = np.maximum(0.1 * lengths.mean(axis=0), 2 * lengths.std(axis=0) / _STRETCH**0.5)
+    return bool((means.std(axis=0) > allowed).any())
+
+
 def read_rows(spec: TrafficSpec, served: Served | None = None) -> Traffic:
     """The part of a workload that needs no model, so that its mistakes are reported first."""
     if preset := PRESETS.get(spec.workload):
@@ -236,7 +255,8 @@ def read_rows(spec: TrafficSpec, served: Served | None = None) -> Traffic:
         traffic = read_traffic(spec.workload_url or spec.workload, spec.seed, spec.columns, served)
     rows = traffic.rows
     if spec.pattern == "trace" and (not rows[-1].at_s or any(row.is_conversation for row in rows)):
-        raise InputError(f"Trace arrivals need a timestamp on each request, and {spec.workload} has none. Use poisson.")
+        why = traffic.why_untimed or "It has none. Use --arrivals poisson."
+        raise InputError(f"Trace arrivals need the time of each request in {spec.workload}. {why}")
     if spec.images_per_request and not (preset and preset.turns == 1 and not preset.texts):
         raise InputError(f"--images-per-request adds none to {spec.workload}. Use it with --workload vision.")
     has_images = spec.images_per_request or (preset.images if preset else any(Chat(r.messages).pictures for r in rows))
@@ -256,5 +276,14 @@ def prepare(
     ordinary = tokens.ordinary() if tokens else plain_ids(vocabulary)
     unwritten = [item.input_tokens - item.kept for item in items if item.text is None and not item.content]
     composer = Composer.of(tokens, traffic.genre, min(unwritten)) if traffic.genre and tokens and unwritten else None
-    name, notes = Path(spec.workload).name, (*traffic.notes, *maker.notes)
-    return Workload(name, items, ordinary, traffic.block_tokens, spec.seed, composer=composer, task=task, notes=notes)
+    return Workload(
+        Path(spec.workload).name,
+        items,
+        ordinary,
+        traffic.block_tokens,
+        spec.seed,
+        composer=composer,
+        task=task,
+        notes=(*traffic.notes, *maker.notes),
+        rates=traffic.rates,
+    )

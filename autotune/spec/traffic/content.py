@@ -8,20 +8,30 @@ from pathlib import Path
 from autotune.errors import InputError
 from autotune.spec.columns import Columns
 from autotune.spec.traffic.fields import Cell, Fields, ambiguous
-from autotune.spec.traffic.messages import Chat, with_pictures, written
+from autotune.spec.traffic.messages import ChatReader, with_pictures, written
 from autotune.spec.traffic.tally import Tally
-from autotune.spec.traffic.units import Units
-from autotune.spec.traffic.values import count, is_ids, nested
+from autotune.spec.traffic.values import NOTHING, AmbiguousError, count, is_ids, nested, number
 from autotune.spec.workload import Message, Row
 
 _QUERIES = ("query", "text1")
 
 
 class Content:
-    def __init__(self, folder: Path, units: Units, tally: Tally) -> None:
-        self._chat, self._units, self._tally = Chat(folder, tally.left_out), units, tally
+    def __init__(self, folder: Path, tally: Tally) -> None:
+        self._chat, self._tally = ChatReader(folder, tally.left_out), tally
         # Columns that were taken for text by their names, under the length that they might hold instead.
         self.text_columns: dict[str, str] = {}
+        self.delay_column: Cell | None = None
+
+    def delay(self, fields: Fields) -> float | None:
+        """In the file's unit."""
+        if (cell := fields.take_cell("delay")) is None or str(cell.value).strip().lower() in NOTHING:
+            return None
+        if (found := number(cell.value)) is None or found < 0:
+            self._tally.left_out.add("a delay that is no number from 0 up")
+            return None
+        self.delay_column = cell
+        return found
 
     def rows(self, row: Row, fields: Fields) -> list[Row]:
         """Several, if its prompt is a list of them. None, if it has neither text nor a length."""
@@ -45,8 +55,8 @@ class Content:
             messages = self._chat.messages(transcript.value)
             if asked and (asked.meaning.rank < 0 or not any(asked.value.strip() in each.text for each in messages)):
                 if transcript.meaning.rank >= 0 and asked.meaning.rank >= 0:
-                    raise InputError(
-                        f"both {asked.column} and {transcript.column} could be the request. "
+                    raise AmbiguousError(
+                        f"both {asked.name} and {transcript.name} could be the request. "
                         "Say which is not, with --columns prompt=none or --columns messages=none."
                     )
                 messages.append(Message("user", (asked.value,)))
@@ -82,11 +92,11 @@ class Content:
         asked = fields.take_cell("prompt") or instruction
         if asked and not isinstance(asked.value, str | list):
             raise InputError(
-                f"a prompt must be text, and {asked.column} is {asked.value!r:.40}. "
-                f"If that is its length, add --columns input_tokens={asked.column}."
+                f"a prompt must be text, and {asked.name} is {asked.value!r:.40}. "
+                f"If that is its length, add --columns input_tokens={asked.name}."
             )
         if asked and asked.meaning.rank >= 0:
-            self.text_columns["input_tokens"] = asked.column
+            self.text_columns["input_tokens"] = asked.name
         return asked
 
     def _reply(self, fields: Fields) -> str | None:
@@ -97,7 +107,7 @@ class Content:
                 fields.ignore(cell)
         reply = fields.take_cell("reply")
         if reply and reply.meaning.rank >= 0:
-            self.text_columns["output_tokens"] = reply.column
+            self.text_columns["output_tokens"] = reply.name
         return reply.value if reply else None
 
     def _batch(self, row: Row, asked: Cell, fields: Fields) -> list[Row]:
@@ -123,7 +133,6 @@ class Content:
         delays = []
         for turn in turns:
             own = Fields(turn if isinstance(turn, dict) else {"text": turn}, Columns())
-            self._units.look_at(turn if isinstance(turn, dict) else {})
             text = own.take("prompt") or "".join(_texts(texts) if (texts := own.take_cell("documents")) else ())
             parts = (*self._chat.pictures(own.take("images")), *self._chat.parts(text or None))
             if not parts:
@@ -131,8 +140,8 @@ class Content:
             role = "system" if own.take("role") == "system" else "user"
             messages += [Message(role, parts), *([Message("assistant", None)] if role == "user" else [])]
             lengths += filter(None, [count(own.take("output_tokens") or own.take("cap"))])
-            delays.append(self._units.delay(own.take_cell("delay")))
-            row = replace(row, at_s=self._units.time(own.take_cell("timestamp"))) if row.at_s is None else row
+            delays.append(self.delay(own))
+            own.take("timestamp")
             self._tally.rest_of(own)
         pauses = [delay or 0 for delay in delays[1:]]
         if len(set(lengths)) > 1 or len(set(pauses)) > 1:
@@ -178,5 +187,5 @@ def _texts(cell: Cell) -> tuple[str, ...]:
     items = value if isinstance(value, list) else [cell.value]
     texts = [item.get("text") or item.get("content") if isinstance(item, dict) else item for item in items]
     if not all(isinstance(text, str) for text in texts):
-        raise InputError(f"{cell.column} must be text, or a list of texts.")
+        raise InputError(f"{cell.name} must be text, or a list of texts.")
     return tuple(map(str, texts))

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from autotune.errors import InputError
 from autotune.spec.client_request import SETTINGS
 from autotune.spec.columns import Columns, unit_of
-from autotune.spec.traffic.values import is_blank, nested
+from autotune.spec.traffic.values import AmbiguousError, is_blank, nested
 
 # Names without case or punctuation. Of two columns for one field, that of the earlier group is read.
 _SPELLINGS = {
@@ -56,8 +55,8 @@ _SPELLINGS = {
     "chat": ("chatid",),
     "parent": ("parentchatid",),
     "role": ("role",),
-    "error": ("error",),
-    "status": ("statuscode",),
+    "error": ("error", "errormessage exception", "errortype", "errorcode"),
+    "status": ("statuscode", "httpstatus httpstatuscode responsestatus responsecode", "status", "success"),
     "object": ("object",),
     **{name: (name.replace("_", ""),) for name in SETTINGS},
     "left_out": (
@@ -87,12 +86,14 @@ _OF_A_RESPONSE = (*COUNTS, "usage", "timestamp", "model", "error", "status", "an
 _ANSWERS = ("choices", "output", "content", "message", "text")
 _HARMLESS = re.compile(
     r".*(id|ids|index|latency|duration|ttft|cost|totaltokens|totaltokencount|details|reason)|idx|type|logtype|turn"
-    r"|category|source|language|url|method|endpoint|status|stream|streamoptions|user|metadata|store|ignoreeos"
+    r"|category|source|language|url|method|endpoint|stream|streamoptions|user|metadata|store|ignoreeos"
     r"|systemfingerprint|servicetier|elapsedtime"
 )
 _DEFAULTS = {"n": ("1",), "bestof": ("1",), "toolchoice": ("auto",), "functioncall": ("auto",)}
 _DEFAULTS |= {"encodingformat": ("float",), "modalities": ("['text']",)}
 _MAX_WRAPPERS = 8
+
+Way = tuple[str | int, ...]
 
 
 class Meaning(NamedTuple):
@@ -104,10 +105,18 @@ class Meaning(NamedTuple):
 
 class Cell(NamedTuple):
     meaning: Meaning
-    column: str
     value: Any
-    # The object that holds it, as in "response.usage.".
-    within: str = ""
+    # The way to it from the record, such as ("response", "usage", "prompt_tokens").
+    path: Way
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))[:60]
+
+    @property
+    def order(self) -> tuple[int, bool]:
+        """Of two cells for one field, the lower is read."""
+        return self.meaning.rank, len(self.path) == 1
 
 
 @lru_cache(maxsize=4096)
@@ -140,7 +149,7 @@ class Fields:
 
     def __init__(self, record: dict[str, Any], columns: Columns) -> None:
         self._cells: dict[str, list[Cell]] = {}
-        self._collect(record, "", _is_response(record))
+        self._collect(record, (), _is_response(record))
         for field in columns.sources:
             self._cells.pop(field, None)
         for field, source in columns.sources.items():
@@ -150,6 +159,9 @@ class Fields:
     def __contains__(self, field: str) -> bool:
         return bool(self._cells.get(field))
 
+    def __iter__(self) -> Iterator[Cell]:
+        return (cell for cells in self._cells.values() for cell in cells)
+
     def has_any(self, fields: frozenset[str]) -> bool:
         return not fields.isdisjoint(self._cells)
 
@@ -158,6 +170,9 @@ class Fields:
 
     def drop(self, cell: Cell) -> None:
         self._cells[cell.meaning.field].remove(cell)
+
+    def discard(self, field: str) -> list[Cell]:
+        return self._cells.pop(field, [])
 
     def ignore(self, cell: Cell) -> None:
         """It does not hold what its name suggests."""
@@ -169,11 +184,11 @@ class Fields:
             return None
         if len(cells) == 1:
             return cells[0]
-        best, *others = sorted(cells, key=lambda cell: (cell.meaning.rank, not cell.within))
+        best, *others = sorted(cells, key=lambda cell: cell.order)
         for other in others:
             if other.value == best.value:
                 continue
-            if (other.meaning.rank, other.within) == (best.meaning.rank, best.within):
+            if (other.meaning.rank, other.path[:-1]) == (best.meaning.rank, best.path[:-1]):
                 raise ambiguous({"cap": "output_tokens"}.get(field, field), best, other)
             if field in ("prompt", "reply", "messages", "system"):
                 self._cells.setdefault("", []).append(other)
@@ -184,15 +199,14 @@ class Fields:
 
     def left_out(self) -> Iterator[str]:
         """Columns that are known to change the load."""
-        for cell in self._cells.pop("left_out", ()):
+        for cell in self.discard("left_out"):
             if str(cell.value).lower() not in ("0", "false", *_DEFAULTS.get(cell.meaning.spelling, ())):
-                yield cell.column
+                yield str(cell.path[-1])
 
     def unread(self) -> Iterator[str]:
-        for cells in self._cells.values():
-            yield from (cell.within + cell.column for cell in cells if not _is_harmless(cell.meaning.spelling))
+        return (cell.name for cell in self if not _is_harmless(cell.meaning.spelling))
 
-    def _collect(self, record: dict[str, Any], within: str, is_response: bool) -> None:
+    def _collect(self, record: dict[str, Any], within: Way, is_response: bool) -> None:
         for column, value in record.items():
             if is_blank(value):
                 continue
@@ -202,9 +216,11 @@ class Fields:
                 inner = nested(value)
                 # An answer may be JSON itself.
                 is_answer = opens_response and isinstance(value, str) and not _is_response(inner)
-                if isinstance(inner, dict) and not is_answer and within.count(".") < _MAX_WRAPPERS:
-                    self._collect(inner, f"{within}{column}.", meaning.field != "request" or is_response)
+                if isinstance(inner, dict) and not is_answer and len(within) < _MAX_WRAPPERS:
+                    self._collect(inner, (*within, column), meaning.field != "request" or is_response)
                     continue
+            if column == "turns" and isinstance(value, list) and isinstance(first := value[0], dict):
+                self._collect({"timestamp": first.get("timestamp")}, (*within, column, 0), False)
             if is_response and column in ("input", "output") and isinstance(value, int):
                 meaning = meaning_of(f"{column}_tokens")
             elif column in _ANSWERS and (is_response or _holds_answer(column, value)):
@@ -213,22 +229,23 @@ class Fields:
                 # What was asked for counts before what the server calls it.
                 is_second = is_response and meaning.field in ("model", "timestamp")
                 meaning = meaning._replace(rank=meaning.rank + 9) if is_second else meaning
-                self._cells.setdefault(meaning.field, []).append(Cell(meaning, column, value, within))
+                self._cells.setdefault(meaning.field, []).append(Cell(meaning, value, (*within, column)))
             elif not within and meaning.field in ("session", *SETTINGS):
-                self._cells.setdefault(meaning.field, []).append(Cell(meaning, column, value))
+                self._cells.setdefault(meaning.field, []).append(Cell(meaning, value, (column,)))
 
     def _assign(self, field: str, source: str, record: dict[str, Any]) -> None:
         path = _key(source)
         for cells in self._cells.values():
-            cells[:] = [cell for cell in cells if _key(cell.within + cell.column) != path or cell.meaning.rank < 0]
-        if not is_blank(value := _look_up(record, source)):
+            cells[:] = [cell for cell in cells if _key(cell.name) != path or cell.meaning.rank < 0]
+        way, value = _look_up(record, source)
+        if not is_blank(value):
             own = meaning_of(source.rpartition(".")[2])
-            self._cells[field] = [Cell(own._replace(field=field, rank=-1), source, value)]
+            self._cells[field] = [Cell(own._replace(field=field, rank=-1), value, way)]
 
 
-def ambiguous(field: str, one: Cell, other: Cell) -> InputError:
-    first, second = (f"{cell.within}{cell.column}"[:60] for cell in (one, other))
-    return InputError(f"both {first} and {second} could be the {field}. Say which, as in --columns {field}={first}.")
+def ambiguous(field: str, one: Cell, other: Cell) -> AmbiguousError:
+    remedy = f"Say which, as in --columns {field}={one.name}."
+    return AmbiguousError(f"both {one.name} and {other.name} could be the {field}. {remedy}")
 
 
 def _is_response(record: Any) -> bool:
@@ -245,12 +262,12 @@ def _holds_answer(column: str, value: Any) -> bool:
     return isinstance(first, dict) and any(mark in first for mark in marks)
 
 
-def _look_up(record: Any, path: str) -> Any:
-    if not isinstance(record := nested(record), dict):
-        return None
-    by_key = {_key(name): value for name, value in record.items()}
-    head, dot, rest = path.partition(".")
-    return by_key[_key(path)] if _key(path) in by_key else _look_up(by_key.get(_key(head)), rest) if dot else None
+def _look_up(record: Any, path: str, way: Way = ()) -> tuple[Way, Any]:
+    names = {_key(name): name for name in record} if isinstance(record := nested(record), dict) else {}
+    if name := names.get(_key(path)):
+        return (*way, name), record[name]
+    head, _, rest = path.partition(".")
+    return _look_up(record[name], rest, (*way, name)) if rest and (name := names.get(_key(head))) else (way, None)
 
 
 @lru_cache(maxsize=4096)

@@ -1,37 +1,52 @@
 """A file of requests, as traffic."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from autotune.errors import InputError
-from autotune.spec.columns import Columns
-from autotune.spec.traffic.fields import names_a_request
-from autotune.spec.traffic.hits import with_hits
-from autotune.spec.traffic.records import MAX_DEPTH, TOO_DEEP, read_records
+from autotune.spec.columns import UNITS_S, Columns
+from autotune.spec.files import is_too_deep
+from autotune.spec.traffic.hits import block_tokens_of, with_hits
+from autotune.spec.traffic.records import MAX_DEPTH, TOO_DEEP, Batch
 from autotune.spec.traffic.rows import Entry, Reader, has_text
-from autotune.spec.traffic.selection import in_order, select
-from autotune.spec.workload import Row, Traffic
+from autotune.spec.traffic.selection import Places, select
+from autotune.spec.traffic.survey import UNIT_TOKENS, Survey
+from autotune.spec.traffic.times import Arrivals, Clock, Times
+from autotune.spec.traffic.values import AmbiguousError
+from autotune.spec.workload import TRACE_BLOCK_TOKENS, Row, Traffic
+
+# More records than this that cannot be read are no accident, and the rest would not stand for the file.
+_FEW_RECORDS, _FEW_SHARE = 3, 0.05
 
 
-def read_file(path: Path, seed: int, columns: Columns) -> Traffic:
+def read_file(path: Path, batches: Callable[[], Iterable[Batch]], seed: int, columns: Columns) -> Traffic:
+    """It is read twice: quickly for the outline of all records, and then in full for those that are kept."""
+    survey = Survey(batches(), columns, clock := Clock(columns))
+    if clock.must_read_again():
+        survey = Survey(batches(), columns, clock)
+    places, spellings, times = select(survey, seed), survey.spellings, survey.times
+    notes = list(_about_sample(survey, places))
+    is_sample = len(places) < len(survey.inputs)
+    del survey
     reader = Reader(path.absolute().parent, columns)
-    entries, about_size = select(_entries(path, reader, columns), seed)
-    if not entries:
-        raise InputError(" ".join(["It holds no requests.", *reader.tally.notes(), "Add at least one."]))
+    entries = _answered(list(_entries(batches(), places, reader)), notes)
     _check(reader, [entry.row for entry in entries])
-    units, notes = reader.units, [about_size] if about_size else []
-    block_tokens = units.block_tokens = units.of_blocks([entry.row for entry in entries])
-    times = [entry.row.at_s for entry in entries if entry.row.at_s is not None]
-    if 0 < len(times) < len(entries):
-        notes.append(f"Only {len(times):,} of {len(entries):,} records have a time, so the times were left out.")
-    entries = in_order(entries, units.of_times(times) if len(times) == len(entries) else 1)
-    rows = _in_sessions(entries)
-    delay_s = units.of_delays([row.think_s or 0 for row in rows])
-    rows = [replace(row, think_s=row.think_s * delay_s) if row.think_s else row for row in rows]
+    block_tokens = reader.block_tokens or block_tokens_of([entry.row for entry in entries], "parentchatid" in spellings)
+    rates, why_untimed = None, None
+    if len(times):
+        own = times[[entry.place for entry in entries]]
+        try:
+            arrivals = Arrivals.of(times, clock, spellings, block_tokens != TRACE_BLOCK_TOKENS)
+            entries, rates = _in_order(entries, own, arrivals, is_sample, notes), arrivals.rates
+            notes += [f"It has {rates}."] if rates else []
+        except InputError as error:
+            notes.append(f"Its times were left out: {(why_untimed := str(error))}")
+    rows = _with_delays(_in_sessions(entries), reader, spellings, notes)
     if any(row.blocks for row in rows):
         notes.append(f"Each of its hash_ids stands for {block_tokens} tokens. --columns block_tokens=N says otherwise.")
     elif any(cached := [0 if has_text(entry.row) else entry.cached_tokens for entry in entries]):
@@ -39,24 +54,55 @@ def read_file(path: Path, seed: int, columns: Columns) -> Traffic:
         rows = [replace(row, blocks=()) if has_text(row) else row for row in rows]
     if alone := sum(bool(row.session and row.prompt) for row in rows):
         notes.append(f"{alone:,} turns of sessions are plain prompts. Each is sent as it is, with no history added.")
-    notes += [*units.notes, *reader.tally.notes()]
-    return Traffic(rows, block_tokens, notes=tuple(f"{path.name}: {note}" for note in notes))
+    said = tuple(f"{path.name}: {note}" for note in (*notes, *reader.tally.notes()))
+    return Traffic(rows, block_tokens, notes=said, rates=rates, why_untimed=why_untimed)
 
 
-def _entries(path: Path, reader: Reader, columns: Columns) -> Iterator[Entry]:
-    for place, record in read_records(path, partial(names_a_request, columns=columns)):
-        try:
-            entries = reader.read(record)
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        except RecursionError:
-            raise InputError(f"{place}: {TOO_DEEP}") from None
-        yield from entries
+def _about_sample(survey: Survey, places: Places) -> Iterator[str]:
+    if len(places) < len(survey.inputs):
+        yield f"A sample of {len(places):,} of its {len(survey.inputs):,} records, like them in lengths, is used."
+        lengths = survey.inputs + survey.outputs
+        if lengths[places].max() < (longest := float(lengths.max())):
+            yield (
+                f"Its longest request, of about {longest * UNIT_TOKENS:,.0f} tokens, would skew the sample, "
+                "and is not in it. To leave room for such requests, give --context."
+            )
+
+
+def _entries(batches: Iterable[Batch], places: Places, reader: Reader) -> Iterator[Entry]:
+    """A few records that cannot be read are left out."""
+    problems, start = [], 0
+    for batch in batches:
+        end = start + len(batch.numbers)
+        for place in places[places.searchsorted(start) : places.searchsorted(end)].tolist():
+            try:
+                yield from reader.read(batch.record(place - start), place)
+            except (InputError, RecursionError) as error:
+                why = error if isinstance(error, InputError) else TOO_DEEP
+                problems.append(f"{batch.kind} {batch.numbers[place - start]}: {why}")
+                if isinstance(error, AmbiguousError):
+                    raise InputError(problems[-1]) from None
+                reader.tally.end_record(f"cannot be sent, and were left out. The first is {problems[0].rstrip('.')}")
+        start = end
+    if 2 * len(problems) > len(places) or len(problems) > max(_FEW_RECORDS, _FEW_SHARE * len(places)):
+        more = f" In all, {len(problems):,} of {len(places):,} records cannot be sent." if problems[1:] else ""
+        raise InputError(problems[0] + more)
+
+
+def _answered(entries: list[Entry], notes: list[str]) -> list[Entry]:
+    """Where nearly all lengths of prompts come with that of an answer, one without is of a request that failed."""
+    kept = [entry for entry in entries if entry.row.output_tokens or entry.row.reply or has_text(entry.row)]
+    if not 0 < (lacking := len(entries) - len(kept)) <= len(kept):
+        return entries
+    notes.append(f"{lacking:,} of {len(entries):,} requests have no length of an answer, and were left out.")
+    return kept
 
 
 def _check(reader: Reader, rows: list[Row]) -> None:
     for field, source in reader.missing.items():
         raise InputError(f"No record has a value in {source}. Give --columns {field}= a column that the file has.")
+    if not rows:
+        raise InputError(" ".join(["It holds no requests.", *reader.tally.notes(), "Add at least one."]))
     # A column named `input` or `output` may hold lengths.
     texts = {
         "input_tokens": [row.prompt for row in rows],
@@ -69,12 +115,26 @@ def _check(reader: Reader, rows: list[Row]) -> None:
                 f"{column} holds only numbers, which could be lengths or text. "
                 f"Say which with --columns {field}={column} or --columns {as_text}={column}."
             )
-    level: list[Any] = [part for row in rows for part in (*row.tools, row.settings)]
-    for _ in range(MAX_DEPTH):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for each in children for child in each if isinstance(child, dict | list)]
-    if level:
+    if any(is_too_deep([*row.tools, row.settings], MAX_DEPTH) for row in rows if row.tools or row.settings):
         raise InputError(f"In a tool or a setting, {TOO_DEEP}")
+
+
+def _in_order(entries: list[Entry], own: Times, arrivals: Arrivals, is_sample: bool, notes: list[str]) -> list[Entry]:
+    """By time, in seconds from the first. A sample's own times are too sparse, so it gets those around the peak."""
+    notes += arrivals.notes
+    is_known = (arrivals.times[0] <= own) & (own <= arrivals.times[-1])
+    if lacking := np.count_nonzero(~is_known):
+        notes.append(f"{lacking:,} of {len(own):,} requests have no usable time, and get that of the one before.")
+    nearest = np.maximum.accumulate(np.where(is_known, np.arange(len(own)), is_known.argmax()))
+    own = own[nearest] if is_known.any() else np.zeros(len(own))
+    order = np.argsort(own, kind="stable")
+    times = own[order]
+    if is_sample and len(own) < len(arrivals.times):
+        times = arrivals.around_peak(len(own))
+        span_s = math.ceil((times[-1] - times[0]) * arrivals.unit_s)
+        notes.append(f"--arrivals trace sends the sample at the times of the {span_s:,} s around the file's peak.")
+    seconds = ((times - times[0]) * arrivals.unit_s).round(6).tolist()
+    return [entries[at]._replace(row=replace(entries[at].row, at_s=s)) for at, s in zip(order, seconds, strict=True)]
 
 
 def _in_sessions(entries: list[Entry]) -> list[Row]:
@@ -87,10 +147,27 @@ def _in_sessions(entries: list[Entry]) -> list[Row]:
     return [
         replace(entry.row, session=session, is_conversation=False)
         if session and turns[session] > 1
-        else replace(entry.row, session=None)
+        else (replace(entry.row, session=None) if entry.row.session else entry.row)
         for entry, session in zip(entries, sessions, strict=True)
     ]
 
 
 def _lacks_answers(row: Row) -> bool:
     return any(message.parts is None for message in row.messages)
+
+
+def _with_delays(rows: list[Row], reader: Reader, spellings: Set[str], notes: list[str]) -> list[Row]:
+    """In seconds. Only conversations need them, so without those an unclear unit refuses nothing."""
+    if not (cell := reader.content.delay_column) or not any(row.think_s for row in rows):
+        return rows
+    unit = reader.columns.units.get("delay") or cell.meaning.unit
+    is_aiperfs = spellings & {"sessionid", "turns", "textinput", "inputlength", "outputlength"}
+    if not unit and is_aiperfs and cell.meaning.spelling == "delay":
+        unit = "ms"
+        notes.append("delay was read in ms, as AIPerf writes it. --columns delay=UNIT gives another unit.")
+    if not unit:
+        doubt = f"{cell.name} could be in seconds or a smaller unit. Say which with --columns delay=UNIT: s or ms."
+        if any(row.session or row.is_conversation for row in rows):
+            raise InputError(doubt)
+        notes.append(f"Its delays were left out: {doubt}")
+    return [replace(row, think_s=row.think_s * UNITS_S[unit] if unit and row.think_s else None) for row in rows]

@@ -1,13 +1,34 @@
-"""Gives prompts that have only a length the shared beginnings that explain a server's cache hits."""
+"""The beginnings that prompts share where only their lengths are known: by a trace's hash ids, or by cache hits."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.spec.workload import Row
+from autotune.errors import InputError
+from autotune.spec.workload import TRACE_BLOCK_TOKENS, Row
 
 _BLOCKS_A_PROMPT = 32
+_BAILIAN_BLOCK_TOKENS = 16
+_BLOCK_SIZES = [1 << power for power in range(10)]
+
+
+def block_tokens_of(rows: Sequence[Row], is_bailians: bool) -> int:
+    """The tokens that one of the hash ids stands for. They may name only the beginning of a prompt."""
+    sized = [(row.input_tokens, len(row.blocks)) for row in rows if row.blocks and row.input_tokens]
+    if not sized or (not is_bailians and all((ids - 1) * TRACE_BLOCK_TOKENS <= tokens for tokens, ids in sized)):
+        return TRACE_BLOCK_TOKENS
+    for rounded in math.ceil, math.floor:
+        fitting = [size for size in _BLOCK_SIZES if all(rounded(tokens / size) == ids for tokens, ids in sized)]
+        if len(fitting) == 1:
+            return fitting[0]
+    if is_bailians:
+        return _BAILIAN_BLOCK_TOKENS
+    raise InputError(
+        "The lengths do not show how many tokens one of its hash_ids stands for. "
+        "Say it, as in --columns block_tokens=16."
+    )
 
 
 def with_hits(rows: Sequence[Row], cached_tokens: Sequence[float]) -> tuple[list[Row], int]:

@@ -26,7 +26,7 @@ _PLACEHOLDER = re.compile(r"<image(?: \d+)?>")
 Part = str | Picture
 
 
-class Chat:
+class ChatReader:
     """Reads the messages of one record. `left_out` is told of what cannot be sent."""
 
     def __init__(self, folder: Path, left_out: set[str]) -> None:

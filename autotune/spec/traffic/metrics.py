@@ -7,15 +7,13 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from msgspec.structs import replace
-from prometheus_client.parser import text_string_to_metric_families
 
 from autotune.errors import AutotuneError, InputError
 from autotune.records import Histogram, Served
 from autotune.spec.address import metrics_of, without_secrets
-from autotune.spec.files import open_text
-from autotune.spec.traffic.records import is_parquet
 from autotune.spec.traffic.values import MAX_TOKENS
 from autotune.web import MAX_ANSWER_BYTES, call
 
@@ -70,18 +68,16 @@ _ENGINES = {
 }
 
 
-def is_scrape(path: Path) -> bool:
-    if is_parquet(path) or {suffix.lower() for suffix in path.suffixes} & {".csv", ".tsv"}:
-        return False
-    with open_text(path, "workload file") as file:
-        lines = file.read(2**16).lstrip().splitlines()[:_LINES_BEFORE_METRICS]
-    return any(_METRIC_LINE.match(line.strip()) for line in lines)
+def is_scrape(file: IO[str], path: Path) -> bool:
+    lines = file.read(2**16).lstrip().splitlines()[:_LINES_BEFORE_METRICS]
+    file.seek(0)
+    is_table = {suffix.lower() for suffix in path.suffixes} & {".csv", ".tsv"}
+    return not is_table and any(_METRIC_LINE.match(line.strip()) for line in lines)
 
 
-def served_in_file(path: Path) -> Served:
+def served_in_file(file: IO[str], path: Path) -> Served:
     """Its rate is only told, since it rests on the file's date, which a copy changes."""
-    with open_text(path, "workload file") as file:
-        text = file.read(MAX_ANSWER_BYTES + 1)
+    text = file.read(MAX_ANSWER_BYTES + 1)
     if len(text) > MAX_ANSWER_BYTES:
         raise InputError("It is over the limit of 64 MiB for a scrape. Save one engine's /metrics.")
     scrape = _Scrape(text)
@@ -195,6 +191,8 @@ class _Scrape:
 
     def _samples(self, name: str, strict: bool = True) -> dict[frozenset[tuple[str, str]], float]:
         """Of a series that comes twice, the later counts. Unless `strict`, a value such as NaN is passed over."""
+        from prometheus_client.parser import text_string_to_metric_families
+
         samples = {}
         for line in self._lines.get(name, ()):
             try:

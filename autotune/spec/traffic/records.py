@@ -1,10 +1,13 @@
-"""Streams the records of a JSON, JSONL, CSV, Parquet or plain text file, each with its place for error messages."""
+"""Streams a JSON, JSONL, CSV, Parquet or plain text file in batches, whose records are parsed only when needed."""
 
 import csv
 import itertools
+import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,25 +15,92 @@ import ijson
 import msgspec
 
 from autotune.errors import InputError
-from autotune.spec.files import open_text
 from autotune.spec.traffic.fields import meaning_of
+from autotune.spec.traffic.values import AmbiguousError
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_DEPTH = 100
 TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep. Flatten it."
 _LINES_BEFORE_HEADER = 30
-_PARQUET_ROWS, _PARQUET_BUFFER_BYTES = 32, 2**20
+_BATCH_CHARACTERS = 2**17
 _STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-_LISTS = "data|requests|prompts|rows|items|records"
-_WRAPPER = re.compile(rf'\{{\s*"({_LISTS})"\s*:\s*\[', re.IGNORECASE)
-# The list may follow plain values, such as a version.
-_LATE_WRAPPER = re.compile(
-    rf'\{{(?P<before>(?:\s*"\w+"\s*:\s*(?:"[^"\\]*"|[\w.-]+)\s*,)++)\s*"({_LISTS})"\s*:\s*\[\s*\{{'
-)
-_EMBEDDINGS = re.compile(r'[^\[]*\[\s*\{[^\[\]]*"embedding"')
+_LISTS = ("data", "requests", "prompts", "rows", "items", "records")
+_EVENTS_BEFORE_LIST = 1000
 
-Records = Iterator[tuple[str, Any]]
 IsColumn = Callable[[str], bool]
+
+
+@dataclass
+class Batch:
+    """Neighbouring records. `kind` and `numbers` name their places, as in line 7."""
+
+    kind: str
+    numbers: Sequence[int]
+    items: Any
+
+    def record(self, index: int) -> dict[str, Any]:
+        return _named(self.items[index])
+
+    def column(self, name: str) -> Sequence[Any]:
+        return [record.get(name) for record in self._records]
+
+    @cached_property
+    def _records(self) -> list[dict[str, Any]]:
+        return list(map(_named, self.items))
+
+
+class _JsonLines(Batch):
+    def record(self, index: int) -> dict[str, Any]:
+        try:  # Python writes NaN, which only its own parser reads.
+            return _named(json.loads(self.items[index].strip().lstrip("\ufeff").removesuffix(",")))
+        except ValueError as error:
+            raise InputError(f"{getattr(error, 'msg', error)}. Each line must be one whole JSON value.") from None
+
+    @cached_property
+    def _records(self) -> list[dict[str, Any]]:
+        with suppress(msgspec.DecodeError, RecursionError):
+            return list(map(msgspec.json.Decoder(dict[str, Any]).decode, self.items))
+        records: list[dict[str, Any]] = [{} for _ in self.items]
+        for index in range(len(records)):
+            with suppress(InputError, RecursionError):
+                records[index] = self.record(index)
+        return records
+
+
+@dataclass
+class _Table(Batch):
+    separator: str
+    names: list[str]
+
+    def record(self, index: int) -> dict[str, Any]:
+        cells = next(_cells([line := self.items[index]], self.separator))
+        if any(cell.strip() for cell in cells[len(self.names) :]):
+            # The commas of 1,200 would cost the sample just its long requests.
+            kind = AmbiguousError if re.search(r"\d,\d{3}\b", line) else InputError
+            raise kind(f"it has more cells than the header. Quote values that hold {self.separator!r}.")
+        return {} if cells == self.names else dict(zip(self.names, cells, strict=False))
+
+    def column(self, name: str) -> Sequence[Any]:
+        return self._columns.get(name) or [None] * len(self.items)
+
+    @cached_property
+    def _columns(self) -> dict[str, Sequence[Any]]:
+        text, width = self.separator.join(self.items), len(self.names)
+        if '"' not in text and len(cells := text.split(self.separator)) == width * len(self.items):  # Much quicker.
+            return {name: cells[place::width] for place, name in enumerate(self.names)}
+        return dict(zip(self.names, itertools.zip_longest(*_cells(self.items, self.separator)), strict=False))
+
+
+class _Arrow(Batch):
+    def record(self, index: int) -> dict[str, Any]:
+        return _named(self.items.slice(index, 1).to_pylist()[0])
+
+    def column(self, name: str) -> Sequence[Any]:
+        return list(self.items[name].to_pylist()) if name in self.items.schema.names else [None] * len(self.numbers)
+
+
+def _named(record: Any) -> dict[str, Any]:
+    return record if isinstance(record, dict) else {"messages" if isinstance(record, list) else "prompt": record}
 
 
 def is_parquet(path: Path) -> bool:
@@ -39,62 +109,76 @@ def is_parquet(path: Path) -> bool:
     return False
 
 
-def read_records(path: Path, is_column: IsColumn, lenient: bool = False) -> Records:
-    """If `lenient`, whatever may be a table is taken for one, and its faults are let pass."""
-    if is_parquet(path):
-        yield from _parquet(path)
-        return
-    with open_text(path, "workload file") as file:
-        head = file.read(2**16).lstrip()
-        file.seek(0)
-        first_line = head.partition("\n")[0].rstrip()
-        suffixes = [suffix.lower() for suffix in path.suffixes]
-        is_text = [suffix for suffix in suffixes if suffix != ".gz"][-1:] == [".txt"]
-        if head.startswith(("PK\x03\x04", "PAR1")) or "\0" in head:
-            raise InputError("This is a binary file. Export it as CSV, JSONL or Parquet.")
-        if wrapper := _wrapper(head, is_column):
-            yield from _json(file, f"{wrapper}.item")
-        elif ".jsonl" in suffixes and re.match(r'\[\s*\{\s*"(role|from|content)".*\]$', first_line):
-            yield from _json_lines(file)
-        elif re.match(r'\[\s*([{"\[\]]|$)', head):
-            yield from _json(file, "item")
-        elif first_line == "{":
-            yield from _json(file, "")
-        elif head.startswith("{") or ".jsonl" in suffixes:
-            yield from _json_lines(file)
-        elif is_text and not (_header if lenient else _is_plain_header)(first_line, is_column):
-            yield from ((f"line {n}", line.strip()) for n, line in enumerate(_lines(file), 1) if line.strip())
-        else:
-            yield from _table(file, is_column, lenient)
+def parquet_batches(path: Path) -> Iterator[Batch]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            # Python's own times have no nanoseconds.
+            is_time, micros = pyarrow.types.is_timestamp, pyarrow.timestamp("us")
+            schema = pyarrow.schema(
+                each.with_type(micros) if is_time(each.type) else each for each in file.schema_arrow
+            )
+            rows, number = max(_BATCH_CHARACTERS * file.metadata.num_rows // path.stat().st_size // 16, 32), 1
+            for batch in file.iter_batches(min(rows, 2048), use_threads=False):
+                yield _Arrow("row", range(number, number := number + len(batch)), batch.cast(schema, safe=False))
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        problem = str(error).splitlines()[0].rstrip(".")
+        raise InputError(f"It cannot be read as Parquet: {problem}. Fetch or export it again.") from None
+
+
+def text_batches(file: IO[str], path: Path, is_column: IsColumn) -> Iterator[Batch]:
+    file.seek(0)
+    head = file.read(2**16).lstrip()
+    file.seek(0)
+    first_line = head.partition("\n")[0].rstrip()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if head.startswith(("PK\x03\x04", "PAR1")) or "\0" in head:
+        raise InputError("This is a binary file. Export it as CSV, JSONL or Parquet.")
+    is_chat = suffix == ".jsonl" and re.match(r'\[\s*\{\s*"(role|from|content)".*\]$', first_line)
+    if wrapper := _wrapper(head, is_column):
+        return _json(file, f"{wrapper}.item")
+    if first_line == "{" or (re.match(r'\[\s*([{"\[\]]|$)', head) and not is_chat):
+        return _json(file, "" if first_line == "{" else "item")
+    if head.startswith("{") or suffix == ".jsonl":
+        return (_JsonLines("line", *lines) for lines in _chunks(file))
+    if suffix == ".txt" and not _is_plain_header(first_line, is_column):
+        return (Batch("line", numbers, list(map(str.strip, lines))) for numbers, lines in _chunks(file))
+    return _table(file, is_column)
 
 
 def _wrapper(head: str, is_column: IsColumn) -> str | None:
-    """The key of the list of records, if one object holds them all."""
-    if _EMBEDDINGS.match(head):
-        return None
-    if found := _WRAPPER.match(head):
-        return found[1]
-    late = _LATE_WRAPPER.match(head)
-    return late[2] if late and not any(map(is_column, re.findall(r'"(\w+)"\s*:', late["before"]))) else None
+    """The key of the list of records, if one object holds them all and is no request itself."""
+    found, key, depth = None, "", 0
+    with suppress(ijson.JSONError):
+        for event, value in itertools.islice(ijson.basic_parse(head.encode()), _EVENTS_BEFORE_LIST):
+            depth += _STEPS.get(event, 0)
+            if event == "map_key" and (is_column(key := value) if depth == 1 else value == "embedding"):
+                return None
+            found = found or (key if (event, depth) == ("start_array", 2) and key.lower() in _LISTS else None)
+    return found
 
 
-def _lines(file: IO[str]) -> Iterator[str]:
-    while line := file.readline(MAX_LINE_CHARACTERS):
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise InputError("A line is over the limit of 16 MiB. Put one request on each line.")
-        yield line
+def _line(file: IO[str]) -> str:
+    if len(line := file.readline(MAX_LINE_CHARACTERS)) == MAX_LINE_CHARACTERS:
+        raise InputError("A line is over the limit of 16 MiB. Put one request on each line.")
+    return line
 
 
-def _json_lines(file: IO[str]) -> Records:
-    for number, line in enumerate(_lines(file), 1):
-        if text := line.strip().lstrip("\ufeff").removesuffix(","):
-            try:
-                record = msgspec.json.decode(text)
-            except msgspec.DecodeError as error:
-                raise InputError(f"line {number}: {error}. Each line must be one whole JSON value.") from None
-            except RecursionError:
-                raise InputError(f"line {number}: {TOO_DEEP}") from None
-            yield f"line {number}", record
+def _chunks(file: IO[str], number: int = 1, separator: str = "") -> Iterator[tuple[Sequence[int], list[str]]]:
+    """Lines that are not blank, with their numbers. In a table, a row of several lines counts as one."""
+    while text := file.read(_BATCH_CHARACTERS) + _line(file):
+        lines = text.removesuffix("\n").split("\n")
+        numbers: Sequence[int] = range(number, number + len(lines) + 1)
+        if separator and '"' in text:
+            lines = list(_whole_rows(lines, file, separator, number))
+            numbers = list(itertools.accumulate((row.count("\n") + 1 for row in lines), initial=number))
+        number, filled = numbers[-1], list(map(str.strip, lines, itertools.repeat(f'{separator}" \t\xa0')))
+        if not all(filled):
+            numbers, lines = list(itertools.compress(numbers, filled)), list(itertools.compress(lines, filled))
+        if lines:
+            yield numbers[: len(lines)], lines
 
 
 class _Feed:
@@ -102,11 +186,11 @@ class _Feed:
 
     def __init__(self, file: IO[str]) -> None:
         self._file = file
-        self.since_item = 0
+        self.since_batch = 0
 
     def read(self, size: int) -> bytes:
-        self.since_item += size
-        if self.since_item > MAX_LINE_CHARACTERS:
+        self.since_batch += size
+        if self.since_batch > MAX_LINE_CHARACTERS + _BATCH_CHARACTERS:
             raise InputError("it is over the limit of 16 MiB. Make the file a list of requests, or JSONL.")
         return self._file.read(size).encode()
 
@@ -119,43 +203,32 @@ class _Feed:
             yield event
 
 
-def _json(file: IO[str], prefix: str) -> Records:
-    number, feed = 0, _Feed(file)
+def _json(file: IO[str], prefix: str) -> Iterator[Batch]:
+    number, feed, items = 1, _Feed(file), []
     try:
-        for number, item in enumerate(ijson.items(ijson.parse(feed.events()), prefix), 1):
-            feed.since_item = 0
-            yield f"item {number}", item
+        for item in ijson.items(ijson.parse(feed.events()), prefix):
+            items.append(item)
+            if feed.since_batch > _BATCH_CHARACTERS:
+                yield Batch("item", range(number, number := number + len(items)), items)
+                feed.since_batch, items = 0, []
     except InputError as error:
-        raise InputError(f"item {number + 1}: {error}") from None
+        raise InputError(f"item {number + len(items)}: {error}") from None
     except ijson.JSONError as error:
         problem = str(error).splitlines()[0].rstrip(".")
-        raise InputError(f"item {number + 1}: {problem}. Mend the JSON there.") from None
+        raise InputError(f"item {number + len(items)}: {problem}. Mend the JSON there.") from None
+    if items:
+        yield Batch("item", range(number, number + len(items)), items)
 
 
-def _parquet(path: Path) -> Records:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
-    try:
-        with ParquetFile(path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False) as file:
-            # Python's own times have no nanoseconds.
-            is_time, micros = pyarrow.types.is_timestamp, pyarrow.timestamp("us")
-            schema = pyarrow.schema(
-                each.with_type(micros) if is_time(each.type) else each for each in file.schema_arrow
-            )
-            batches = file.iter_batches(_PARQUET_ROWS, use_threads=False)
-            rows = (row for batch in batches for row in batch.cast(schema, safe=False).to_pylist())
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        problem = str(error).splitlines()[0].rstrip(".")
-        raise InputError(f"It cannot be read as Parquet: {problem}. Fetch or export it again.") from None
+def _cells(lines: Any, separator: str, strict: bool = False) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _header(line: str, is_column: IsColumn) -> tuple[str, list[str]] | None:
     """The separator and the column names, if this line names a column that we know."""
-    splits = [(mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])) for mark in ",;\t|"]
-    mark, names = max(splits, key=lambda split: sum(map(is_column, split[1])))
-    return (mark, names) if any(map(is_column, names)) else None
+    splits = [(separator, next(_cells([line], separator), [])) for separator in ",;\t|"]
+    separator, names = max(splits, key=lambda split: sum(map(is_column, split[1])))
+    return (separator, names) if any(map(is_column, names)) else None
 
 
 def _is_plain_header(line: str, is_column: IsColumn) -> bool:
@@ -166,45 +239,42 @@ def _is_plain_header(line: str, is_column: IsColumn) -> bool:
     return len(known) >= min(2, len(header[1])) or " " not in line
 
 
-def _table(file: IO[str], is_column: IsColumn, lenient: bool) -> Records:
+def _table(file: IO[str], is_column: IsColumn) -> Iterator[Batch]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    lines = _lines(file)
-    headers = enumerate((_header(line, is_column) for line in itertools.islice(lines, _LINES_BEFORE_HEADER)), 1)
-    skipped, header = next(((number, found) for number, found in headers if found), (0, None))
+    headers = ((number, _header(_line(file), is_column)) for number in range(1, _LINES_BEFORE_HEADER + 1))
+    number, header = next(((number, found) for number, found in headers if found), (0, None))
     if header is None:
         raise InputError(
             "No header names a prompt or a length. Use the columns prompt, or input_tokens and output_tokens; "
             "or name yours, as in --columns prompt=NAME."
         )
-    mark, names = header
-    twice = next((name for name in names if meaning_of(name).field and names.count(name) > 1), None)
-    if twice and not lenient:
-        raise InputError(f"line {skipped}: two columns are named {twice}. Rename the one that is not meant.")
-    for number, cells in _rows(lines, mark, skipped, lenient):
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise InputError(f"line {number} has more cells than the header. Quote values that hold {mark!r}.")
-        if any(cell.strip() for cell in cells) and cells != names:
-            yield f"line {number}", dict(zip(names, cells, strict=False))
+    separator, names = header
+    if twice := next((name for name in names if meaning_of(name).field and names.count(name) > 1), None):
+        raise InputError(f"line {number}: two columns are named {twice}. Rename the one that is not meant.")
+    return (_Table("line", *rows, separator, names) for rows in _chunks(file, number + 1, separator))
 
 
-def _rows(lines: Iterator[str], mark: str, number: int, lenient: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each with the number of its first line. A stray quote is let pass, unless it swallows a line's end."""
+def _whole_rows(lines: list[str], file: IO[str], separator: str, number: int) -> Iterator[str]:
+    """The last may go on in the file. A stray quote is let pass, unless it swallows a line's end."""
     held: list[str] = []
+    end = number + len(lines)
 
     def holding() -> Iterator[str]:
         # The last is empty, so that a quote that is open at the end of the file takes in a further line too.
-        for line in itertools.chain(lines, [""]):
-            held.append(line)
+        for line in itertools.chain(lines, iter(lambda: _line(file), ""), [""]):
+            held.append(line.removesuffix("\n"))
             yield line
 
+    rows = _cells(holding(), separator)
     try:
-        for cells in csv.reader(holding(), delimiter=mark, skipinitialspace=True):
-            if len(held) > 1 and not lenient:
-                next(csv.reader(map(str.rstrip, held), delimiter=mark, skipinitialspace=True, strict=True))
-            yield number + 1, cells
+        while number < end:
+            next(rows)
+            if len(held) > 1:
+                next(_cells(map(str.rstrip, held), separator, strict=True))
+            yield "\n".join(held)
             number += len(held)
             held.clear()
     except csv.Error:
         raise InputError(
-            f'line {number + 1}: a quote is opened and not closed. Close it, and write a quote inside a value as "".'
+            f'line {number}: a quote is opened and not closed. Close it, and write a quote inside a value as "".'
         ) from None

@@ -1,9 +1,9 @@
 """Makes the requests of one record."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.errors import InputError
 from autotune.spec.client_request import SETTINGS
@@ -11,59 +11,58 @@ from autotune.spec.columns import Columns
 from autotune.spec.traffic.content import Content
 from autotune.spec.traffic.fields import COUNTS, Fields, names_a_request
 from autotune.spec.traffic.tally import Tally
-from autotune.spec.traffic.units import Units
-from autotune.spec.traffic.values import count, is_ids, nested, number
+from autotune.spec.traffic.values import NOTHING, count, is_ids, name_of, nested, number
 from autotune.spec.workload import Json, Row
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """A row whose times are in the file's unit, and what gets its meaning only from the other rows."""
+class Entry(NamedTuple):
+    """A row without its time, and what gets its meaning only from the other rows."""
 
     row: Row
     cached_tokens: int = 0
     chat: str | None = None
     parent: str | None = None
+    # Among the file's records.
+    place: int = 0
 
 
 # Most records of a large file have nothing but their text.
 _BARE = Entry(Row())
 _BESIDE_THE_TEXT = frozenset(
-    (*COUNTS, *SETTINGS, "hash_ids", "block_tokens", "model", "session", "chat", "parent", "timestamp", "delay")
+    (*COUNTS, *SETTINGS, "hash_ids", "block_tokens", "model", "session", "chat", "parent", "delay")
 )
 _SIGNS_OF_NO_REQUEST = frozenset(("error", "status", "object", "role"))
+_OF_A_LOG = frozenset(("timestamp", "cap", "model", "input_tokens"))
+_OF_AN_ANSWER = frozenset(("output_tokens", "reply", "answer"))
+_FAILURE = re.compile(r"(?i)(http\W*)?[45]\d\d\b|error|fail|time[ _d]*out|cancel|abort|reject|expired|false$")
 
 
 class Reader:
     """Reads the records of one file."""
 
     def __init__(self, folder: Path, columns: Columns) -> None:
-        self.units, self.tally, self._columns = Units(columns), Tally(), columns
-        self.content = Content(folder, self.units, self.tally)
+        self.tally, self.columns, self.block_tokens = Tally(), columns, columns.block_tokens
+        self.content = Content(folder, self.tally)
         # Columns that were asked for, and have had no value so far.
         self.missing = {field: source for field, source in columns.sources.items() if source}
 
-    def read(self, record: Any) -> list[Entry]:
-        entries = [Entry(Row(record))] if isinstance(record, str) and record else self._entries(record)
+    def read(self, record: dict[str, Any], place: int) -> list[Entry]:
+        entries = self._entries(record, place) if record else []
         self.tally.end_record()
         return entries
 
-    def _entries(self, record: Any) -> list[Entry]:
-        if record == "":
-            return []
-        if not isinstance(record, dict):
-            record = {"messages" if isinstance(record, list) else "prompt": record}
-        fields = Fields(record, self._columns)
+    def _entries(self, record: dict[str, Any], place: int) -> list[Entry]:
+        fields = Fields(record, self.columns)
         self.missing = {field: source for field, source in self.missing.items() if field not in fields}
         if any(cell.value == "list" for cell in fields.cells("object")):
             fields.take("output_tokens")  # Embeddings, whose 0 is no failure.
         if fields.has_any(_SIGNS_OF_NO_REQUEST) and (why := _no_request(fields)):
             self.tally.remarks.add(why)
             return []
-        self.units.look_at(record)
+        fields.discard("timestamp")  # The survey has read it.
         entry, cap = self._entry(fields), count(_unless_unlimited(fields.take("cap")))
         rows = self.content.rows(entry.row, fields)
-        if not rows and not any(names_a_request(name, self._columns) for name in record if record[name] == []):
+        if not rows and not any(names_a_request(name, self.columns) for name in record):
             found = ", ".join(list(record)[:8])
             raise InputError(
                 f"no prompt, messages or input_tokens has a value (found: {found:.200}). "
@@ -75,7 +74,7 @@ class Reader:
         if not (rows := [row for row in rows if has_text(row) or row.input_tokens]):
             self.tally.remarks.add("ask nothing, and were left out")
         self.tally.rest_of(fields)
-        return [Entry(self._capped(row, cap), entry.cached_tokens, entry.chat, entry.parent) for row in rows]
+        return [Entry(self._capped(row, cap), entry.cached_tokens, entry.chat, entry.parent, place) for row in rows]
 
     def _entry(self, fields: Fields) -> Entry:
         """All but the text."""
@@ -87,16 +86,16 @@ class Reader:
             input_tokens += read + written_now
         blocks = nested(fields.take("hash_ids") or [])
         if isinstance(blocks, list) and not is_ids(blocks):
-            blocks = [int(name) if re.fullmatch(r"[0-9]{1,40}", name := _name(each) or "") else None for each in blocks]
+            names = (name_of(each) or "" for each in blocks)
+            blocks = [int(name) if re.fullmatch(r"[0-9]{1,40}", name) else None for name in names]
         if not isinstance(blocks, list) or not is_ids(blocks):
             raise InputError("hash_ids must be a list of whole numbers.")
-        self.units.block_tokens = self.units.block_tokens or count(fields.take("block_tokens"))
-        model, session, chat, parent = (_name(fields.take(name)) for name in ("model", "session", "chat", "parent"))
+        self.block_tokens = self.block_tokens or count(fields.take("block_tokens"))
+        model, session, chat, parent = (name_of(fields.take(name)) for name in ("model", "session", "chat", "parent"))
         row = Row(
             input_tokens=input_tokens,
             output_tokens=count(fields.take("output_tokens")),
-            at_s=self.units.time(fields.take_cell("timestamp")),
-            think_s=self.units.delay(fields.take_cell("delay")),
+            think_s=self.content.delay(fields),
             blocks=tuple(blocks),
             session=session,
             model=model,
@@ -132,9 +131,7 @@ def has_text(row: Row) -> bool:
 
 
 def _no_request(fields: Fields) -> str | None:
-    error, status = fields.take("error"), number(fields.take("status") or 0) or 0
-    has_failed = isinstance(error, dict) or (error and "input_tokens" not in fields and "prompt" not in fields)
-    if has_failed or status >= 400:
+    if _has_failed(fields):
         return "are of requests that failed, and were left out"
     if str(fields.take("object")).endswith(".chunk") and "input_tokens" not in fields:
         return "are pieces of a stream without its usage, and were left out"
@@ -143,9 +140,14 @@ def _no_request(fields: Fields) -> str | None:
     return None
 
 
-def _name(value: object) -> str | None:
-    """An id is the same whether it was saved as 7, 7.0 or "7"."""
-    return None if value is None else re.sub(r"^(-?\d+)\.0$", r"\1", str(value).strip())[:200] or None
+def _has_failed(fields: Fields) -> bool:
+    errors = [cell.value for cell in fields.discard("error") if str(cell.value).lower() not in (*NOTHING, "0", "0.0")]
+    if any(_FAILURE.match(str(cell.value).strip()) for cell in fields.discard("status")):
+        return True
+    # Beside a bare prompt, as in a data set of bugs, an error is something that the prompt is about.
+    is_logged = "prompt" not in fields or fields.has_any(_OF_A_LOG)
+    is_unanswered = is_logged and not fields.has_any(_OF_AN_ANSWER)
+    return any(isinstance(error, dict) or is_unanswered for error in errors)
 
 
 def _unless_unlimited(cap: object) -> object:

@@ -1,72 +1,71 @@
-"""Keeps as much of a file as a study can use, in bounded memory."""
+"""Picks a sample that stands for a whole file, whatever the order of its records."""
 
-import heapq
-import itertools
-import random
-import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
-from autotune.spec.traffic.rows import Entry
-from autotune.spec.workload import Row
+import numpy as np
+from numpy.typing import NDArray
 
-MAX_ROWS = 20_000
+from autotune.spec.traffic.survey import Survey
+from autotune.spec.workload import GOLDEN
+
+MAX_ROWS, SAMPLE_ROWS = 20_000, 10_000
 MAX_CHARACTERS = 16_000_000
-_RUN = 16  # Neighbouring requests are sampled together, since they are the ones that share a prefix.
-# In characters of text, which also become tokens: a message, a hash id, and a character of an image.
-_MESSAGE, _BLOCK, _IMAGE = 20, 4, 0.25
+_DRAWS, _GOOD, _ENOUGH = 48, 0.01, 0.025
+_STEP = np.uint32(GOLDEN * 2**32)
 
-Size = Callable[[Row], int]
-
-
-def size_of(row: Row) -> int:
-    images = sum(len(picture.source) for message in row.messages for picture in message.pictures)
-    pieces = _MESSAGE * (len(row.messages) + len(row.documents)) + _BLOCK * len(row.blocks)
-    return row.characters + pieces + int(_IMAGE * images) + (len(str(row.settings)) if row.settings else 0)
+Places = NDArray[np.intp]
 
 
-def select(entries: Iterator[Entry], seed: int, size: Size = size_of) -> tuple[list[Entry], str | None]:
-    """A trace's beginning, or a sample of a file of prompts; and a note, if that is not all of it."""
-    if (first := next(entries, None)) is None:
-        return [], None
-    entries, row = itertools.chain([first], entries), first.row
-    if row.at_s is None and (row.characters or row.messages):
-        kept, total = _sample(entries, seed, size)
-        return kept, f"A sample of {len(kept):,} of its {total:,} records is used." if len(kept) < total else None
-    kept = _beginning(entries, size)
-    return kept, f"Only its first {len(kept):,} records are used." if next(entries, None) else None
+def select(survey: Survey, seed: int) -> Places:
+    """The places of the records to keep, in order.
 
-
-def in_order(entries: list[Entry], unit_s: float = 1) -> list[Entry]:
-    """By time, and in seconds from the first. Unless all have a time, none has."""
-    if any(entry.row.at_s is None for entry in entries):
-        return [replace(entry, row=replace(entry.row, at_s=None)) for entry in entries]
-    timed = sorted((((entry.row.at_s or 0) * unit_s, entry) for entry in entries), key=lambda pair: pair[0])
-    return [replace(entry, row=replace(entry.row, at_s=round(at_s - timed[0][0], 6))) for at_s, entry in timed]
-
-
-def _beginning(entries: Iterator[Entry], size: Size) -> list[Entry]:
-    kept, held = [], 0
-    for entry in itertools.islice(entries, MAX_ROWS):
-        kept.append(entry)
-        if (held := held + size(entry.row)) > MAX_CHARACTERS:
+    A random sample of heavy-tailed lengths often misses their mean by 5%. So several are drawn, and the one is kept
+    whose mean and p95 lengths lie nearest to the file's.
+    """
+    total = len(survey.inputs)
+    if total <= MAX_ROWS and survey.characters <= MAX_CHARACTERS:
+        return np.arange(total)
+    share = min(SAMPLE_ROWS / total, MAX_CHARACTERS / (survey.characters or 1))
+    whole, rng = _profile(survey, slice(None)), np.random.default_rng(seed)
+    least, best = np.inf, np.arange(1)
+    for keys, certain in _ways(survey):
+        for offset in rng.integers(2**32, size=_DRAWS, dtype=np.uint32):
+            keys += offset
+            places = np.union1d(np.flatnonzero(keys < np.uint32(share * (2**32 - 1))), certain)
+            misfit = float(np.abs(_profile(survey, places) / whole - 1).max())
+            if misfit < least and 0 < len(places) <= 1.5 * share * total + 1:
+                least, best = misfit, places
+            if least < _GOOD:
+                break
+        if least < _ENOUGH:
             break
-    return kept
+    return best
 
 
-def _sample(entries: Iterator[Entry], seed: int, size: Size) -> tuple[list[Entry], int]:
-    """Gives each run of rows, or each session, a random key. Keeps the highest keys that fit, and the longest row."""
-    rng = random.Random(seed)
-    kept: list[tuple[float, int, int, Entry]] = []
-    run_key, held, index, longest = 0.0, 0, 0, (0, 0, Entry(Row()))
-    for index, entry in enumerate(entries):
-        run_key = run_key if index % _RUN else rng.random()
-        session, own = entry.row.session, size(entry.row)
-        key = zlib.crc32(f"{seed} {session}".encode(errors="replace")) / 2**32 if session else run_key
-        heapq.heappush(kept, (key, index, own, entry))
-        held += own
-        longest = max(longest, (own, index, entry)) if index else (own, index, entry)
-        while len(kept) > MAX_ROWS or (held > MAX_CHARACTERS and len(kept) > 1):
-            held -= heapq.heappop(kept)[2]
-    by_index = {place: entry for _, place, _, entry in kept} | {longest[1]: longest[2]}
-    return [by_index[place] for place in sorted(by_index)], index + 1
+def _ways(survey: Survey) -> Iterator[tuple[NDArray[np.uint32], Places]]:
+    """A key for each record, and the records that every sample has. Records with one key are kept together.
+
+    The first way keeps most: whole sessions, long runs of neighbours, which share prefixes, and the longest request,
+    which sets the context. Steps of the golden ratio spread the runs evenly over the file.
+    """
+    longest = np.argmax(survey.inputs + survey.outputs, keepdims=True)
+    for run in (512, 16, 1) if survey.has("hash_ids") or survey.has("parent") else (16, 1):
+        keys = np.arange(len(survey.inputs), dtype=np.uint32)
+        keys //= run
+        if len(survey.sessions):
+            np.copyto(keys, survey.sessions, where=survey.sessions != 0)
+        keys *= _STEP
+        yield keys, longest
+    yield keys, longest[:0]
+    if len(survey.sessions):
+        yield np.arange(len(survey.inputs), dtype=np.uint32) * _STEP, longest[:0]
+
+
+def _profile(survey: Survey, places: Places | slice) -> NDArray[np.float64]:
+    known = (lengths[lengths > 0] for lengths in (survey.inputs[places], survey.outputs[places]))
+    return np.array([(each.mean(dtype=float), _p95(each)) if len(each) else (1, 1) for each in known])
+
+
+def _p95(lengths: NDArray[np.float16]) -> float:
+    lengths.view(np.uint16).partition(place := int(0.95 * len(lengths)))  # Positive floats sort as their bits do.
+    return float(lengths[place])

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 from autotune.records import Histogram, Served
 from autotune.spec.traffic.hits import with_hits
-from autotune.spec.workload import GOLDEN, Row, Traffic
+from autotune.spec.workload import GOLDEN, Row, Traffic, mixed
 
 _REQUESTS = 1000
 
 
 def traffic_like(served: Served, seed: int) -> Traffic:
-    inputs = _mixed(_lengths(served.inputs), GOLDEN, seed)
+    inputs = mixed(_lengths(served.inputs), GOLDEN, seed)
     # An embedding model generates nothing.
-    outputs = _mixed(_lengths(served.outputs), math.sqrt(2) - 1, seed) if served.outputs.mean else [0] * _REQUESTS
+    outputs = mixed(_lengths(served.outputs), math.sqrt(2) - 1, seed) if served.outputs.mean else [0] * _REQUESTS
     rows = [Row(input_tokens=own, output_tokens=out or None) for own, out in zip(inputs, outputs, strict=True)]
     if served.rate:
         rng = random.Random(seed)
@@ -60,9 +60,3 @@ def _lengths(histogram: Histogram) -> list[int]:
     scale = histogram.mean / statistics.fmean(lengths)
     totals = [0, *(round(total * scale) for total in itertools.accumulate(lengths))]
     return [max(1, after - before) for before, after in itertools.pairwise(totals)]
-
-
-def _mixed(lengths: list[int], stride: float, seed: int) -> list[int]:
-    """An irrational stride through the quantiles gives even a short probe nearly the whole distribution."""
-    order = sorted(range(len(lengths)), key=lambda place: (seed * len(lengths) + place + 1) * stride % 1)
-    return [length for _, length in sorted(zip(order, lengths, strict=True))]

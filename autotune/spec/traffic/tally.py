@@ -26,9 +26,9 @@ class Tally:
         self.left_out.update(fields.left_out())
         self._unread.update(fields.unread())
 
-    def end_record(self) -> None:
+    def end_record(self, *remarks: str) -> None:
         self._records += 1
-        for remark in sorted(self.remarks):
+        for remark in (*sorted(self.remarks), *remarks):
             self._remarks[remark] += 1
         for counts, names in (self._left_out, self.left_out), (self._unread_in_all, self._unread):
             for name in names:

@@ -1,9 +1,8 @@
-"""Counts, times and nested values, as logs and spreadsheets write them."""
+"""Counts, names and nested values, as logs and spreadsheets write them."""
 
 import math
 import re
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -11,6 +10,14 @@ import msgspec
 from autotune.errors import InputError
 
 MAX_TOKENS = 10_000_000
+# How pandas, databases and spreadsheets write that there is no value.
+_BLANKS = frozenset(("", "NaN", "nan", "null", "NULL", "\\N", "#N/A", "<NA>"))
+# These mean the same, but only where no text belongs.
+NOTHING = frozenset(("none", "n/a", "na", "-", "false"))
+
+
+class AmbiguousError(InputError):
+    """A record can be read in two ways. Others will be like it, so it is never just left out."""
 
 
 def count(value: object) -> int | None:
@@ -19,13 +26,18 @@ def count(value: object) -> int | None:
     if isinstance(value, list) and is_ids(value):
         return len(value)
     text = str(value).strip()
+    if text.isdecimal() and len(text) < 8:
+        return int(text)
+    if text.lower() in NOTHING:
+        return None
     if re.fullmatch(r"\d{1,3}([,'\s\u2019]\d{3})+(\.0+)?", text):
         text = re.sub(r"[,'\s\u2019]", "", text)
     if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text):
         text = f"{float(text):.2f}"
     match = re.fullmatch(r"\+?(\d{1,9})([.,]00?)?", text)
     if not match or int(match[1]) > MAX_TOKENS:
-        raise InputError(f"{text[:40]!r} is not a count of tokens. Write a whole number up to {MAX_TOKENS}, in digits.")
+        kind = AmbiguousError if re.fullmatch(r"\d{1,3}(\.\d{3})+", text) else InputError
+        raise kind(f"{text[:40]!r} is not a count of tokens. Write a whole number up to {MAX_TOKENS}, in digits.")
     return int(match[1])
 
 
@@ -43,17 +55,10 @@ def number(value: object) -> float | None:
     return None
 
 
-def date_s(value: object) -> float:
-    text = str(value).strip()
-    try:
-        iso = re.sub(r"^(\d\d)\.(\d\d)\.(\d{4})", r"\3-\2-\1", text).replace("/", "-").removesuffix(" UTC")
-        moment = datetime.fromisoformat(iso)
-    except ValueError:
-        raise InputError(
-            f"{text[:40]!r} is not a clear time. Write seconds (12.5) or 2024-05-31 13:45:00, "
-            "or leave the times out with --columns timestamp=none."
-        ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+def name_of(value: object) -> str | None:
+    """An id is the same whether it was saved as 7, 7.0 or "7"."""
+    text = "" if is_blank(value) else str(value).strip()
+    return (text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text[:200]) or None
 
 
 def nested(value: Any) -> Any:
@@ -65,5 +70,6 @@ def nested(value: Any) -> Any:
 
 
 def is_blank(value: object) -> bool:
-    """pandas writes a missing number as NaN."""
-    return value is None or value in ("", [], {}) or (isinstance(value, float) and math.isnan(value))
+    if isinstance(value, str):
+        return value in _BLANKS
+    return value is None or value in ([], {}) or (isinstance(value, float) and math.isnan(value))

@@ -16,6 +16,7 @@ import pytest
 
 import autotune
 from autotune import export, report
+from autotune.jobs.anew import refusal_to_go_on
 from autotune.jobs.compare import compare_all
 from autotune.store.folder import locked
 from tests.cli.test_main import invoke
@@ -138,6 +139,13 @@ def test_a_study_that_is_running_or_read_only_opens_and_stays_as_it_is(tmp_path,
         read_only = autotune.load(folder)
     assert files(folder) == before
     assert contents(running) == contents(read_only) == contents(autotune.load(folder))
+
+
+def test_what_the_new_baseline_cannot_hold_is_named(tmp_path):
+    result = autotune.load(copied("99ae378/interrupted", tmp_path / "study", tmp_path))
+    spec = autotune.StudySpec(baseline="TEAM=hunter-22 vllm serve m --api-key hunter-33")
+    assert "lacks your baseline's TEAM, --api-key" in str(refusal_to_go_on(result, spec, []))
+    assert "hunter" not in (result.study / "anew.yaml").read_text()
 
 
 @pytest.mark.slow

@@ -119,6 +119,15 @@ Prefetch = Annotated[
     bool | None,
     Option("--prefetch", help="Read the weights into RAM before the clock starts.", rich_help_panel="Storage"),
 ]
+Kube = Annotated[
+    bool | None, Option("--kube", help="Run in the cluster, in pods like the baseline's.", rich_help_panel="Kubernetes")
+]
+Namespace = Annotated[str | None, _option("Default: that of the context.", "NAME", "Kubernetes", "--namespace", "-n")]
+KubeContext = Annotated[str | None, _option("Default: the current one.", "NAME", "Kubernetes")]
+Kubeconfig = Annotated[Path | None, _option("Default: as for kubectl.", "FILE", "Kubernetes")]
+Deadline = Annotated[
+    str | None, _option("When the cluster takes the GPUs back. Default: the budget and 1h.", "TIME", "Kubernetes")
+]
 
 
 def given(flags: dict[str, Any], names: Container[str]) -> dict[str, Any]:

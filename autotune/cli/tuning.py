@@ -1,6 +1,7 @@
 """The commands that take a study's settings."""
 
 import os
+import signal
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
@@ -66,22 +67,26 @@ def run(
     storage: o.Storage = None,
     ray_address: o.RayAddress = None,
     prefetch: o.Prefetch = None,
+    kube: o.Kube = None,
+    namespace: o.Namespace = None,
+    kube_context: o.KubeContext = None,
+    kubeconfig: o.Kubeconfig = None,
+    deadline: o.Deadline = None,
     dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:
     """Tune an engine, and print the winning command. Run it again to resume.
 
     autotune run --model Qwen/Qwen3-32B --gpus 8 --slo ttft_p95=1s,tpot_p95=50ms
-    autotune run --baseline deployment.yaml --workload requests.jsonl --budget 30m
-    autotune run study.yaml --dry-run
+    autotune run --baseline deployment.yaml --workload requests.jsonl --budget 30m --dry-run
+    autotune run --kube --namespace serving --baseline k8s:deployment/chat --gpus 8
     """
     set_up_logging()
     spec = _spec(file, context_.params)
     if dry_run:
-        from autotune.cli.tables import print_dry_run
-        from autotune.jobs import dry_run as job
-
-        return print_dry_run(job.dry_run(spec), json)
+        return _dry_run(spec, json)
+    if spec.kube:
+        _detach_on_hangup()
     from rich.console import Console
 
     from autotune.jobs.run import run
@@ -105,6 +110,9 @@ def plan(
     revision: o.Revision = None,
     gpus: o.Gpus = None,
     gpu_type: o.GpuTypes = None,
+    namespace: o.Namespace = None,
+    kube_context: o.KubeContext = None,
+    kubeconfig: o.Kubeconfig = None,
     engine: o.Engine = None,
     engine_version: o.EngineVersion = None,
     baseline: o.Baseline = None,
@@ -151,9 +159,15 @@ def plan(
 
 
 def nightly(
+    context_: typer.Context,
     file: Annotated[Path, Argument(help="A YAML file that lists the jobs.")],
     accept: Annotated[bool, Option("--accept", help="Take tonight's speeds as the champions' new standard.")] = False,
     job: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this job. May be repeated.")] = None,
+    kube: o.Kube = None,
+    namespace: o.Namespace = None,
+    kube_context: o.KubeContext = None,
+    kubeconfig: o.Kubeconfig = None,
+    deadline: o.Deadline = None,
     dry_run: o.DryRun = False,
     json: o.Json = False,
 ) -> None:
@@ -164,21 +178,57 @@ def nightly(
     autotune nightly nightly.yaml --job chat --accept
     """
     from autotune.cli.output import print_json
+    from autotune.spec.cluster import ClusterSpec
 
     set_up_logging()
+    where = o.given(context_.params, ClusterSpec.model_fields)
     if dry_run:
-        from autotune.cli.tables import print_dry_run
-        from autotune.jobs.dry_run import dry_night
+        from autotune.jobs.dry_run import first_nights
+        from autotune.spec.nightly import read_nightly
 
-        return print_dry_run(dry_night(file, job or ()), json)
+        return _dry_run(first_nights(read_nightly(file, job or (), **where)), json)
+    if kube:
+        _detach_on_hangup()
     from autotune.jobs.nightly import nightly
 
     with redirect_stdout(sys.stderr):
-        nights = nightly(file, accept, job or ())
+        nights = nightly(file, accept, job or (), **where)
     lines = [f"{night.job}: {night.status}. {night.account}" for night in nights]
     print_json({"jobs": nights}) if json else print(*lines, sep="\n")
     codes = {"regression": REGRESSION, "failed": FAILED, "skipped": FAILED, "none_feasible": NONE_FEASIBLE}
     raise Exit(next((code for status, code in codes.items() if any(night.status == status for night in nights)), 0))
+
+
+def _detach_on_hangup() -> None:
+    """A study in the cluster goes on when its terminal is lost."""
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def _dry_run(asked: "StudySpec | dict[str, StudySpec]", json: bool) -> None:
+    """Of one study, or of a night's jobs by name."""
+    from autotune.cli.tables import print_dry_run
+    from autotune.jobs.dry_run import dry_run
+
+    specs = list(asked.values()) if isinstance(asked, dict) else [asked]
+    if all(spec.kube for spec in specs):
+        _print_objects(specs, json)
+    elif any(spec.kube for spec in specs):
+        raise InputError("Only some of these jobs run on Kubernetes. Choose those of one kind with --job.")
+    else:
+        print_dry_run(
+            dict(zip(asked, map(dry_run, specs), strict=True)) if isinstance(asked, dict) else dry_run(asked), json
+        )
+
+
+def _print_objects(specs: list["StudySpec"], json: bool) -> None:
+    import yaml
+
+    from autotune.cli.output import print_json
+    from autotune.kube.remote import preview
+
+    listed = {"apiVersion": "v1", "kind": "List", "items": [each for spec in specs for each in preview(spec)]}
+    print_json(listed) if json else print(yaml.safe_dump_all(listed["items"], sort_keys=False), end="")
 
 
 def _spec(file: Path | None, flags: dict[str, Any]) -> "StudySpec":
@@ -198,11 +248,14 @@ def _spec(file: Path | None, flags: dict[str, Any]) -> "StudySpec":
 def _for_run(file: Path | None, flags: dict[str, Any], spec: "StudySpec") -> list[str]:
     """A plan's settings as `run` takes them, without secrets, and without those that the plan itself chooses."""
     from autotune.secrets import redact
+    from autotune.spec.cluster import LIVE
 
     words = [str(file)] if file else []
     settings = o.given(flags, type(spec).model_fields.keys() - {"gpus", "gpu_type", "gpu_price"})
     settings |= {"workload": spec.workload} if "workload" in settings else {}  # An address, less its login.
-    if "baseline" in settings and (deployed := spec.deployed):
+    if str(settings.get("baseline")).lower().startswith(LIVE):
+        settings["kube"] = True
+    elif "baseline" in settings and (deployed := spec.deployed):
         # Pasted text can hold secrets anywhere, so it is repeated only where the engine's bare command says it all.
         is_bare = not (deployed.image or deployed.parsed.withheld)
         settings["baseline"] = deployed.given or (deployed.command if is_bare else "YOUR_COMMAND")

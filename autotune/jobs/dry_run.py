@@ -1,8 +1,6 @@
 """`--dry-run`: what a study understood, what it would try and about how long it would take. It changes nothing."""
 
 import math
-from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -15,7 +13,7 @@ from autotune.jobs.refusals import refuse_as_run_would
 from autotune.jobs.understood import Understood
 from autotune.records import Value
 from autotune.search.domain import Domain
-from autotune.spec.nightly import read_nightly
+from autotune.spec.nightly import NightlySpec
 from autotune.spec.study import StudySpec
 from autotune.store.folder import Folder
 from autotune.study.images import wanted_images
@@ -80,13 +78,12 @@ def dry_run(spec: StudySpec) -> DryRun:
     )
 
 
-def dry_night(file: Path, only: Sequence[str] = ()) -> dict[str, DryRun]:
+def first_nights(night: NightlySpec) -> dict[str, StudySpec]:
     """Each job as on its first night, with the least budget that it is sure to get."""
-    night = read_nightly(file, only)
-    share_s, jobs = night.budget_s / len(night.jobs), {}
+    share_s, jobs = night.budget_s / len(night.jobs), dict[str, StudySpec]()
     for name, job in night.jobs.items():
         budget_s = min(share_s, job.budget_s) if "budget" in job.model_fields_set else share_s
-        jobs[name] = dry_run(job.model_copy(update={"dir": night.dir, "budget": f"{max(budget_s, 1):.0f}s"}))
+        jobs[name] = job.model_copy(update={"dir": night.dir, "budget": f"{max(budget_s, 1):.0f}s"})
     return jobs
 
 

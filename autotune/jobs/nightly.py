@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import structlog
 
@@ -23,14 +24,15 @@ _LEAST_JOB_S = 10
 log = structlog.get_logger()
 
 
-def nightly(file: Path, accept: bool = False, only: Sequence[str] = ()) -> list[Night]:
+def nightly(file: Path, accept: bool = False, only: Sequence[str] = (), **overrides: Any) -> list[Night]:
     """With `accept`, a champion's speed tonight becomes its standard, which ends a standing regression.
 
     `only` names the jobs to run, if not all. The summary and the metrics keep the last night of the others.
     """
-    spec = read_nightly(file, only)
+    spec = read_nightly(file, only, **overrides)
     for job in spec.jobs.values():
-        Request.of(job)
+        if not job.kube:  # Its files are in the cluster.
+            Request.of(job)
     end = monotonic() + spec.budget_s
     histories = {name: History(spec.dir.absolute() / name) for name in spec.names}
     nights: dict[str, Night] = {}
@@ -60,6 +62,10 @@ def _run_job(job: StudySpec, history: History, budget_s: float, accept: bool) ->
         earlier = history.nights()
         night.champion = earlier[-1].champion if earlier else None
         try:
+            if budget_s >= _LEAST_JOB_S and job.kube:
+                from autotune.kube import remote
+
+                return remote.night(job, history, budget_s, accept)
             if budget_s >= _LEAST_JOB_S:
                 tonight = {"name": stamp, "dir": history.studies, "budget": f"{budget_s:.0f}s"}
                 Defence(history, night).run(job.model_copy(update=tonight), accept)

@@ -75,7 +75,7 @@ def preview(spec: StudySpec) -> list[Object]:
 
 def night(job: StudySpec, history: History, budget_s: float, accept: bool) -> Night:
     """One job's night. Its history goes to the pod, and comes back with that night in it."""
-    earlier, template = len(history.nights()), template_of(job)
+    earlier, template = history.nights()[-1:], template_of(job)
     settings, inputs = _settings(job, template)
     if template.deployed:
         settings["deployed"]["file"] = None  # The pod cannot patch a file of this machine.
@@ -83,8 +83,8 @@ def night(job: StudySpec, history: History, budget_s: float, accept: bool) -> Ni
     order = {"command": "nightly", "settings": one_job, "flags": ["--accept"] * accept}
     job = job.model_copy(update={"budget": one_job["budget"]})
     ending = _session(job, template, order, inputs, history.path, "nightly").see_through(lambda: None)
-    if len(nights := history.nights()) > earlier:
-        return nights[-1]
+    if (last := history.nights()[-1:]) != earlier:
+        return last[0]
     raise _failure(ending)
 
 
@@ -101,7 +101,7 @@ def _session(
 ) -> Session:
     """A run is attached to only if it has the same `identity`."""
     slug = re.sub(r"[^a-z0-9]+", "-", folder.name.lower())[:24].strip("-") or "study"
-    name = f"autotune-{slug}-{hashlib.sha256((order['command'] + folder.name).encode()).hexdigest()[:4]}"
+    name = f"autotune-{slug}-{hashlib.sha256(folder.name.encode()).hexdigest()[:4]}"
     deadline_s = parse_seconds(spec.deadline, "deadline") if spec.deadline else spec.budget_s + _SETUP_S
     objects = Objects(name, template, _gpus(spec, template), math.ceil(deadline_s), identity)
     order |= {

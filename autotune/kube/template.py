@@ -9,8 +9,9 @@ import yaml
 from autotune.engines import DEFAULT_ENGINE, engine_named
 from autotune.errors import InputError
 from autotune.kube.api import Object
-from autotune.spec.deployed.read import DEVICE_VARIABLES, read_deployed
+from autotune.spec.deployed.read import read_deployed
 from autotune.spec.deployed.record import Deployed
+from autotune.spec.deployed.site import DEVICE_VARIABLES
 from autotune.spec.files import read_text
 from autotune.spec.study import StudySpec
 

@@ -63,13 +63,13 @@ class NightlySpec:
     notify: Notify
 
 
-def read_nightly(path: Path, only: Sequence[str] = ()) -> NightlySpec:
-    """With `only`, the other jobs are not read beyond their names."""
+def read_nightly(path: Path, only: Sequence[str] = (), **overrides: Any) -> NightlySpec:
+    """With `only`, the other jobs are not read beyond their names. `overrides` win over each job's own."""
     file = validate(_File, read_settings(path, "nightly file"), path)
     defaults = anchored(file.defaults, path.parent)
     names, jobs = list[str](), {}
     for number, own in enumerate(file.jobs, 1):
-        settings = merged(defaults, anchored(own, path.parent))
+        settings = merged(defaults, anchored(own, path.parent) | overrides)
         if settings.get("name") is None or (name := str(settings["name"])) in names:
             raise InputError(f"{path}, job {number}: give each job a name of its own. Its history is kept under it.")
         names.append(name)

@@ -115,7 +115,8 @@ def _answers(host: str | None, port: int) -> bool:
 def main(role: str, *arguments: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))
     own_ip = os.environ["AUTOTUNE_POD_IP"]
-    for name in [name for name in os.environ if name.startswith("RAY_")]:  # They are for the user's own Ray.
+    # They are for the user's own Ray, and for the client, which tells people of a night.
+    for name in [name for name in os.environ if name.startswith(("RAY_", "AUTOTUNE_WEBHOOK_"))]:
         del os.environ[name]
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=(GIVEN / "token").read_text())
     try:

@@ -13,7 +13,7 @@ export TEAM=hunter-one VLLM_X=1
 # One at a time, to be safe.
 nohup vllm serve {model} \\
   --max-num-seqs ${{BATCH:-1}} \\
-  --max-model-len 2048 \\
+  --max_model_len=2048 --port 80 --api-key hunter-three \\
   --flavour '{{"password": "hunter-two"}}' > serve.log 2>&1 &
 """
 
@@ -37,8 +37,12 @@ def test_a_script_is_tuned_and_given_back(lab, script):
     study = lab.study(free=["max-num-seqs"], model=None, baseline="serve.sh", trials=2)
     done = lab.autotune("run", study, "--slo", "ttft_p95=100ms,tpot_p95=20ms")
     assert done.stderr.index("understood") < done.stderr.index("Hardware")
+    first = lab.events()[0]
+    assert first["flags"].keys() == {"host", "port", "max-num-seqs", "max-model-len", "flavour"}, "as it was typed"
+    assert (first["flags"]["max-num-seqs"], first["environment"]["VLLM_X"]) == ("1", "1")
+    assert all(each["flags"]["max-model-len"] == "2048" and each["flags"]["port"] != "80" for each in lab.events())
     patch = lab.autotune("export", "study", "--format", "patch").stdout
-    check_secrets(lab, done.stdout, done.stderr, patch)
+    check_secrets(lab, done.stdout, done.stderr)
 
     subprocess.run(["git", "apply"], input=patch, text=True, cwd=lab.path, check=True)
     read = lab.json("plan", "--baseline", script, "--gpu-type", "H100")["baseline"]

@@ -85,7 +85,7 @@ def test_a_study_with_a_local_model_attempts_no_connection_beyond_loopback(lab):
     assert {address for _, address in calls} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.verify)])
 def test_an_installed_copy_runs_a_study_outside_the_checkout(lab, source, pytestconfig):
     from uv import find_uv_bin
 

@@ -96,10 +96,7 @@ def study(home):
 
 @pytest.fixture
 def autotune(home, monkeypatch):
-    """Runs a command line in this process, which saves a start of Python."""
-    monkeypatch.chdir(home.path)
-    for name, value in home.environment.items():
-        monkeypatch.setenv(name, value)
+    home.enter(monkeypatch)
 
     def run(line, code=0):
         done = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
@@ -183,6 +180,28 @@ print(json.dumps([result.verdict, result.winner.command, autotune.load(result.st
 )
 def test_commands_that_launch_nothing(autotune, line, keys):
     check_keys(autotune(f"{line} --json"), keys)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--model Qwen/Qwen3-32B --gpus 8 --slo ttft_p95=1s,tpot_p95=50ms",
+        "--model Qwen/Qwen3-32B --gpus 8 --workload agent --think-time 5s",
+        "--model Qwen/Qwen3-32B --checkpoint Qwen/Qwen3-8B",
+        "--model Qwen/Qwen3-8B --workload traffic.jsonl",
+        "--model Qwen/Qwen3-8B --image vllm/vllm-openai:v0.33.0",
+        "--baseline deployment.yaml --image vllm/vllm-openai:v0.33.0 --image vllm/vllm-openai:v0.35.0 --gpus 8",
+        "--model Qwen/Qwen3-8B --name llama --storage postgresql://tuner@127.0.0.1:9/autotune",
+        "studies/production.yaml --budget 3h --image vllm/vllm-openai:v0.35.0",
+    ],
+)
+def test_the_other_studies_are_accepted(autotune, home, line):
+    """As far as a dry run goes. test_tune.py and its neighbours run such studies to their end."""
+    home.gpus(8)
+    try:
+        assert autotune(f"run {line} --dry-run --json")["trials"]
+    finally:
+        home.gpus(1)
 
 
 def test_bench(home, autotune):

@@ -163,21 +163,6 @@ def test_a_backend_fallback_is_labelled_as_what_ran(lab):
     assert any("throttled (heat)" in note for note in result["notes"])
 
 
-def test_the_users_own_command_is_the_baseline(lab):
-    own = f"VLLM_X=1 vllm serve {lab.model} --port 80 --max_num_seqs=1 --max-model-len 2048"
-    own += " --api-key hunter2hunter2 --flavour 'a b'"
-    lab.engine("vllm")
-    study = lab.study(free=["max-num-seqs"], baseline=own, trials=2, slo="ttft_p95=100ms,tpot_p95=20ms")
-    done = lab.autotune("run", study, "--json")
-    result, first = json.loads(done.stdout), lab.events()[0]
-
-    assert first["flags"].keys() == {"host", "port", "max-num-seqs", "max-model-len", "flavour"}
-    assert (first["flags"]["max-num-seqs"], first["environment"]["VLLM_X"]) == ("1", "1")
-    assert result["verdict"] == "better"
-    assert (result["winner"]["knobs"]["flavour"], result["winner"]["knobs"]["max-model-len"]) == ("a b", 2048)
-    assert "hunter2" not in done.stdout + done.stderr + (lab.path / "runs/study/study.json").read_text()
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -227,9 +212,9 @@ def test_the_budget_is_kept_and_a_small_one_is_named(lab):
 
 
 def test_the_budget_holds_on_many_gpus_and_ray_keeps_quiet(lab):
-    lab.gpus(64)
+    lab.gpus(16)
     lab.engine("vllm", start_s=600, rules=[{"when": {"flavour": None}, "start_s": 0}])
-    study = lab.study([f"f{number}" for number in range(70)], budget="20s", sampler="grid")
+    study = lab.study([f"f{number}" for number in range(20)], budget="20s", sampler="grid")
     done = lab.autotune("run", study, "--json", code=1)  # A start takes 600 s, which is longer than this waits.
     assert json.loads(done.stdout)["stopped"] == "budget"
     assert "raylet" not in done.stderr

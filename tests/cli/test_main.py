@@ -48,7 +48,7 @@ def test_help_opens_with_examples_that_parse(words, command):
     examples = [line for line in shown.partition("Usage:")[0].splitlines() if line.startswith(words)]
     assert 2 <= len(examples) <= 3 and not re.search(r"<(bool|str|int|float|path|list)", shown)
     for example in examples:
-        command.make_context(words, shlex.split(example.removeprefix(words)))
+        command.make_context(words, shlex.split(example.removeprefix(words).partition(" && ")[0]))
     # Some releases of typer take a flag's spelling from its metavar.
     assert all(flag == flag.lower() for option in command.params for flag in option.opts)
 
@@ -88,8 +88,11 @@ def test_plan_shows_what_cannot_hold_a_model_and_the_ceiling(tmp_path):
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
-def test_bad_input_is_refused_before_any_launch(lab, arguments, code, said):
-    assert said in lab.autotune("run", "--model", lab.model, *arguments, code=code).stderr
+def test_bad_input_is_refused_before_any_launch(lab, monkeypatch, arguments, code, said):
+    lab.enter(monkeypatch)
+    with pytest.raises(AutotuneError, match=said) as refusal:
+        invoke("run", "--model", lab.model, *arguments)
+    assert refusal.value.exit_code == code
     assert not lab.events()
     assert not (lab.path / "runs").exists()
 

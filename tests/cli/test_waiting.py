@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from autotune.errors import InputError
+from tests.cli.test_main import invoke
 from tests.standin.lab import SMALL, until
 
 
@@ -35,24 +37,27 @@ def test_closing_the_terminal_is_an_interruption(lab, command):
     assert process.wait(120) == 130
 
 
-def test_a_dry_run_shows_the_study_and_leaves_nothing(lab):
+def test_a_dry_run_shows_the_study_and_leaves_nothing(lab, monkeypatch):
+    lab.enter(monkeypatch)
     lab.gpus(2)
     lab.engine("vllm", version="0.33.0")
     baseline = f"MY_LOGIN=hunter2 vllm serve {lab.model} --max-num-seqs 1"
     study = lab.study(["a", "b"], baseline=baseline, budget="2m")
-    said = lab.autotune("run", study, "--dry-run").stdout
+    said = invoke("run", study, "--dry-run").stdout
     for part in "2 x H100", "vllm 0.33.0", "32 tokens in", "tpot_p95=20ms", "--max-num-seqs 1", "flavour=a", "--budget":
         assert part in said
     assert "hunter2" not in said
-    assert "2 are free" in lab.autotune("run", study, "--dry-run", "--gpus", 4, code=2).stderr
+    with pytest.raises(InputError, match="2 are free"):
+        invoke("run", study, "--dry-run", "--gpus", 4)
     assert not lab.events() and not (lab.path / "runs").exists()
 
 
-def test_a_dry_night_shares_out_its_budget_and_pulls_no_image(lab):
+def test_a_dry_night_shares_out_its_budget_and_pulls_no_image(lab, monkeypatch):
+    lab.enter(monkeypatch)
     job = {"model": str(lab.model), "image": "vllm/vllm-openai:v0.34.0"}
     jobs = [job | {"name": "long", "trials": 40}, job | {"name": "short", "budget": "20m"}]
     (lab.path / "nightly.yaml").write_text(json.dumps({"budget": "2h", "jobs": jobs}))
-    long, short = lab.json("nightly", "nightly.yaml", "--dry-run")["jobs"].values()
+    long, short = json.loads(invoke("nightly", "nightly.yaml", "--dry-run", "--json").stdout)["jobs"].values()
     assert (long["budget_s"], short["budget_s"], long["engines"]) == (3600, 1200, {"vllm": "0.34.0"})
     assert long["expected_s"] > 4 * short["expected_s"]
     assert "pulls no image" in long["notes"][-1] and not (lab.path / "nightly").exists()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -99,6 +100,14 @@ class Lab:
         finally:
             for pid in self.survivors():
                 os.kill(pid, signal.SIGKILL)
+
+    def enter(self, monkeypatch):
+        """For a command that starts no Ray: it can run in this process, which saves seconds of imports."""
+        monkeypatch.chdir(self.path)
+        for name, value in self.environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr("autotune.sizing.hardware.pynvml", import_module("tests.standin.nvml.pynvml"))
 
     def gpus(self, gpus):
         draft = self.path / "gpus.draft"

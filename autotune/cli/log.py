@@ -12,6 +12,7 @@ from autotune.secrets import redact
 
 SILENCE_S = 25
 _QUOTED_CHARS = 140
+_BEFORE_ANY_LINE = "the command began. Reading a large file, pulling an image or asking an engine can take minutes."
 # When the last line was logged, and what it said.
 _last = time.monotonic(), ""
 
@@ -40,8 +41,8 @@ def silence_line(now: float) -> str | None:
     when, text = _last
     if now - when < SILENCE_S:
         return None
-    since = f'"{textwrap.shorten(text, _QUOTED_CHARS, placeholder=" ...")}"' if text else "the command began"
-    return _stamped("info", f"Still working, {now - when:.0f}s after {since}.")
+    since = f'"{textwrap.shorten(text, _QUOTED_CHARS, placeholder=" ...")}"' if text else _BEFORE_ANY_LINE
+    return _stamped("info", f"Still working, {now - when:.0f}s after {since}")
 
 
 def _rendered(_: object, level: str, event: MutableMapping[str, Any]) -> str:

@@ -34,7 +34,7 @@ def refuse_unsupported(spec: StudySpec, own: Knobs) -> None:
     """`own` are the baseline's flags."""
     flags = own | {split_engine(name)[1]: value for name, value in spec.set.items()}
     names = [Path(spec.gpu_type or "").name, *spec.image, (spec.deployed and spec.deployed.image) or ""]
-    is_here = not (spec.gpu_type or spec.ray_address)
+    is_here = not (spec.gpu_type or spec.ray_address or spec.kube)
     if found := unsupported(flags, names, is_here) if spec.gpus != 0 else unsupported(flags, [], False):
         raise InputError(f"{found.evidence} {found.remedy}")
 

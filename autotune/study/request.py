@@ -9,6 +9,7 @@ from autotune.engines import DEFAULT_ENGINE, ENGINES, engine_named, engine_of
 from autotune.engines.base import Engine, Host, Invocation, Setting, number
 from autotune.engines.help import Flags
 from autotune.engines.space import Overrides, Space, build_space
+from autotune.engines.unsupported import refuse_unsupported
 from autotune.errors import InputError
 from autotune.records import Knobs
 from autotune.sizing.cards import Card
@@ -59,6 +60,7 @@ class Request:
                     f"The baseline serves {own.model}, but the model is {spec.model}. Name one model in both."
                 )
             notes += spec.deployed.notes if spec.deployed else []
+        refuse_unsupported(spec, own.knobs if own else {})
         engines = engines or [ENGINES[DEFAULT_ENGINE]]
         paths: dict[str, str | None] = {engine.name: None for engine in engines}
         paths |= {engines[0].name: own.executable} if own else {}

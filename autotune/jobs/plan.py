@@ -111,7 +111,7 @@ def hardware(request: Request) -> tuple[dict[str, Card], int]:
         return cards, min(size * (spec.deployed.replicas or 1), _MANY_GPUS)
     machine = survey()
     if spec.gpus and not machine.gpus:
-        raise InputError(f"There is no GPU here. Say which {spec.gpus} to plan for, as in --gpu-type H100.")
+        raise InputError("This machine has no GPU. Name the card to plan for, as in --gpu-type H100.")
     gpus = len(machine.gpus) if spec.gpus is None else spec.gpus
     card = machine.card(machine.gpus[0] if gpus else None)
     return {card.name: card.model_copy(update={"per_node": max(card.per_node, len(machine.gpus))})}, gpus

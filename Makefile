@@ -15,7 +15,7 @@ export OPENBLAS_NUM_THREADS := 1
 # The tests start autotune many times, and each start would compile all of it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint verify gpu engines tools reference requirements
+.PHONY: demo test check quick-tests lint verify gpu engines tools reference requirements
 
 demo: .engines/vllm/README
 	$(BIN)/autotune run studies/demo.yaml
@@ -24,7 +24,10 @@ test: tools lint engines
 	$(PYTEST) -m "not verify and not gpu"
 
 # Needs no root, no system tool and no engine.
-check: lint
+check: .venv/installed
+	$(MAKE) --no-print-directory -j2 --output-sync=target lint quick-tests
+
+quick-tests: .venv/installed
 	$(PYTEST) -m "not slow and not real and not verify and not gpu"
 
 verify: tools engines

@@ -64,6 +64,7 @@ class Cause(StrEnum):
     NOT_LIVE = "not_live", Blame.ENVIRONMENT
     GPU_FAULT = "gpu_fault", Blame.ENVIRONMENT
     RENDEZVOUS = "rendezvous", Blame.ENVIRONMENT
+    SLOW_START = "slow_start", Blame.ENVIRONMENT
     STOPPED_EARLY = "stopped_early", Blame.ENVIRONMENT
     PERMISSION_DENIED = "permission_denied", Blame.ENVIRONMENT
     HOST_LIMIT = "host_limit", Blame.ENVIRONMENT
@@ -231,10 +232,26 @@ class Reference(Struct, frozen=True):
     long: "Reference | None" = None
     # In place of all that, for a model that embeds or reranks: a vector or a score for each of some texts.
     vectors: list[list[float]] | None = None
+    # How far its own decode steps are from its prefill, in log-likelihood for each token.
+    drift: float = 0.0
+    # Its greedy answers to the workload's requests with "images", and to those for "adapters".
+    answers: dict[str, list[list[int]]] = {}
+
+
+QualityMethod = Literal[
+    "log_likelihood",
+    "decoding_from_the_cache",
+    "greedy_agreement",
+    "agreement_on_long_prompts",
+    "agreement_on_images",
+    "agreement_on_adapters",
+    "vectors",
+    "scores",
+]
 
 
 class Quality(Struct, frozen=True):
-    method: Literal["log_likelihood", "greedy_agreement", "agreement_on_long_prompts", "vectors", "scores"]
+    method: QualityMethod
     distance: float
     passed: bool
 

@@ -11,6 +11,7 @@ from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.measure.client.prober import LaunchError
 from autotune.measure.client.window import Plan
+from autotune.measure.quality.text import _drift
 from autotune.measure.requests.workload import prepare, read_rows
 from autotune.measure.runtime.server import Order
 from autotune.sizing.hub import download, locate
@@ -48,6 +49,8 @@ def test_the_scheduler_takes_on_lower_limits_and_refuses_higher_ones(tmp_path):
         worker.adjust({BUDGET: 64, CAP: 2, "long-prefill-token-threshold": 32})
         telemetry = worker.probe(Plan(6, requests=6)).probe.telemetry
         assert 0 < telemetry.running <= 2 and telemetry.waiting > 0
+        # On this launch too, since a start takes a minute: in float32, decode steps and a prefill agree.
+        assert _drift(worker._examinee, [[504, 3575, 282], [1, 4093]]) == pytest.approx(0, abs=1e-3)
         with pytest.raises(LaunchError, match="not_live"):
             worker.adjust({BUDGET: 1024, CAP: 2})
 

@@ -16,11 +16,12 @@ from autotune.engines import ENGINES
 from autotune.engines.locate import Found, find, with_toolchain
 from autotune.errors import AutotuneError
 from autotune.measure.client.pooling import Measurement
-from autotune.measure.client.prober import LaunchError, Prober, request_failure
+from autotune.measure.client.prober import LaunchError, Prober
 from autotune.measure.client.session import sessions
 from autotune.measure.client.window import Plan
 from autotune.measure.quality import text as quality
 from autotune.measure.quality import vectors
+from autotune.measure.quality.examinee import Examinee
 from autotune.measure.requests.tokens import Tokens
 from autotune.measure.requests.workload import Workload
 from autotune.measure.runtime import hub_cache
@@ -29,7 +30,6 @@ from autotune.measure.runtime.server import Order, Server, wait_for_memory
 from autotune.records import Finding, Knobs, Quality, Reference, Startup
 from autotune.sizing.hardware import Machine, survey
 from autotune.sizing.hub import Source, download
-from autotune.spec.client_request import ClientRequest
 from autotune.web import call
 
 
@@ -126,6 +126,8 @@ class Worker:
     def wait_until_ready(self, salt: int) -> Startup:
         server = self._running()
         endpoint, startup = server.wait_until_ready()
+        self._examinee = Examinee(endpoint, self._workload, self._order.stall_s)
+        self._may_quantize_cache = bool(self._order.gpus)
         self._prober = Prober(
             endpoint,
             self._workload,
@@ -164,36 +166,19 @@ class Worker:
         self._check_dials()
 
     def reference(self, prompts: list[list[int]], calibrate: bool) -> Reference | None:
-        if self._workload.task != "generate":
-            with self._running().blamed():
+        with self._running().blamed():
+            if self._workload.task != "generate":
                 return vectors.make_reference(self._prober.endpoint, self._workload)
-        return quality.make_reference(self, self._tokens, prompts, calibrate) if self._tokens else None
+            if self._tokens is None:
+                return None
+            return quality.make_reference(self._examinee, self._tokens, prompts, calibrate, self._may_quantize_cache)
 
     def quality(self, reference: Reference, tolerance: float) -> Quality:
-        if reference.vectors:
-            with self._running().blamed():
-                return vectors.check(self._prober.endpoint, self._workload, reference, tolerance)
-        assert self._tokens, "a reference needs a tokenizer"
-        return quality.check(self, self._tokens, reference, tolerance)
-
-    def texts(self, prompts: list[list[int]], tokens: int) -> list[str]:
         with self._running().blamed():
-            requests = [ClientRequest(prompt, tokens, settings={"temperature": 0}) for prompt in prompts]
-            samples = self._prober.endpoint.complete(requests, self._order.stall_s)
-            if all(sample.error for sample in samples):
-                raise LaunchError(request_failure(str(samples[0].error)))
-        return ["".join(sample.text or []) for sample in samples]
-
-    def log_likelihoods(self, pairs: list[tuple[list[int], list[int]]]) -> list[float] | None:
-        endpoint, scores = self._prober.endpoint, []
-        for prompt, continuation in pairs:
-            score = ENGINES[endpoint.engine].log_likelihood(
-                endpoint.post, endpoint.model, prompt + continuation, len(prompt)
-            )
-            if score is None:
-                return None
-            scores.append(score)
-        return scores
+            if reference.vectors:
+                return vectors.check(self._prober.endpoint, self._workload, reference, tolerance)
+            assert self._tokens, "a reference needs a tokenizer"
+            return quality.check(self._examinee, self._tokens, reference, tolerance, self._may_quantize_cache)
 
     def new_log(self) -> str:
         return self._server.new_log(whole=not self._server.process.alive) if self._server else ""

@@ -1,14 +1,15 @@
 """Holds a candidate's outputs against the baseline's, on real text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
+from itertools import zip_longest
 
+from autotune.measure.quality.examinee import SALT, Examinee
 from autotune.measure.quality.prompts import PROMPTS
 from autotune.measure.requests.composer import Composer
 from autotune.measure.requests.tokens import Tokens
 from autotune.measure.requests.workload import Workload
-from autotune.records import Quality, Reference
+from autotune.records import Quality, QualityMethod, Reference
 
 _PROMPTS = 16
 # To score a prompt, an engine holds logits for each of its tokens, outside the memory that it planned for.
@@ -18,17 +19,7 @@ _MARGIN_TOKENS = 8
 _LONG_PROMPTS = 4
 _LEAST_LONG_TOKENS, _MOST_LONG_TOKENS = 128, 32768
 _CUE_TOKENS, _RECALLED_TOKENS = 24, 16
-_SALT = 2**42
-
-
-class Oracle(Protocol):
-    """A running engine."""
-
-    def texts(self, prompts: list[list[int]], tokens: int) -> list[str]:
-        """Greedy continuations of this many tokens."""
-
-    def log_likelihoods(self, pairs: list[tuple[list[int], list[int]]]) -> list[float] | None:
-        """Of each continuation after its prompt; None if the launch cannot tell."""
+_FAR = 1e9  # Stands for a distance that is endless or no number.
 
 
 def quality_prompts(workload: Workload, tokens: Tokens, context: int) -> list[list[int]]:
@@ -57,7 +48,7 @@ def _long_prompts(workload: Workload, tokens: Tokens, least: int, room: int) -> 
     for place in range(_LONG_PROMPTS):
         item = items[place * len(items) // _LONG_PROMPTS]
         item = replace(item, blocks=(), kept=0, text=None if item.kept else item.text)
-        ids = _end_of(workload.prompt(item, _SALT, place, place), min(room, _MOST_LONG_TOKENS))
+        ids = _end_of(workload.prompt(item, SALT, place, place), min(room, _MOST_LONG_TOKENS))
         quoted = len(ids) * (place + 1) // (_LONG_PROMPTS + 2)
         prompts.append(ids if len(ids) <= _SCORED_TOKENS else ids[:-_CUE_TOKENS] + ids[quoted : quoted + _CUE_TOKENS])
     return prompts
@@ -67,64 +58,97 @@ def _end_of(ids: list[int], length: int) -> list[int]:
     return ids if len(ids) <= length else ids[:1] + ids[1 - length :]
 
 
-def make_reference(oracle: Oracle, tokens: Tokens, prompts: list[list[int]], calibrate: bool) -> Reference | None:
+def make_reference(
+    baseline: Examinee, tokens: Tokens, prompts: list[list[int]], calibrate: bool, with_cache: bool
+) -> Reference | None:
     """`calibrate` also measures the baseline against itself, for candidates that can only be compared greedily."""
-    short = _answered(oracle, tokens, [each for each in prompts if len(each) <= _SCORED_TOKENS])
+    short = _answered(baseline, tokens, [each for each in prompts if len(each) <= _SCORED_TOKENS])
     if short is None:
         return None
-    long = _answered(oracle, tokens, [each for each in prompts if len(each) > _SCORED_TOKENS], _RECALLED_TOKENS)
+    long = _answered(baseline, tokens, [each for each in prompts if len(each) > _SCORED_TOKENS], _RECALLED_TOKENS)
     prompts, continuations = short.prompts, short.continuations
-    scores, own = oracle.log_likelihoods(list(zip(prompts, continuations, strict=True))), None
-    if calibrate or scores is None:
+    scores, own = baseline.log_likelihoods(list(zip(prompts, continuations, strict=True))), None
+    drift = _drift(baseline, prompts) if with_cache else 0.0
+    if calibrate or scores is None or drift is None:
         # In other batches, since the size of a batch alone changes the rounding.
         half = len(prompts) // 2
-        again = _continue(oracle, tokens, prompts[:half]) + _continue(oracle, tokens, prompts[half:])
+        again = _continue(baseline, tokens, prompts[:half]) + _continue(baseline, tokens, prompts[half:])
         own = disagreement(continuations, again)
-    return Reference(prompts, continuations, scores, own, long)
+    return Reference(prompts, continuations, scores, own, long, drift=drift or 0, answers=_answers(baseline, tokens))
 
 
-def check(oracle: Oracle, tokens: Tokens, reference: Reference, tolerance: float) -> Quality:
-    """The long prompts are judged apart, or the short ones would drown them."""
-    quality = _check_short(oracle, tokens, reference, tolerance)
-    if quality.passed and (long := reference.long):
-        distance = disagreement(long.continuations, _continue(oracle, tokens, long.prompts, _RECALLED_TOKENS))
-        if distance > tolerance:
-            return Quality("agreement_on_long_prompts", distance, passed=False)
-    return quality
+def check(candidate: Examinee, tokens: Tokens, reference: Reference, tolerance: float, with_cache: bool) -> Quality:
+    """The first comparison that fails, or else the first of all. Each is judged apart, or the others would drown it."""
+    qualities = (
+        Quality(method, distance if distance < _FAR else _FAR, distance <= tolerance)
+        for method, distance in _distances(candidate, tokens, reference, with_cache)
+    )
+    first = next(qualities)
+    return next((quality for quality in qualities if not quality.passed), first) if first.passed else first
 
 
-def _check_short(oracle: Oracle, tokens: Tokens, reference: Reference, tolerance: float) -> Quality:
-    pairs = list(zip(reference.prompts, reference.continuations, strict=True))
-    if reference.log_likelihoods is not None and (scores := oracle.log_likelihoods(pairs)) is not None:
-        moved = sum(abs(new - old) for new, old in zip(scores, reference.log_likelihoods, strict=True))
-        distance = moved / sum(map(len, reference.continuations))
-        return Quality("log_likelihood", distance if distance < 1e9 else 1e9, distance <= tolerance)
-    rate = disagreement(reference.continuations, _continue(oracle, tokens, reference.prompts))
-    distance = max(rate - (reference.own_disagreement or 0), 0)
-    return Quality("greedy_agreement", distance, distance <= tolerance)
+def _distances(
+    candidate: Examinee, tokens: Tokens, reference: Reference, with_cache: bool
+) -> Iterator[tuple[QualityMethod, float]]:
+    prompts, continuations, own = reference.prompts, reference.continuations, reference.own_disagreement or 0
+    pairs, drift = list(zip(prompts, continuations, strict=True)), None
+    if reference.log_likelihoods and (scores := candidate.log_likelihoods(pairs)):
+        yield "log_likelihood", _moved(reference.log_likelihoods, scores, continuations)
+        drift = _drift(candidate, prompts) if with_cache else 0.0
+    if drift is None:
+        yield "greedy_agreement", max(disagreement(continuations, _continue(candidate, tokens, prompts)) - own, 0)
+    else:
+        yield "decoding_from_the_cache", drift - reference.drift
+    if long := reference.long:
+        recalled = _continue(candidate, tokens, long.prompts, _RECALLED_TOKENS)
+        yield "agreement_on_long_prompts", disagreement(long.continuations, recalled)
+    answers = _answers(candidate, tokens) if reference.answers else {}
+    for kind, expected in reference.answers.items():
+        method: QualityMethod = "agreement_on_images" if kind == "images" else "agreement_on_adapters"
+        yield method, disagreement(expected, answers.get(kind, [])) - own
+
+
+def _drift(examinee: Examinee, prompts: list[list[int]]) -> float | None:
+    """How far decode steps, which read the KV cache, are from a prefill, which under latent attention does not."""
+    decoded = examinee.decoded(prompts, _CONTINUATION_TOKENS)
+    if not decoded or len(decoded) != len(prompts):
+        return None
+    continuations = [ids for ids, _ in decoded]
+    scores = examinee.log_likelihoods(list(zip(prompts, continuations, strict=True)))
+    return _moved(scores, [score for _, score in decoded], continuations) if scores else None
+
+
+def _moved(old: list[float], new: list[float], continuations: list[list[int]]) -> float:
+    """The change of log-likelihood for each token."""
+    return sum(abs(one - other) for one, other in zip(old, new, strict=True)) / max(sum(map(len, continuations)), 1)
 
 
 def disagreement(expected: Sequence[list[int]], got: Sequence[list[int]]) -> float:
-    """The chance that a token differs, given the same tokens before it. After a first difference, nothing compares."""
+    """The chance that a token differs, given the same tokens before it; 1 if there is nothing to compare."""
     parted = compared = 0
-    for one, other in zip(expected, got, strict=True):
+    for one, other in zip_longest(expected, got, fillvalue=list[int]()):
         same = next((at for at, token in enumerate(one) if other[at : at + 1] != [token]), len(one))
         parted += same < len(one)
         compared += min(same + 1, len(one))
-    return parted / max(compared, 1)
+    return parted / compared if compared else 1
 
 
 def _answered(
-    oracle: Oracle, tokens: Tokens, prompts: list[list[int]], count: int = _CONTINUATION_TOKENS
+    examinee: Examinee, tokens: Tokens, prompts: list[list[int]], count: int = _CONTINUATION_TOKENS
 ) -> Reference | None:
     """The prompts to which it wrote any text."""
-    pairs = [pair for pair in zip(prompts, _continue(oracle, tokens, prompts, count), strict=True) if pair[1]]
+    pairs = [pair for pair in zip(prompts, _continue(examinee, tokens, prompts, count), strict=True) if pair[1]]
     return Reference([prompt for prompt, _ in pairs], [text for _, text in pairs], None, None) if pairs else None
 
 
 def _continue(
-    oracle: Oracle, tokens: Tokens, prompts: list[list[int]], count: int = _CONTINUATION_TOKENS
+    examinee: Examinee, tokens: Tokens, prompts: list[list[int]], count: int = _CONTINUATION_TOKENS
 ) -> list[list[int]]:
     # Engines agree on returning text, not ids.
-    texts = oracle.texts(prompts, count) if prompts else []
+    texts = examinee.texts(prompts, count) if prompts else []
     return [tokens.encode(text, special=False)[:count] for text in texts]
+
+
+def _answers(examinee: Examinee, tokens: Tokens) -> dict[str, list[list[int]]]:
+    answers = examinee.answers(_CONTINUATION_TOKENS)
+    return {kind: [tokens.encode(text, special=False) for text in texts] for kind, texts in answers.items()}

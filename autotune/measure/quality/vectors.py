@@ -10,13 +10,13 @@ import numpy as np
 from autotune.measure.client.endpoint import Endpoint
 from autotune.measure.client.prober import LaunchError, request_failure
 from autotune.measure.client.session import sessions
+from autotune.measure.quality.examinee import SALT
 from autotune.measure.requests.workload import Workload
 from autotune.records import Quality, Reference
 from autotune.web import call
 
 _TEXTS = 32
 _DIMENSIONS = 256  # So many tell as much as all, and the study stores them.
-_SALT = 2**42
 
 
 def make_reference(endpoint: Endpoint, workload: Workload) -> Reference:
@@ -46,7 +46,7 @@ def _outputs(endpoint: Endpoint, workload: Workload) -> np.ndarray:
 
 
 def _answers(endpoint: Endpoint, workload: Workload) -> Iterator[list[float]]:
-    for session in sessions(workload, _SALT):
+    for session in sessions(workload, SALT):
         path, body = endpoint.request(session.request()[0])
         status, text = call(endpoint.url + path, endpoint.api_key, body, timeout_s=300)
         try:

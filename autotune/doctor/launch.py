@@ -115,8 +115,8 @@ def _graphs(case: Case) -> Iterator[Finding]:
 
 def _kernels(case: Case) -> Iterator[Finding]:
     method = case.knobs.get(case.engine.roles.get("quantization", ""))
-    # vLLM 0.32 picks the kernel itself, whichever of these names it is given. Marlin needs capability 8.0.
-    mended = case.version_known and case.engine.name == "vllm" and case.setting.since("0.32")
+    picks_since = case.engine.picks_marlin_since  # Marlin needs capability 8.0.
+    mended = case.version_known and picks_since and case.setting.since(picks_since)
     if method in ("awq", "gptq") and case.setting.card.capability >= 8 and not mended:
         yield Finding(
             "slow_quantization_kernel",

@@ -130,7 +130,7 @@ _PATHS = (
         r"format=(awq|gptq)",
         "runs without the fast Marlin kernels on a GPU this old",
         "Try LMDeploy, which has 4-bit kernels for it, or 16-bit weights if they fit.",
-        lambda case: _capability(0, 7.5 if case.setting.since("0.14") else 8)(case) and case.engine.name != "lmdeploy",
+        lambda case: _capability(0, 7.5 if case.setting.since("0.14") else 8)(case) and case.engine.needs_marlin,
     ),
     SlowPath(
         "weight_only_quantization",

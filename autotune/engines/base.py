@@ -73,6 +73,24 @@ class Setting:
     def since(self, version: str) -> bool:
         return is_since(self.version, version)
 
+    def lacks(self, capability: float) -> bool:
+        return not self.card.is_cpu and self.card.capability < capability
+
+    def context(self, knobs: Knobs, flag: str) -> int:
+        longest = self.model.max_context or 2048
+        return longest if knobs.get(flag) in ("auto", -1) else number(knobs, flag, longest)
+
+    def dtype(self, asked: Value) -> str:
+        """All three engines run a float32 checkpoint in 16 bits, and fall to float16 on a GPU without bfloat16."""
+        if asked not in (None, "auto"):
+            return _DTYPES.get(str(asked), str(asked))
+        return "bfloat16" if self.model.dtype != "float16" and not self.lacks(8.0) else "float16"
+
+    def kv_dtype(self, asked: Value) -> str:
+        """A ModelOpt checkpoint may ask for an fp8 cache itself."""
+        stored = self.model.quantization
+        return "fp8" if asked == "auto" and stored and stored.fp8_cache and "modelopt" in stored.method else str(asked)
+
 
 @dataclass(frozen=True)
 class Invocation:
@@ -88,9 +106,13 @@ class Engine(ABC):
     name: ClassVar[str]
     # The newest release whose source this adapter was checked against.
     version: ClassVar[str]
+    # The oldest whose own parser has accepted every knob that autotune offers.
+    checked_since: ClassVar[str]
     subcommand: ClassVar[tuple[str, ...]]
     # The module of the older `python -m` way to start it.
     module: ClassVar[str | None] = None
+    # The first release that has the subcommand, where that way came first.
+    subcommand_since: ClassVar[str] = "0"
     # The flag that carries the model, or None if it is the first argument.
     model_flag: ClassVar[str | None] = None
     host_flag: ClassVar[str] = "host"
@@ -138,9 +160,13 @@ class Engine(ABC):
     tuning_flags: ClassVar[Knobs] = {}
     # Besides those in isolation.py, the flags and variables by which it reaches outside a study, as shell patterns.
     outward: ClassVar[str] = ""
-    api_key_variable: ClassVar[str] = ""
+    # The variable, or failing that the flag, that gives it an API key.
+    api_key: ClassVar[str]
     # How its scheduler limits are changed while it runs, if they can be.
     dials: ClassVar[type[Dials] | None] = None
+    # Whether its 4-bit weights are fast only with Marlin's kernels; and since when it takes those whatever it is told.
+    needs_marlin: ClassVar[bool] = True
+    picks_marlin_since: ClassVar[str | None] = None
     # How old the gauges in its metrics may be.
     gauge_lag_s: ClassVar[float] = 0
     # Its knobs by purpose: tp, batch, token_budget, memory, eager, kv_dtype, prefix_cache, and where it has them
@@ -167,9 +193,10 @@ class Engine(ABC):
     @abstractmethod
     def memory(self, knobs: Knobs, setting: Setting) -> Memory: ...
 
-    @abstractmethod
     def objection(self, knobs: Knobs, setting: Setting) -> str | None:
         """Why it would refuse these knobs, memory and divisibility aside."""
+        is_too_old = setting.lacks(8.0) and self.shape(knobs, setting).dtype == "bfloat16"
+        return "bfloat16 needs compute capability 8.0" if is_too_old else None
 
     @abstractmethod
     def read_log(self, log: str) -> Startup: ...
@@ -222,6 +249,10 @@ class Engine(ABC):
     def loads_consolidated(self, model: str, knobs: Knobs) -> bool:
         """Whether it takes Mistral's own files from a repository that holds its weights in both formats."""
         return False
+
+    def local_flags(self, flags: Knobs) -> set[str]:
+        """Of its outward flags, those that reach nothing outside with these values."""
+        return set()
 
     def image_tag(self, release: str) -> str:
         return f"v{release}"
@@ -339,35 +370,3 @@ def fraction(knobs: Knobs, name: str, default: float) -> float:
     if (value := number(knobs, name, default)) > 1:
         raise InputError(f"{name} is a share of the memory, so {value:g} is too much. Give a number such as 0.9.")
     return value
-
-
-def context_of(knobs: Knobs, name: str, model: Model) -> int:
-    longest = model.max_context or 2048
-    return longest if knobs.get(name) in ("auto", -1) else number(knobs, name, longest)
-
-
-def dtype_of(asked: Value, setting: Setting) -> str:
-    """All three engines run a float32 checkpoint in 16 bits, and fall to float16 on a GPU without bfloat16."""
-    if asked not in (None, "auto"):
-        return _DTYPES.get(str(asked), str(asked))
-    return "bfloat16" if setting.model.dtype != "float16" and not lacks(setting.card, 8.0) else "float16"
-
-
-def kv_dtype_of(asked: Value, model: Model) -> str:
-    """vLLM and SGLang keep the cache in fp8 unasked where a ModelOpt checkpoint says so."""
-    stored = model.quantization
-    return "fp8" if asked == "auto" and stored and stored.fp8_cache and "modelopt" in stored.method else str(asked)
-
-
-def lacks(card: Card, capability: float) -> bool:
-    return not card.is_cpu and card.capability < capability
-
-
-def last_number(pattern: str, log: str) -> float | None:
-    found = re.findall(pattern, log)
-    return float(found[-1].replace(",", "")) if found else None
-
-
-def last_count(pattern: str, log: str) -> int | None:
-    value = last_number(pattern, log)
-    return None if value is None else int(value)

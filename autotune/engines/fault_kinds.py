@@ -311,6 +311,13 @@ KINDS = (
         only_at_start=True,
     ),
     Kind(
+        "slow_start",
+        "vLLM gave up on a start that was only slow, as a download or a first compile is. Raise "
+        "VLLM_ENGINE_READY_TIMEOUT_S.",
+        r"timed out waiting for engine core processes to start",
+        Rank.SYMPTOM,
+    ),
+    Kind(
         "hang",
         "The engine stopped making progress. Look at the last lines before this one, and at `py-spy dump` of a "
         "worker. With several GPUs, try NCCL_P2P_DISABLE=1; then try without CUDA graphs ({eager}).",

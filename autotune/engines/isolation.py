@@ -22,8 +22,9 @@ _OUTWARD = (
 
 def isolated_flags(engine: Engine, flags: Knobs) -> Knobs:
     """A JSON flag loses only its outward fields."""
-    kept = {name: value for name, value in flags.items() if not _is_outward(engine, name)}
-    for name in kept:
+    local = engine.local_flags(flags)
+    kept = {name: value for name, value in flags.items() if name in local or not _is_outward(engine, name)}
+    for name in kept.keys() - local:
         fields = json_flag({name: kept[name]}, name)
         inward = {field: value for field, value in fields.items() if not _is_outward(engine, f"{name}.{field}")}
         if len(inward) < len(fields):

@@ -4,20 +4,8 @@ import math
 import re
 from typing import ClassVar
 
-from autotune.engines.base import (
-    Engine,
-    Json,
-    Post,
-    Setting,
-    context_of,
-    dtype_of,
-    fraction,
-    is_since,
-    lacks,
-    last_count,
-    last_number,
-    number,
-)
+from autotune.engines.base import Engine, Json, Post, Setting, fraction, is_since, number
+from autotune.engines.log_lines import last_count, last_number
 from autotune.engines.offers import DRAFT_DEPTHS, bundle, mtp_depths
 from autotune.records import Knobs, Memory, Startup
 from autotune.sizing.draft import Method, Speculation
@@ -39,6 +27,7 @@ _EAGLE_FAMILIES = {"eagle": ("llama",), "eagle3": ("llama", "kimi_k2")}
 class LMDeploy(Engine):
     name = "lmdeploy"
     version = "0.18.0"
+    checked_since = "0.18"
     subcommand = ("serve", "api_server")
     host_flag = "server-name"
     port_flag = "server-port"
@@ -53,10 +42,12 @@ class LMDeploy(Engine):
     ray_sizes = ("tp", "dp", "ep")
     always_compiles = False  # TurboMind's kernels are in the wheel.
     always_scores = False
+    needs_marlin = False
     pools = False
     adapters_flag = "adapters"
     environment_prefixes = ("LMDEPLOY_", "TM_")
     outward = "kv-transfer-config env:LMDEPLOY_LOG_FILE env:LMDEPLOY_PROFILE_* env:LMDEPLOY_RAY_*"
+    api_key = "--api-keys"
     gauge_lag_s = 10
     # It logs its capacity only at INFO, where it would also log every prompt.
     tuning_flags: ClassVar = {"log-level": "INFO", "max-log-len": 0}
@@ -151,8 +142,8 @@ class LMDeploy(Engine):
             expert_parallel=ep > 1,
             batch=batch,
             token_budget=number(knobs, "max-prefill-token-num", 8192) + batch,
-            context=context_of(knobs, self.context_flag, setting.model),
-            dtype=dtype_of(knobs["dtype"], setting),
+            context=setting.context(knobs, self.context_flag),
+            dtype=setting.dtype(knobs["dtype"]),
             kv_dtype=_KV_DTYPES.get(policy, policy),
             # TurboMind launches its kernels from C++, so it has no eager mode to pay for.
             graph_batch=0 if knobs["eager-mode"] and knobs["backend"] == "pytorch" else batch,
@@ -177,15 +168,13 @@ class LMDeploy(Engine):
             return "tp must be a power of two"
         if knobs.get("cache-max-entry-count") == 1:
             return "cache-max-entry-count must be under 1"
-        if shape.dtype == "bfloat16" and lacks(setting.card, 8.0):
-            return "bfloat16 needs compute capability 8.0, and LMDeploy would run float16 instead"
         if shape.kv_dtype.startswith("fp8") and knobs.get("backend") != "pytorch":
             return "TurboMind has no fp8 KV cache"
         if shape.speculative and knobs.get("backend") != "pytorch":
             return "TurboMind would ignore speculation: it needs the PyTorch backend"
-        if shape.kv_dtype != "auto" and lacks(setting.card, 7.0):
+        if shape.kv_dtype != "auto" and setting.lacks(7.0):
             return "a quantized KV cache needs compute capability 7.0"
-        return None
+        return super().objection(knobs, setting)
 
     def unsafe(self, flags: Knobs) -> str | None:
         if flags.get("backend") == "pytorch" and number(flags, "dp", 1) > 1:

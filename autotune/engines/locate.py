@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from autotune.errors import AutotuneError
 from autotune.records import Installed
 from autotune.secrets import is_secret, redact
 
-_ASK_TIMEOUT_S = 600
+ASK_TIMEOUT_S = 600
 _SHARED_ENVIRONMENT = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     "DO_NOT_TRACK": "1",
@@ -125,7 +125,7 @@ def version_of(engine: Engine, executable: Path, environment: Mapping[str, str] 
     """From its environment's records where they can be found, since importing an engine takes many seconds."""
     if records := _packages(executable, f"{engine.name}-*.dist-info"):
         return records[-1].name.removesuffix(".dist-info").partition("-")[2]
-    return version_said(lambda word: _ask([str(executable), word], dict(environment)).stdout)
+    return version_said(lambda word: answer_of([executable, word], environment).stdout)
 
 
 def version_said(ask: Callable[[str], str]) -> str:
@@ -137,7 +137,7 @@ def _interview(engine: Engine, executable: Path, environment: dict[str, str]) ->
     version, records = version_of(engine, executable, environment), _packages(executable, f"{engine.name}-*.dist-info")
     stamp = [version, *(f"{path}:{path.stat().st_mtime_ns}" for path in (executable, *records))]
     return version, flags_of(
-        engine, str(executable), stamp, lambda *words: _ask([str(executable), *words], environment), environment
+        engine, str(executable), stamp, lambda *words: answer_of([executable, *words], environment), environment
     )
 
 
@@ -168,15 +168,15 @@ def flags_of(
     raise AutotuneError(f"{executable} cannot show its help: {last_words}. Mend or reinstall {engine.name}.")
 
 
-def _ask(argv: list[str], environment: dict[str, str]) -> subprocess.CompletedProcess[str]:
+def answer_of(
+    argv: Sequence[str | Path], environment: Mapping[str, str], timeout_s: float | None = ASK_TIMEOUT_S
+) -> subprocess.CompletedProcess[str]:
+    """Runs a program to its end. One that cannot start, or is late, has failed and says why."""
     try:
         return subprocess.run(
-            argv,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_ASK_TIMEOUT_S,
+            argv, env=environment, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout_s
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise AutotuneError(f"{argv[0]} does not run: {error}. Mend or reinstall it.") from None
+    except OSError as error:
+        return subprocess.CompletedProcess(argv, 1, "", f"it does not run: {error}")
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(argv, 1, "", f"it took over {timeout_s:g} s")

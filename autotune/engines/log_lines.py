@@ -92,6 +92,16 @@ def evidence(line: str) -> str:
     return text if len(text) <= _LONGEST_EVIDENCE else text[: _LONGEST_EVIDENCE - 3] + "..."
 
 
+def last_number(pattern: str, log: str) -> float | None:
+    found = re.findall(pattern, log)
+    return float(found[-1].replace(",", "")) if found else None
+
+
+def last_count(pattern: str, log: str) -> int | None:
+    value = last_number(pattern, log)
+    return None if value is None else int(value)
+
+
 def _raw_lines(file: IO[str]) -> Iterator[str]:
     """An endless line comes in pieces."""
     return iter(partial(file.readline, _LONGEST_RAW_LINE), "")

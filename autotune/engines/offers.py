@@ -36,16 +36,3 @@ def lacks_kernels(backend: Value, missing: frozenset[str]) -> bool:
     if "flashinfer" in name or "trtllm" in name:
         return "flashinfer" in missing or {"nvcc", "flashinfer_cubin"} <= missing
     return ("deepep" in name and "deep_ep" in missing) or (name == "deep_gemm" and "nvcc" in missing)
-
-
-def expert_format(model: Model) -> str:
-    """How its experts are stored, which decides the kernels that can run them."""
-    if (stored := model.quantization) is None:
-        return "plain"
-    if stored.bits == 8 and stored.activation_bits == 8:
-        return "block_fp8" if stored.block else "fp8"
-    return "nvfp4" if stored.activation_bits == 4 else "mxfp4" if stored.method == "mxfp4" else "integer"
-
-
-def attention_kind(model: Model) -> str:
-    return "sparse" if model.sparse_attention else "latent" if model.latent_attention else "plain"

@@ -4,14 +4,12 @@ from dataclasses import replace
 
 from autotune.engines.space import Space
 
-# The oldest release of each whose own parser has accepted every knob that autotune offers.
-_CHECKED_SINCE = {"vllm": "0.32", "sglang": "1.0", "lmdeploy": "0.18"}
 _LASTING_ROLES = ("tp", "batch", "memory", "kv_dtype", "quantization")
 _LASTING_FLAGS = ("dtype", "backend", "pipeline-parallel-size")
 
 
 def is_old(space: Space) -> bool:
-    return not space.setting.since(_CHECKED_SINCE[space.engine.name])
+    return not space.setting.since(space.engine.checked_since)
 
 
 def for_its_release(space: Space) -> Space:
@@ -26,8 +24,8 @@ def for_its_release(space: Space) -> Space:
 
 
 def program(space: Space) -> list[str]:
-    """The words that start its server. `sglang serve` is in 0.5.5, and not yet in 0.4.9."""
+    """The words that start its server."""
     engine = space.engine
-    if engine.name == "sglang" and not space.setting.since("0.5.5"):
+    if not space.setting.since(engine.subcommand_since):
         return ["python3", "-m", str(engine.module)]
     return [engine.name, *engine.subcommand]

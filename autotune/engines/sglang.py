@@ -4,22 +4,9 @@ import re
 from collections.abc import Container
 from typing import ClassVar
 
-from autotune.engines.base import (
-    LOOPBACK,
-    Engine,
-    Invocation,
-    Post,
-    Setting,
-    context_of,
-    dtype_of,
-    fraction,
-    is_since,
-    kv_dtype_of,
-    lacks,
-    last_count,
-    number,
-)
+from autotune.engines.base import LOOPBACK, Engine, Invocation, Post, Setting, fraction, is_since, number
 from autotune.engines.dials import Dials, Send
+from autotune.engines.log_lines import last_count
 from autotune.engines.sglang_offers import offers
 from autotune.errors import InputError
 from autotune.records import Knobs, Memory, Startup, Task
@@ -54,8 +41,10 @@ class SGLangDials(Dials):
 class SGLang(Engine):
     name = "sglang"
     version = "1.0.1"
+    checked_since = "1.0"
     subcommand = ("serve",)
     module = "sglang.launch_server"
+    subcommand_since = "0.5.5"
     model_flag = "model-path"
     context_flag = "context-length"
     default_port = 30000
@@ -80,12 +69,14 @@ class SGLang(Engine):
     environment_prefixes = ("SGLANG_", "SGL_")
     # Otherwise SIGTERM waits for open requests. Releases before 1.0 call it SGL_FORCE_SHUTDOWN, which 1.0 refuses.
     tuning_environment: ClassVar = {"SGLANG_FORCE_SHUTDOWN": "1", "SGLANG_HOST_IP": LOOPBACK}
+    api_key = "--api-key"
     dials = SGLangDials
     outward = (
         "kv-events-config enable-trace trace-modules spec-trace-dir *forward-pass-metrics* export-metrics-to-file* "
         "log-requests-target hicache-storage-* *lmcache* *flexkv* disaggregation-* decoupled-spec-* remote-instance-* "
         "weight-cache-* modelopt-*save-path modelopt-export-path file-storage-path sidecar* grpc-mode base-gpu-id "
-        "gpu-id-step env:SGLANG_*_STATUS_TARGET env:SGLANG_*_PROFILER_DIR env:SGLANG_*_RECORDER_DIR env:SGLANG_*_URL"
+        "gpu-id-step ple-offload-dir env:SGLANG_*_STATUS_TARGET env:SGLANG_*_PROFILER_DIR env:SGLANG_*_RECORDER_DIR "
+        "env:SGLANG_*_URL"
     )
     tuning_flags: ClassVar = {"enable-metrics": True}
     roles: ClassVar = {
@@ -198,7 +189,7 @@ class SGLang(Engine):
 
     def shape(self, knobs: Knobs, setting: Setting) -> Shape:
         knobs = self.defaults(setting) | knobs
-        tp, context = number(knobs, "tp-size", 1), context_of(knobs, self.context_flag, setting.model)
+        tp, context = number(knobs, "tp-size", 1), setting.context(knobs, self.context_flag)
         speculation, ranks = _speculation(knobs, setting), _attention_ranks(knobs)
         # Its limits are for all attention ranks together.
         batch = max(number(knobs, "max-running-requests", 48 if speculation else 2048 * ranks) // ranks, 1)
@@ -217,8 +208,8 @@ class SGLang(Engine):
             batch=batch,
             token_budget=16384 if unchunked else max(number(knobs, "chunked-prefill-size", 8192) // ranks, 1),
             context=context,
-            dtype=dtype_of(knobs["dtype"], setting),
-            kv_dtype=kv_dtype_of(knobs["kv-cache-dtype"], setting.model),
+            dtype=setting.dtype(knobs["dtype"]),
+            kv_dtype=setting.kv_dtype(knobs["kv-cache-dtype"]),
             weight_bits=8 if knobs["quantization"] == "fp8" and not setting.model.quantization else None,
             graph_batch=0
             if eager
@@ -245,11 +236,9 @@ class SGLang(Engine):
 
     def objection(self, knobs: Knobs, setting: Setting) -> str | None:
         shape = self.shape(knobs, setting)
-        if lacks(setting.card, 7.5):
+        if setting.lacks(7.5):
             return "SGLang needs compute capability 7.5"
-        if shape.dtype == "bfloat16" and lacks(setting.card, 8.0):
-            return "bfloat16 needs compute capability 8.0"
-        if (shape.kv_dtype.startswith("fp8") or shape.weight_bits) and lacks(setting.card, 8.0):
+        if (shape.kv_dtype.startswith("fp8") or shape.weight_bits) and setting.lacks(8.0):
             return "fp8 needs compute capability 8.0"
         tp = number(knobs, "tp-size", 1)
         if tp % number(knobs, "ep-size", 1):
@@ -262,7 +251,7 @@ class SGLang(Engine):
             return "SGLang does not speculate with pipeline parallelism"
         if shape.speculation and shape.speculation.method in ("ngram", "model") and shape.dp_attention:
             return "SGLang has neither n-gram speculation nor draft models with data-parallel attention"
-        return None
+        return super().objection(knobs, setting)
 
     def read_log(self, log: str) -> Startup:
         # For want of KV cache, of a hybrid model's state cache, or of CUDA graphs.

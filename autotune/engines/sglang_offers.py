@@ -1,16 +1,7 @@
 """SGLang's knobs whose values follow the model, the card or the version."""
 
 from autotune.engines.base import Setting
-from autotune.engines.offers import (
-    DP_SIZES,
-    DRAFT_DEPTHS,
-    NGRAM_DEPTH,
-    attention_kind,
-    bundle,
-    expert_format,
-    mtp_depths,
-    offload_sizes,
-)
+from autotune.engines.offers import DP_SIZES, DRAFT_DEPTHS, NGRAM_DEPTH, bundle, mtp_depths, offload_sizes
 from autotune.records import Knobs, Value
 from autotune.spec.space import Knob
 
@@ -49,10 +40,10 @@ def offers(setting: Setting) -> dict[str, Knob]:
         "speculation": bundle(_speculations(setting), ["real_text"], ["speculative-*"]),
         "offload": bundle(offloads, ["conversations"], ["enable-hierarchical-cache", "hicache-*", "enable-lmcache"]),
         "attention-backend": Knob(
-            values=_ATTENTION.get((attention_kind(model), major), []),
+            values=_ATTENTION.get((model.attention_kind, major), []),
             overlaps=["prefill-attention-backend", "decode-attention-backend"],
         ),
-        "moe-runner-backend": Knob(values=_MOE.get((expert_format(model), major), []), needs=["experts"]),
+        "moe-runner-backend": Knob(values=_MOE.get((model.expert_format, major), []), needs=["experts"]),
         "moe-a2a-backend": Knob(
             values=["deepep"] if card.has_nvlink and major in (9, 10) else [], needs=["several_gpus", "experts"]
         ),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from autotune.engines.vllm import LOCAL_CONNECTORS
 from autotune.errors import InputError
 from autotune.records import Finding, Knobs
 from autotune.spec.command import json_flag
@@ -17,8 +18,6 @@ _OTHER_MAKERS = {
     "Huawei": r"ascend\w*|npu",
     "AWS": r"neuronx?|trainium\d?|inferentia\d?",
 }
-# These keep the cache in the memory of the replica's own host.
-_LOCAL_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 _ROOT = Path("/")
 _LEAST_CARD_BYTES = 12 * 2**30  # The graphics inside a processor have less, and such a machine tunes on its CPU.
 
@@ -57,7 +56,7 @@ def _layouts(flags: Knobs) -> Iterator[tuple[str, str]]:
                 f"Remove the flag to tune one server that does both. {bench}",
             )
     connector = json_flag(flags, "kv-transfer-config").get("kv_connector")
-    if connector and connector not in _LOCAL_CONNECTORS:
+    if connector and connector not in LOCAL_CONNECTORS:
         yield (
             f"With the KV connector {connector}, the replica shares its cache or its prefill with other servers",
             f"Remove --kv-transfer-config to tune a replica on its own. {bench}",

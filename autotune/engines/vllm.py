@@ -8,22 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from autotune.engines.base import (
-    LOOPBACK,
-    Engine,
-    Post,
-    Setting,
-    context_of,
-    dtype_of,
-    fraction,
-    is_since,
-    kv_dtype_of,
-    lacks,
-    last_count,
-    last_number,
-    number,
-)
+from autotune.engines.base import LOOPBACK, Engine, Post, Setting, fraction, is_since, number
 from autotune.engines.dials import Dials, Send
+from autotune.engines.log_lines import last_count, last_number
 from autotune.engines.vllm_offers import BATCHED_TOKENS, GRAPH_TOKENS, LOW_LATENCY, grows_cache, offers
 from autotune.records import Knobs, Memory, Startup, Task
 from autotune.sizing.draft import Method, Speculation
@@ -36,6 +23,8 @@ _RUNTIME_GIB = 0.25
 _READY_TIMEOUT_S = 7200  # Its own 600 s is too short for a large model's download and first compile.
 _CPU_RUNTIME_GIB = 0.8  # On the CPU the worker's whole process counts.
 _LOAD_TIME_BITS = {"fp8": 8, "mxfp8": 8.25, "int8": 8, "nvfp4": 4.5, "bitsandbytes": 4.5}
+# These keep the cache in the memory of the replica's own host.
+LOCAL_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 _BATCHED_ALL_TO_ALL = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 _METHODS: dict[str, Method] = {"mtp": "mtp", "eagle3": "eagle3", "eagle": "eagle", "gram": "ngram", "suffix": "ngram"}
 
@@ -65,6 +54,7 @@ class VllmDials(Dials):
 class Vllm(Engine):
     name = "vllm"
     version = "0.35.0"
+    checked_since = "0.32"
     subcommand = ("serve",)
     module = "vllm.entrypoints.openai.api_server"
     context_flag = "max-model-len"
@@ -77,8 +67,9 @@ class Vllm(Engine):
     adapters_flag = "lora-modules"
     needs_nvcc_for = "DeepGEMM, and FlashInfer unless it was installed with --kernels"
     fetches_kernels = ("download-kernels",)
-    api_key_variable = "VLLM_API_KEY"
+    api_key = "VLLM_API_KEY"
     dials = VllmDials
+    picks_marlin_since = "0.32"
     outward = (
         "*-transfer-config *-events-config kv-offloading-backend collect-detailed-traces profiler-config *-save-path "
         "log-config-file logging-config.pylogging_config_file compilation-config.cache_dir engram-config.peer_group_* "
@@ -202,7 +193,7 @@ class Vllm(Engine):
         batched = experts_apart and knobs.get("all2all-backend") in _BATCHED_ALL_TO_ALL
         tokens = factor * (BATCHED_TOKENS if batched else number(defaults, "max-num-batched-tokens", 1))
         if knobs.get("enable-chunked-prefill") is False or setting.model.task != "generate":
-            tokens = max(tokens, context_of(knobs, self.context_flag, setting.model))
+            tokens = max(tokens, setting.context(knobs, self.context_flag))
         sequences = factor * number(defaults, "max-num-seqs", 1)
         if setting.since("0.12"):
             sequences = min(sequences, number(knobs, "max-num-batched-tokens", tokens))
@@ -232,6 +223,11 @@ class Vllm(Engine):
             return "rerank"
         return "generate" if "generate" in said else "embed" if said & {"pooling", "embed", "embedding"} else None
 
+    def local_flags(self, flags: Knobs) -> set[str]:
+        transfer = json_flag(flags, "kv-transfer-config")
+        is_local = transfer.get("kv_connector") in LOCAL_CONNECTORS and "secondary_tiers" not in str(transfer)
+        return {name for name in flags if name.startswith("kv-transfer-config") and is_local}
+
     def pinned(self, flags: Knobs, revision: str) -> Knobs:
         """Heads that lie in the model's own checkpoint are loaded from `main`, whatever --revision says."""
         fields, pinned = _speculation_fields(flags), super().pinned(flags, revision)
@@ -253,7 +249,7 @@ class Vllm(Engine):
 
     def shape(self, knobs: Knobs, setting: Setting) -> Shape:
         knobs = self.defaults_beside(knobs, setting) | knobs
-        context = context_of(knobs, self.context_flag, setting.model)
+        context = setting.context(knobs, self.context_flag)
         batch = number(knobs, "max-num-seqs", 256)
         captured = min(2 * batch, 1024 if 10 <= setting.card.capability < 12 else 512)
         captured = number(knobs, GRAPH_TOKENS, number(knobs, "max-cudagraph-capture-size", captured))
@@ -272,8 +268,8 @@ class Vllm(Engine):
             # The V0 engine prefilled a whole context at once, unless that was over 32k.
             token_budget=number(knobs, "max-num-batched-tokens", max(context, 2048) if context <= 32768 else 2048),
             context=context,
-            dtype=dtype_of(knobs["dtype"], setting),
-            kv_dtype=kv_dtype_of(knobs["kv-cache-dtype"], setting.model),
+            dtype=setting.dtype(knobs["dtype"]),
+            kv_dtype=setting.kv_dtype(knobs["kv-cache-dtype"]),
             weight_bits=None if setting.model.quantization else _LOAD_TIME_BITS.get(method),
             graph_batch=0 if knobs["enforce-eager"] else captured,
             prefix_cache=bool(knobs["enable-prefix-caching"]),
@@ -308,13 +304,11 @@ class Vllm(Engine):
 
     def objection(self, knobs: Knobs, setting: Setting) -> str | None:
         card, shape = setting.card, self.shape(knobs, setting)
-        if lacks(card, 7.5) and setting.since("0.20"):
+        if setting.lacks(7.5) and setting.since("0.20"):
             return f"vLLM {setting.version} needs compute capability 7.5: use LMDeploy or an older vLLM"
-        if shape.dtype == "bfloat16" and lacks(card, 8.0):
-            return "bfloat16 needs compute capability 8.0"
-        if shape.kv_dtype.startswith("fp8") and lacks(card, 8.0):
+        if shape.kv_dtype.startswith("fp8") and setting.lacks(8.0):
             return "an fp8 KV cache needs compute capability 8.0"
-        if shape.weight_bits == 8 and lacks(card, 7.5):
+        if shape.weight_bits == 8 and setting.lacks(7.5):
             return "fp8 weights need compute capability 7.5"
         if shape.batch > shape.token_budget:
             return "max-num-seqs may not exceed max-num-batched-tokens"
@@ -328,7 +322,7 @@ class Vllm(Engine):
         drafter = shape.speculation.drafter if shape.speculation and shape.speculation.method == "model" else None
         if drafter and drafter.vocabulary != setting.model.vocabulary:
             return "a draft model's vocabulary must be exactly as large as the model's"
-        return None
+        return super().objection(knobs, setting)
 
     def read_log(self, log: str) -> Startup:
         # The last counts: an extensible cache gets its final size after the warm-up.

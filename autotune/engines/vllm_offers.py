@@ -1,16 +1,7 @@
 """vLLM's knobs whose values follow the model, the card or the version."""
 
 from autotune.engines.base import Setting
-from autotune.engines.offers import (
-    DP_SIZES,
-    DRAFT_DEPTHS,
-    NGRAM_DEPTH,
-    attention_kind,
-    bundle,
-    expert_format,
-    mtp_depths,
-    offload_sizes,
-)
+from autotune.engines.offers import DP_SIZES, DRAFT_DEPTHS, NGRAM_DEPTH, bundle, mtp_depths, offload_sizes
 from autotune.records import Knobs, Value
 from autotune.spec.space import Knob, knob_value
 
@@ -58,11 +49,11 @@ def offers(setting: Setting) -> dict[str, Knob]:
         "data-parallel-attention": bundle(layouts, ["several_gpus", "experts"], ["data-parallel-*"]),
         "speculative-config": Knob(values=_speculations(setting), needs=["real_text"], overlaps=["spec-*"]),
         "attention-backend": Knob(
-            values=_ATTENTION.get((attention_kind(model), major), []),
+            values=_ATTENTION.get((model.attention_kind, major), []),
             overlaps=["attention-config*", "env:VLLM_ATTENTION_BACKEND"],
         ),
         "moe-backend": Knob(
-            values=_MOE.get((expert_format(model), major), []), needs=["experts"], overlaps=["kernel-config*"]
+            values=_MOE.get((model.expert_format, major), []), needs=["experts"], overlaps=["kernel-config*"]
         ),
         "kv-offloading-size": Knob(
             values=[*offload_sizes(setting, setting.host.shm_gib - _OWN_SHM_GIB)],

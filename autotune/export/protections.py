@@ -8,8 +8,7 @@ from autotune.secrets import reference, variable_for
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.deployed.site import DEVICE_VARIABLES
 
-# A variable is better than a flag, which every user of the machine can see.
-_API_KEY = {"vllm": "VLLM_API_KEY", "sglang": "--api-key", "lmdeploy": "--api-keys"}
+_API_KEYS = [engine.api_key for engine in ENGINES.values()]
 # Every format passes the hub's token on, and a public model needs none.
 _OPTIONAL = ("HF_TOKEN", "--hf-token", *DEVICE_VARIABLES)
 _TLS_FILES = {"ssl-certfile": "/etc/ssl/engine/tls.crt", "ssl-keyfile": "/etc/ssl/engine/tls.key"}
@@ -31,9 +30,9 @@ class Protections:
         command = baseline.parsed
         own = ENGINES[baseline.engine].understand(command).knobs
         withheld = [name.replace("_", "-") if name[0] == "-" else name for name in command.withheld]
-        secrets = [_API_KEY[engine] for name in withheld if name in _API_KEY.values()]
+        secrets = [ENGINES[engine].api_key for name in withheld if name in _API_KEYS]
         if baseline.engine == engine:
-            secrets += [name for name in withheld if name not in (*_OPTIONAL, *_API_KEY.values())]
+            secrets += [name for name in withheld if name not in (*_OPTIONAL, *_API_KEYS)]
         flags: Knobs = {name[2:]: reference(variable_for(name)) for name in secrets if name[0] == "-"}
         required = [variable_for(name) if name[0] == "-" else name for name in dict.fromkeys(secrets)]
         if not (own.get("ssl") or own.get("ssl-certfile")):

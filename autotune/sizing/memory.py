@@ -93,7 +93,7 @@ def weights_gib(model: Model, shape: Shape) -> float:
 
 def _layer_bytes(model: Model, shape: Shape) -> float:
     dense, experts = bytes_per_weight(model, shape)
-    if model.quantization and model.quantization.method == "mxfp4" and model.expert_width:
+    if model.expert_format == "mxfp4" and model.expert_width:
         # Its kernels pad each GPU's part of an expert to whole tiles.
         width = model.expert_width / (1 if shape.expert_parallel else shape.tp * shape.pooled_ranks)
         experts *= math.ceil(width / 128) * 128 / width * math.ceil(model.hidden / 256) * 256 / model.hidden
@@ -154,8 +154,8 @@ def indivisible(model: Model, shape: Shape) -> str | None:
     if shape.dcp > 1 and any(group.kv_heads * shape.dcp > tp for group in model.attention):
         return f"decode context parallel size {shape.dcp} needs that many GPUs for each KV head"
     tp *= shape.pooled_ranks
-    method, block = (model.quantization.method, model.quantization.block) if model.quantization else (None, None)
-    if block and shape.refines_blocks and model.expert_count and method == "fp8":
+    block = model.quantization and model.quantization.block
+    if block and shape.refines_blocks and model.expert_count and model.expert_format == "block_fp8":
         block = min(block, _FINEST_BLOCK)
     width = model.expert_width or model.mlp_width
     if block and tp > 1 and not shape.expert_parallel and width % block == 0 and width % (tp * block):

@@ -71,6 +71,19 @@ class Model:
         return bool(self.quantization or self.stored_bytes)
 
     @property
+    def attention_kind(self) -> str:
+        return "sparse" if self.sparse_attention else "latent" if self.latent_attention else "plain"
+
+    @property
+    def expert_format(self) -> str:
+        """How its experts are stored, which decides the kernels that can run them."""
+        if (stored := self.quantization) is None:
+            return "plain"
+        if stored.bits == 8 and stored.activation_bits == 8:
+            return "block_fp8" if stored.block else "fp8"
+        return "nvfp4" if stored.activation_bits == 4 else "mxfp4" if stored.method == "mxfp4" else "integer"
+
+    @property
     def active_share(self) -> float:
         """The share of the routed experts that one token passes through."""
         return self.experts_per_token / self.expert_count if self.expert_count else 0

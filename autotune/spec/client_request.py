@@ -54,7 +54,7 @@ class Texts:
 
 @dataclass(frozen=True, slots=True)
 class ClientRequest:
-    """Unless its settings say otherwise, it is greedy and for exactly `output_tokens`. Each of `Texts` gives one."""
+    """For exactly `output_tokens`, sampled as its settings or else the server say. Each of `Texts` gives one."""
 
     prompt: list[int] | Chat | Texts
     output_tokens: int

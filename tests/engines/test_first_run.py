@@ -1,18 +1,22 @@
 """What the engines' source says that a first launch on real GPUs needs."""
 
 import json
+import runpy
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from autotune.engines import ENGINES
 from autotune.engines.base import Host
+from autotune.engines.faults import read_faults
 from autotune.engines.fit import assess
 from autotune.engines.launch import render
 from autotune.engines.space import Overrides, build_space
 from autotune.errors import InputError
 from autotune.measure.runtime.hub_cache import may_fetch
-from autotune.records import Installed
+from autotune.records import Blame, Installed
 from autotune.sizing.cards import card_of_type
 from autotune.spec.client_request import Chat, ClientRequest
 from autotune.spec.command import parse_command
@@ -176,3 +180,35 @@ def test_mxfp4_experts_are_padded_as_the_kernels_do():
     config |= {"num_attention_heads": 64, "head_dim": 64, "num_local_experts": 128, "num_experts_per_tok": 4}
     where = setting(VLLM, **config, vocab_size=201088, quantization_config={"quant_method": "mxfp4"})
     assert VLLM.memory({}, where).weights_gib == pytest.approx(65.97, rel=0.02)
+
+
+def test_a_start_that_vllm_gave_up_on_is_not_the_configurations_fault():
+    log = "TimeoutError: Timed out waiting for engine core processes to start. Waited 600s"
+    assert read_faults(log, [VLLM])[0].blame is Blame.ENVIRONMENT
+
+
+def test_a_rank_that_was_too_busy_for_new_limits_undoes_the_others_word(tmp_path, monkeypatch):
+    class Scheduler:
+        max_num_active_reqs = max_num_scheduled_tokens = 512
+        scheduler_config = SimpleNamespace(max_num_batched_tokens=512, max_num_seqs=512, async_scheduling=False)
+
+        def __init__(self, vllm_config):
+            self.running = []
+
+        def add_request(self, request):
+            self.running.append(request)
+
+    for module in "scheduler", "async_scheduler":
+        classes = SimpleNamespace(Scheduler=Scheduler, AsyncScheduler=Scheduler)
+        monkeypatch.setitem(sys.modules, f"vllm.v1.core.sched.{module}", classes)
+    dials = VLLM.dials(tmp_path)
+    monkeypatch.setenv("AUTOTUNE_LIMITS", dials.environment({})["AUTOTUNE_LIMITS"])
+    live = runpy.run_path(str(dials.plugins[0] / "autotune_scheduler.py"))["LiveScheduler"]
+    idle, busy = live(Scheduler), live(Scheduler)
+    busy.add_request("left over")
+    dials.turn({"max-num-seqs": 8}, None)
+    idle.add_request("first")
+    assert dials.hold()
+    monkeypatch.setattr("os.getpid", lambda: 0)
+    busy.add_request("second")
+    assert not dials.hold()

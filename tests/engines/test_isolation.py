@@ -65,3 +65,15 @@ def test_nothing_that_is_tuned_is_left_out(engine):
 def test_ranks_that_would_serve_on_the_network_are_refused():
     with pytest.raises(InputError, match="serves on its network address"):
         check_isolation(ENGINES["lmdeploy"], {"backend": "pytorch", "dp": 8, "ep": 8}, [])
+
+
+def test_a_connector_to_the_hosts_own_memory_stays_in_a_trial():
+    def connector(**extra):
+        return {
+            "kv-transfer-config": json.dumps(
+                {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+            )
+        }
+
+    assert isolated_flags(VLLM, local := connector(cpu_bytes_to_use=2**30)) == local
+    assert isolated_flags(VLLM, connector(secondary_tiers=[{"type": "fs", "root_dir": "/shared"}])) == {}

@@ -191,16 +191,6 @@ def test_vllms_space_follows_its_version(version, card, graphs, quantization):
     assert ("gpu-memory-utilization" in knobs) == (version == "0.26.0")
 
 
-def test_a_stored_study_keeps_the_space_that_it_began_with():
-    stored = {"engine": ["vllm"], "vllm/max-cudagraph-capture-size": [128, None], "vllm/quantization": ["fp8", None]}
-    own = {"stream-interval": 4}
-    space = build_space(VLLM, setting(VLLM), 1, replace(TEXT, own=own)).as_stored(stored)
-    config = space.config({"max-cudagraph-capture-size": 128, "quantization": "fp8"})
-    assert config.knobs == own | {"max-cudagraph-capture-size": 128, "quantization": "fp8", "max-model-len": 4096}
-    shape = VLLM.shape(config.knobs, space.setting)
-    assert (shape.graph_batch, shape.weight_bits) == (128, 8)
-
-
 def test_each_queue_limit_counts_what_its_engine_counts():
     assert VLLM.queue_limit("0.35.0", running=40, waiting=8) == {"max-num-queued-reqs": 48}
     assert SGLANG.queue_limit("1.0.1", running=40, waiting=8) == {"max-queued-requests": 8}

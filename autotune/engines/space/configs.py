@@ -4,8 +4,8 @@ A *choice* is the value of a searched knob. For most knobs that is what a config
 not in the configuration: it is expanded into the ordinary knobs that it sets, and read back from them.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from autotune.engines.base import Engine, Setting
@@ -179,17 +179,3 @@ class Space:
 
     def _can_negate(self, name: str) -> bool:
         return "." in name or (self.engine.negates and self.has(f"no-{name}"))
-
-    def as_stored(self, axes: Mapping[str, list[Value]]) -> "Space":
-        """With the knobs and values that a study began with. `axes` names them as `engine/knob`."""
-        prefix = f"{self.engine.name}/"
-        stored = {name.removeprefix(prefix): values for name, values in axes.items() if name.startswith(prefix)}
-        labels = {self.engine.roles.get(role) for role in ("speculation", "dp_attention")} - self.defaults.keys()
-        knobs = {
-            name: self.knobs.get(name, Knob(values=[], bundle=name in labels)).model_copy(update={"values": values})
-            for name, values in stored.items()
-        }
-        varied = {member for name, knob in knobs.items() for member in knob.settings(name)}
-        kept = {name: value for name, value in (self.own or {}).items() if name not in varied}
-        fixed = kept | {name: value for name, value in self.fixed.items() if name not in knobs}
-        return replace(self, knobs=knobs, fixed=fixed, added=self.added & frozenset(knobs))

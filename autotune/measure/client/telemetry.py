@@ -83,6 +83,8 @@ class Sampler:
         settled = [moment for moment in inside if opened + _LAG_S <= moment.at <= closed]
         inside = settled or inside
         readings = [reading for moment in inside for reading in moment.gpus]
+        lag_s = ENGINES[self._endpoint.engine].gauge_lag_s  # Until then, its gauges may show the load before this one.
+        gauges = [moment.metrics for moment in inside if moment.at >= self._moments[0].at + lag_s]
         first = next((each for each in self._moments[:-1] if each.at >= counted_from), self._moments[0]).metrics
         last = self._moments[-1].metrics
         counted = {name: last[name] - first.get(name, 0) for name in _COUNTERS if name in last}
@@ -99,9 +101,9 @@ class Sampler:
             throttled=sorted({reason for reading in readings for reason in reading.throttled}),
             other_processes=len(pids - ours) if pids & ours else 0,
             host_busy=_mean(moment.host_busy for moment in inside),
-            running=_mean(moment.metrics.get("running") for moment in inside),
-            waiting=_mean(moment.metrics.get("waiting") for moment in inside),
-            kv_use=_mean(moment.metrics.get("kv_use") for moment in inside),
+            running=_mean(each.get("running") for each in gauges),
+            waiting=_mean(each.get("waiting") for each in gauges),
+            kv_use=_mean(each.get("kv_use") for each in gauges),
             preemptions=counted.get("preemptions"),
             prefix_hit_tokens=counted.get("prefix_hit_tokens"),
             prompt_tokens=counted.get("prompt_tokens"),

@@ -1,11 +1,12 @@
 """Measures a device itself, through an engine's own torch."""
 
 import os
-import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from autotune.engines.locate import answer_of
 from autotune.errors import AutotuneError
 from autotune.secrets import redact
 from autotune.sizing.hardware import Gpu
@@ -22,22 +23,10 @@ class DeviceSpeed(msgspec.Struct, frozen=True):
 def measure_device(python: Path, gpu: Gpu | None, timeout_s: float = _TIMEOUT_S) -> DeviceSpeed:
     """The speed of a GPU, or of the CPU if none is given."""
     visible = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": gpu.cuda_name if gpu else ""}
-    try:
-        answer = subprocess.run(
-            # Without -I, the modules beside the script would shadow the engine's.
-            [str(python), "-I", str(_SCRIPT), "cuda" if gpu else "cpu"],
-            env={**os.environ, **visible},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=timeout_s,
-        )
+    # Without -I, the modules beside the script would shadow the engine's.
+    answer = answer_of([python, "-I", _SCRIPT, "cuda" if gpu else "cpu"], os.environ | visible, timeout_s)
+    with suppress(msgspec.DecodeError):
         return msgspec.json.decode(answer.stdout.strip().rpartition("\n")[2], type=DeviceSpeed)
-    except subprocess.TimeoutExpired:
-        reason = f"it took over {timeout_s:g} s"
-    except OSError as error:
-        reason = str(error)
-    except msgspec.DecodeError:
-        lines = answer.stderr.strip().splitlines() or [f"it ended with status {answer.returncode}"]
-        reason = next((line for line in reversed(lines) if "Error: " in line), lines[-1])
+    lines = answer.stderr.strip().splitlines() or [f"it ended with status {answer.returncode}"]
+    reason = next((line for line in reversed(lines) if "Error: " in line), lines[-1])
     raise AutotuneError(f"The speed test through {python} failed: {redact(reason):.300}")

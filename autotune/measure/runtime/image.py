@@ -14,7 +14,7 @@ import msgspec
 import structlog
 
 from autotune.engines import ENGINES
-from autotune.engines.locate import Found, flags_of, settings_of, version_said
+from autotune.engines.locate import ASK_TIMEOUT_S, Found, flags_of, settings_of, version_said
 from autotune.engines.toolchain import KERNEL_PACKAGES, Toolchain
 from autotune.errors import AutotuneError
 from autotune.measure.runtime.runtimes import Client, ContainerRuntime, Resources
@@ -24,7 +24,6 @@ from autotune.sizing.hardware import Gpu
 from autotune.spec.deployed.record import Container, Mount
 
 _SCRIPT, _SCRIPT_MOUNT = Path(__file__).with_name("image_script.py"), "/run/autotune-ask/image_script.py"
-_ASK_TIMEOUT_S = 600
 log = structlog.get_logger()
 
 
@@ -113,10 +112,10 @@ def _client(wanted: WantedImage, environment: Mapping[str, str]) -> Client:
     names, working, problems = [name] if name else ["docker", "podman"], [], []
     for executable in filter(None, (shutil.which(each, path=environment.get("PATH")) for each in names)):
         client = Client(executable, False, dict(environment))
-        if (answer := _call(client, "version")).returncode:
+        if (answer := client.call("version")).returncode:
             problems.append(f"{executable} does not work: {_last_words(answer.stderr)}.")
         else:  # Some hosts have Podman under Docker's name, and that ignores --gpus without a word.
-            working.append(replace(client, is_podman="podman" in _call(client, "--version").stdout.lower()))
+            working.append(replace(client, is_podman="podman" in client.call("--version").stdout.lower()))
     if working:
         return next((client for client in working if _described(client, wanted.name)), working[0])
     if problems:
@@ -133,7 +132,7 @@ def _pull_anew(client: Client, name: str) -> list[str]:
     if "@" in name or all(each.startswith("localhost/") for each in digests):
         return []
     log.info(f"Pulling the image {name} anew.")
-    if (pulled := _call(client, "pull", "--quiet", name, timeout_s=None)).returncode == 0:
+    if (pulled := client.call("pull", "--quiet", name, timeout_s=None)).returncode == 0:
         return []
     return [f"{name} could not be pulled anew, so this machine's copy was measured: {_last_words(pulled.stderr)}."]
 
@@ -146,7 +145,7 @@ def _fetched(client: Client, wanted: WantedImage) -> dict[str, Any]:
             return described
     reference = pin.pinned if pin else wanted.name
     log.info(f"Pulling the image {reference}.")
-    pulled = _call(client, "pull", "--quiet", reference, timeout_s=None)
+    pulled = client.call("pull", "--quiet", reference, timeout_s=None)
     if pulled.returncode == 0 and (described := _described(client, reference)):
         return described
     raise AutotuneError(
@@ -156,7 +155,7 @@ def _fetched(client: Client, wanted: WantedImage) -> dict[str, Any]:
 
 
 def _described(client: Client, reference: str) -> dict[str, Any] | None:
-    answer = _call(client, "image", "inspect", reference)
+    answer = client.call("image", "inspect", reference)
     return dict(msgspec.json.decode(answer.stdout)[0]) if answer.returncode == 0 else None
 
 
@@ -181,7 +180,7 @@ def _mounts_here(client: Client, mounts: Sequence[Mount]) -> tuple[list[Mount], 
         path = Path(mount.source)
         if path.is_absolute() and not (path.is_dir() or path.is_file()):
             notes.append(f"The mount at {mount.target} is left out: {path} is no file or folder here.")
-        elif not path.is_absolute() and _call(client, "volume", "inspect", mount.source).returncode:
+        elif not path.is_absolute() and client.call("volume", "inspect", mount.source).returncode:
             notes.append(f"The mount at {mount.target} is left out: {client.name} has no volume {mount.source} here.")
         else:
             kept.append(mount)
@@ -203,7 +202,7 @@ def _run(
 ) -> subprocess.CompletedProcess[str]:
     """Under a guard like any launch, so that no way of ending us leaves the container. Both outputs come as one."""
     with tempfile.TemporaryFile() as output:
-        process, until = runtime.start(argv, environment, output, resources), time.monotonic() + _ASK_TIMEOUT_S
+        process, until = runtime.start(argv, environment, output, resources), time.monotonic() + ASK_TIMEOUT_S
         try:
             while process.alive and time.monotonic() < until:
                 time.sleep(0.05)
@@ -212,20 +211,6 @@ def _run(
         output.seek(0)
         text = redact(output.read().decode(errors="replace"), environment)
     return subprocess.CompletedProcess(argv, 1 if process.exit_status is None else process.exit_status, text, text)
-
-
-def _call(client: Client, *words: str, timeout_s: float | None = _ASK_TIMEOUT_S) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            [client.executable, *words],
-            env=client.environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=timeout_s,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise AutotuneError(f"{client.executable} does not run: {error}. Mend it, or change --runtime.") from None
 
 
 def _last_words(text: str) -> str:

@@ -14,6 +14,8 @@ from typing import IO
 
 import psutil
 
+from autotune.engines.locate import answer_of
+
 _GUARD = Path(__file__).with_name("guard.py")
 _STOP_S = 60
 
@@ -117,11 +119,8 @@ class ContainerProcess(Process):
         """A container reports a signal as a shell does."""
         return 128 - reported if reported - 128 in list(signal.Signals) else reported
 
-    def _ask(self, *words: str) -> bytes:
-        with suppress(subprocess.TimeoutExpired):
-            command = [self._docker, *words, self._id]
-            return subprocess.run(command, env=self._environment, capture_output=True, timeout=_STOP_S).stdout
-        return b""
+    def _ask(self, *words: str) -> str:
+        return answer_of([self._docker, *words, self._id], self._environment, _STOP_S).stdout
 
 
 def descendants(pid: int) -> list[psutil.Process]:

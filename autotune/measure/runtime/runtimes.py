@@ -5,9 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import IO, Protocol
 
 from autotune.engines import ENGINES
+from autotune.engines.locate import ASK_TIMEOUT_S, answer_of
 from autotune.measure.runtime.process import ContainerProcess, HostProcess, Process
 from autotune.sizing.hardware import Gpu
 from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Container, Mount
@@ -15,7 +17,7 @@ from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Container, Mount
 _INIT, _INIT_MOUNT = Path(__file__).with_name("container_init.py"), "/run/autotune-init.py"
 # What a container takes from the host's environment: the way to the hub, and an engine's own key.
 _PASSED = re.compile(r"HF_(TOKEN|ENDPOINT|HUB_\w+_TIMEOUT|HUB_DISABLE_\w+|HUB_OFFLINE)|(?i:(https?|all|no)_proxy)")
-_API_KEYS = {engine.api_key_variable for engine in ENGINES.values()}
+_API_KEYS = {engine.api_key for engine in ENGINES.values()}
 # These would steer Docker or Podman itself, so they cannot go through its environment. They name places, not secrets.
 _CLIENTS_OWN = re.compile(r"HOME|PATH|TMPDIR|LD_\w+|XDG_\w+|(DOCKER|CONTAINERS?)_(HOST|CONTEXT|CONFIG|CONF|\w+_CONF)")
 # Compilers that would otherwise keep their caches outside ~/.cache.
@@ -65,6 +67,9 @@ class Client:
     @property
     def name(self) -> str:
         return "podman" if self.is_podman else "docker"
+
+    def call(self, *words: str, timeout_s: float | None = ASK_TIMEOUT_S) -> CompletedProcess[str]:
+        return answer_of([self.executable, *words], self.environment, timeout_s)
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,7 @@ class Server:
         allow_many_files()
         log.seek(0)
         log.truncate()
-        self._api_key = environment.get(self._engine.api_key_variable)
+        self._api_key = environment.get(self._engine.api_key)
         resources = Resources(order.gpus, order.cores, mounts, named_paths(launch), launch.shm_gib)
         self.process = order.runtime.start(revealed(self.command, environment), environment, log, resources)
 

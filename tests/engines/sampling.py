@@ -1,12 +1,16 @@
 """Configurations drawn from the built-in spaces, over several cards and models."""
 
+import itertools
+
 from autotune.engines.base import Setting
 from autotune.engines.fit import assess
 from autotune.engines.space import Overrides, build_space
 from autotune.engines.space.build import TRAFFIC_FACTS
+from autotune.search.domain import Domain
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.draft import read_draft
 from autotune.sizing.model import read_model
+from autotune.sizing.roofline import Lengths
 from tests.standin.lab import CONFIG
 
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 1024}
@@ -18,6 +22,13 @@ LATENT |= {
 HEAD = CONFIG | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000}
 SMALL_DRAFT = CONFIG | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 DRAFTS = {"org/head": HEAD, "org/small": SMALL_DRAFT}
+# The shapes of Qwen3-235B-A22B-FP8, and of DeepSeek-V3 with few enough layers to fit on every card.
+FP8 = {"quantization_config": LATENT["quantization_config"]}
+LARGE_EXPERTS = EXPERTS | FP8 | {"num_hidden_layers": 94, "num_attention_heads": 64, "num_key_value_heads": 4}
+LARGE_EXPERTS |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536}
+LARGE_LATENT = LATENT | {"hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 24}
+LARGE_LATENT |= {"num_attention_heads": 128, "num_key_value_heads": 128, "n_routed_experts": 256}
+LARGE_LATENT |= {"num_experts_per_tok": 8, "moe_intermediate_size": 2048, "first_k_dense_replace": 3}
 
 
 def setting(engine, card="H100", drafts=None, version=None, **config):
@@ -38,6 +49,19 @@ def sampled(engine, rng, count, version=None, drafts=DRAFTS):
         if not assess(engine, config.knobs, where, 8).ruled_out:
             count -= 1
             yield changes, where.card, space.flags_of(config)
+
+
+def first_waves(engine, version=None, drafts=DRAFTS):
+    """As `sampled`: on eight of each card, each layout with any one knob moved, unless that is ruled out."""
+    for changes, card in itertools.product([{}, LARGE_EXPERTS, LARGE_LATENT], ["H100", "H200", "B200", "L40S"]):
+        where = setting(engine, card, None if changes else drafts, version, **changes)
+        space = build_space(
+            engine, where, 8, Overrides(context=4096, traffic=frozenset({"real_text", "conversations"}))
+        )
+        nearby = {each.config.key: each for each in Domain([space], Lengths(1024, 256), [8]).nearby()}
+        yield from (
+            (changes, where.card, space.flags_of(each.config)) for each in nearby.values() if not each.ruled_out
+        )
 
 
 def sampled_flags(engine, rng, count):

@@ -11,7 +11,9 @@ import dataclasses
 import importlib.abc
 import importlib.machinery
 import json
+import os
 import sys
+import traceback
 from unittest import mock
 
 ROUTES = "/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/rerank"
@@ -24,46 +26,96 @@ def accept(requests, models):
         models[path](**body)
 
 
+def each_launch(asked, check):
+    """What `check` makes of each command under its own variables, or its error."""
+    results = []
+    for launch in asked["launches"]:
+        with mock.patch.dict(os.environ, launch["environment"]):
+            try:
+                results.append({"parsed": check(launch["argv"], launch["card"])})
+            except (Exception, SystemExit) as error:  # noqa: BLE001
+                traceback.print_exc()
+                results.append({"error": repr(error)[:600]})
+    return results
+
+
 def vllm(asked):
+    on_card = cuda_platform()
     from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
     from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
     from vllm.entrypoints.pooling.scoring.protocol import RerankRequest
-    from vllm.platforms import current_platform
+    from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     models = CompletionRequest, ChatCompletionRequest, EmbeddingCompletionRequest, RerankRequest
     accept(asked["requests"], dict(zip(ROUTES, models, strict=True)))
     parser = make_arg_parser(FlexibleArgumentParser())
     parser._search_keyword = "all"
-    parsed = [parser.parse_args(argv[2:]) for argv in asked["commands"]]
-    # What is left out is the CPU platform's own part, which would refuse or rewrite the flags that are for a GPU.
-    with mock.patch.object(type(current_platform), "check_and_update_config"):
-        for argv, each in zip(asked["commands"], parsed, strict=True):
-            print(argv, file=sys.stderr)
-            each.model = each.model_tag
-            AsyncEngineArgs.from_cli_args(copy.deepcopy(each)).create_engine_config()
-    return parser.format_help(), list(map(vars, parsed))
+
+    def check(argv, card):
+        on_card.update(card)
+        parsed = parser.parse_args(argv[2:])
+        validate_parsed_serve_args(parsed)
+        parsed.model = parsed.model_tag
+        arguments = AsyncEngineArgs.from_cli_args(copy.deepcopy(parsed))
+        arguments.fail_on_environ_validation = True
+        arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        return vars(parsed)
+
+    return parser.format_help(), each_launch(asked, check)
+
+
+def cuda_platform():
+    """Gives vLLM its own CUDA platform, on eight of the card that the returned dictionary describes."""
+    card = {"name": "H100", "capability": 9.0, "memory_gib": 80}
+    kernels = "_C_stable_libtorch _moe_C_stable_libtorch vllm_flash_attn._vllm_fa2_C vllm_flash_attn._vllm_fa3_C"
+    sys.modules |= {f"vllm.{name}": mock.MagicMock() for name in kernels.split()}
+    import torch
+
+    torch.ops._C, torch.ops._moe_C = mock.MagicMock(), mock.MagicMock()
+    torch.library.register_fake = mock.MagicMock()
+    import vllm.platforms
+    from vllm.platforms.cuda import DeviceCapability, NonNvmlCudaPlatform
+
+    class Declared(NonNvmlCudaPlatform):
+        get_device_capability = staticmethod(
+            lambda device_id=0: DeviceCapability(*divmod(round(10 * card["capability"]), 10))
+        )
+        get_device_name = staticmethod(lambda device_id=0: card["name"])
+        get_device_total_memory = staticmethod(lambda device_id=0: int(card["memory_gib"] * 2**30))
+        device_count = staticmethod(lambda: 8)
+        is_integrated_gpu = staticmethod(lambda device_id=0: False)
+
+    vllm.platforms.current_platform = Declared()
+    return card
 
 
 def lmdeploy(asked):
     from lmdeploy.cli import run
     from lmdeploy.cli.cli import CLI
+    from lmdeploy.pytorch.config import DistConfig
     from lmdeploy.serve.openai.protocol import ChatCompletionRequest
+    from lmdeploy.turbomind.parallel_config import derive_parallel_config
 
     accept(asked["requests"], {"/v1/chat/completions": ChatCompletionRequest})
-    parsed = []
+
+    def check(argv, card):
+        arguments = CLI.parser.parse_args(argv[1:])
+        arguments.run(arguments)
+        config = serve.call_args.kwargs["backend_config"]
+        if arguments.backend == "pytorch":
+            DistConfig.from_engine_config(config)
+        else:
+            derive_parallel_config(config.dp, config.tp, config.ep, config.cp, None, 8)
+        return vars(arguments) | {"config": type(config).__name__}
+
     with without_a_gpu(), mock.patch("lmdeploy.serve.openai.api_server.serve") as serve:
-        sys.argv = asked["commands"][0]
+        sys.argv = asked["launches"][0]["argv"]
         run()  # Builds the parser, which can be done only once.
-        for argv in asked["commands"]:
-            arguments = CLI.parser.parse_args(argv[1:])
-            arguments.run(arguments)
-            assert dataclasses.is_dataclass(serve.call_args.kwargs["backend_config"])
-            parsed.append(vars(arguments) | {"config": type(serve.call_args.kwargs["backend_config"]).__name__})
-    return "", parsed
+        return "", each_launch(asked, check)
 
 
 def sglang(asked):
@@ -77,13 +129,15 @@ def sglang(asked):
     accept(asked["requests"], {route: getattr(protocol, name) for route, name in zip(ROUTES, models, strict=True)})
     parser = argparse.ArgumentParser(allow_abbrev=False)
     ServerArgs.add_cli_args(parser)
-    for argv, card in zip(asked["commands"], asked["cards"], strict=True):
-        print(argv, file=sys.stderr)
+
+    def check(argv, card):
         arguments = ServerArgs.from_cli_args(parser.parse_args([*argv[2:], "--device", "cuda"]))
         with as_if_on(card):
             arguments.resolve_once()
             arguments.check_server_args()
-    return parser.format_help(), [vars(parser.parse_args(argv[2:])) for argv in asked["commands"]]
+        return vars(parser.parse_args(argv[2:]))
+
+    return parser.format_help(), each_launch(asked, check)
 
 
 def as_if_on(card):
@@ -172,5 +226,5 @@ if __name__ == "__main__":
         ):
             run()
     else:
-        help_text, parsed = globals()[sys.argv[1]](json.load(sys.stdin))
-        print("\n" + json.dumps({"help": help_text, "parsed": parsed}, default=plain))
+        help_text, results = globals()[sys.argv[1]](json.load(sys.stdin))
+        print("\n" + json.dumps({"help": help_text, "results": results}, default=plain))

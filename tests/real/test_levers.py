@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -72,6 +73,19 @@ def test_a_study_compares_two_checkpoints_and_rejects_a_damaged_third(lab):
     with exported(lab, "levers", trial=trials[sound]["number"]) as url:
         (served,) = served_models(url)
         assert (served["id"], served["root"]) == (MODEL, sound)
+
+
+@pytest.mark.verify
+@pytest.mark.timeout(1500)
+def test_with_no_route_to_the_hub_a_study_of_ngram_speculation_runs_from_the_cache(lab):
+    download(locate(MODEL))
+    lab.environment.pop("HF_HUB_OFFLINE", None)
+    with socket.socket() as closed:  # It is bound and does not listen, so every connection is refused.
+        closed.bind(("127.0.0.1", 0))
+        lab.environment["HF_ENDPOINT"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        pins = PINS | {"speculative-config": NGRAM, "trust-remote-code": True}
+        trial = run(lab, trials=1, input_tokens=64, set=pins)["trials"][0]
+    assert trial["best"]["requests_ok"] and trial["best"]["telemetry"]["draft_tokens"] is not None
 
 
 @pytest.mark.verify

@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import re
 import subprocess
 import tempfile
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -12,16 +14,17 @@ import pytest
 from autotune.engines import ENGINES
 from autotune.engines.help import complaint, read_help
 from autotune.engines.install import COMMUNITY_VERSION
+from autotune.engines.isolation import isolated_flags
 from autotune.engines.launch import render
-from autotune.engines.locate import find
+from autotune.engines.locate import find, settings_of
 from autotune.measure.client.prober import Prober
 from autotune.measure.client.window import Plan
-from autotune.measure.runtime.server import Order, Server
+from autotune.measure.runtime.server import Order, Server, launch_environment
 from autotune.records import Installed
 from autotune.sizing.hub import download, locate
 from autotune.spec.client_request import SETTINGS, Chat, ClientRequest, Texts
 from autotune.spec.workload import Message, Picture
-from tests.engines.sampling import DRAFTS, sampled, setting
+from tests.engines.sampling import DRAFTS, first_waves, sampled, setting
 from tests.measure.test_client import WORKLOAD
 from tests.real.engines import HOME, MODEL, QUIET
 from tests.standin.lab import CONFIG, write_model
@@ -39,6 +42,11 @@ RELEASES = [
     ("lmdeploy", ENGINES["lmdeploy"].version, "parsers", None),
     ("sglang", ENGINES["sglang"].version, "parsers", None),
 ]
+# A new release's flag with one of these words must be left out of trials, or be read and listed here.
+SOUNDS_OUTWARD = re.compile(
+    r"(^|-)(urls?|endpoints?|addr|address|port|ssl|proxy|dump|traces?|events|socket|dir|folder)$|ssl"
+)
+STAY_INSIDE = {"download-dir", "port", "disable-access-log-for-endpoints", "disable-ssl-refresh"}
 SAMPLING = dict.fromkeys(SETTINGS, 1) | {"logit_bias": {"5": 1}, "response_format": {"type": "json_object"}}
 CALL = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
 MESSAGES = (
@@ -60,36 +68,65 @@ def model_folder(path, config):
     return str(write_model(path, **{"architectures": [f"{ARCHITECTURES[family]}ForCausalLM"], **config}))
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(("name", "version", "environment", "overlay"), RELEASES)
-def test_sampled_commands_pass_the_real_parser(name, version, environment, overlay, tmp_path):
-    engine = ENGINES[name]
-    drafts = {model_folder(tmp_path / draft, config): config for draft, config in DRAFTS.items()}
-    drawn, commands, cards = [], [], []
-    for number, (changes, card, flags) in enumerate(sampled(engine, random.Random(0), 60, version, drafts)):
-        folder = model_folder(tmp_path / str(number), CONFIG | changes)
-        launch = render(name, flags | engine.tuning_flags, folder, None, Installed(name, version))
-        drawn.append(flags)
-        cards.append(card.model_dump())
-        commands.append(launch.argv(name))
+def validated(name, version, environment, overlay, folder, draw):
+    """Takes what `draw` gives through the engine in one process, each under the variables of its real launch."""
+    engine, inherited = ENGINES[name], ENVIRONMENT | ({"PYTHONPATH": str(HOME / overlay)} if overlay else {})
+    inherited |= {"VLLM_TARGET_DEVICE": "cpu"}  # For the process in which vLLM looks a model's class over.
+    installed = Installed(name, version, environment=settings_of(engine, {}))
+    drawn = list(draw({model_folder(folder / draft, config): config for draft, config in DRAFTS.items()}))
+    model = cache(lambda changes: model_folder(Path(tempfile.mkdtemp(dir=folder)), CONFIG | json.loads(changes)))
+    launches = []
+    for changes, card, flags in drawn:
+        launch = render(name, flags | engine.tuning_flags, model(json.dumps(changes)), None, installed)
+        variables = launch_environment(Order(launch, installed, {}, 0))
+        launches.append({"argv": launch.argv(name), "environment": variables, "card": card.model_dump()})
     requests = [engine.request("m", each) for each in REQUESTS if engine.pools or not isinstance(each.prompt, Texts)]
-    asked = {"commands": commands, "cards": cards, "requests": requests}
-    variables = ENVIRONMENT | ({"PYTHONPATH": str(HOME / overlay), "VLLM_TARGET_DEVICE": "cpu"} if overlay else {})
-    command = [HOME / environment / "bin/python", INSIDE, name]
-    done = subprocess.run(command, input=json.dumps(asked), env=variables, text=True, capture_output=True)
+    command, asked = [HOME / environment / "bin/python", INSIDE, name], {"launches": launches, "requests": requests}
+    done = subprocess.run(command, input=json.dumps(asked), env=inherited, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr[-3000:]
     answer = json.loads(done.stdout.splitlines()[-1])
+    refused = {
+        result["error"]: (changes.get("model_type"), card.name, flags)
+        for (changes, card, flags), result in zip(drawn, answer["results"], strict=True)
+        if "error" in result
+    }
+    assert not refused, "\n".join([done.stderr[-3000:], *map(str, refused.items())])
 
     known = read_help(answer["help"]) or find(engine, str(HOME / environment), ENVIRONMENT).flags
-    for flags, parsed in zip(drawn, answer["parsed"], strict=True):
+    for (*_, flags), result in zip(drawn, answer["results"], strict=True):
         for knob, value in flags.items():
             assert complaint(known, knob, value) is None
             flag, _, field = knob.replace("-", "_").partition(".")
-            read = parsed[flag][field] if field else parsed[flag]
+            read = result["parsed"][flag][field] if field else result["parsed"][flag]
             assert read == (json.loads(value) if knob == "speculative-config" else value)
+    return [flags for *_, flags in drawn], [result["parsed"] for result in answer["results"]], known
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("name", "version", "environment", "overlay"), RELEASES)
+def test_sampled_commands_pass_the_real_parser(name, version, environment, overlay, tmp_path):
+    engine, rng = ENGINES[name], random.Random(0)
+
+    def draw(drafts):
+        return [*sampled(engine, rng, 30, version, drafts), *rng.sample(list(first_waves(engine, version, drafts)), 30)]
+
+    drawn, parsed, known = validated(name, version, environment, overlay, tmp_path, draw)
     assert any(engine.shape(flags, setting(engine)).speculative for flags in drawn)
+    assert engine.queue_limit(version, 1, 1).keys() <= known.keys()
     if name == "lmdeploy":
-        assert {parsed["config"] for parsed in answer["parsed"]} == {"TurbomindEngineConfig", "PytorchEngineConfig"}
+        assert {each["config"] for each in parsed} == {"TurbomindEngineConfig", "PytorchEngineConfig"}
+    suspect = {flag: "x" for flag in known if SOUNDS_OUTWARD.search(flag) and not flag.startswith("no-")}
+    assert isolated_flags(engine, suspect).keys() <= STAY_INSIDE
+
+
+@pytest.mark.verify
+@pytest.mark.timeout(2400)
+@pytest.mark.parametrize(("name", "version", "environment", "overlay"), [RELEASES[0], *RELEASES[2:]])
+def test_every_candidate_of_the_first_waves_passes_its_engines_checks(name, version, environment, overlay, tmp_path):
+    draw = partial(first_waves, ENGINES[name], version)
+    drawn, *_ = validated(name, version, environment, overlay, tmp_path, draw)
+    print(f"{name} {version} took {len(drawn)} candidates.")
+    assert len(drawn) > 300
 
 
 def test_lmdeploys_real_http_layer_serves_our_requests(tmp_path):

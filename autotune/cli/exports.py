@@ -15,7 +15,7 @@ Baseline = Annotated[str | None, Option(help="Your file, if it has moved since t
 def apply(study: o.Study, baseline: Baseline = None, trial: Trial = None, dir: o.Dir = Path("runs")) -> None:
     """Write the winner into the file that was the baseline.
 
-    autotune apply STUDY && git diff
+    autotune apply STUDY
     autotune apply STUDY --baseline deploy/chat.yaml
     """
     from autotune.export import apply

@@ -40,17 +40,18 @@ def export(
     port: int | None = None,
     image: str | None = None,
     baseline: str | None = None,
+    chart: str | None = None,
 ) -> str:
     """`host` and `port` are where clients connect. `image` replaces the engine's own container image.
 
-    `baseline` is the file for a patch, if that is not where the study read it.
+    `baseline` is the file for a patch, and `chart` its Helm chart, if they are not where the study read them.
     """
     deployment = deployment.for_the_demand()
     if format == "patch":
         if host != LOOPBACK or port is not None:
             raise InputError("A patch keeps the file's own address. Drop --host and --port.")
         recipe = Recipe(result, deployment, asked_image=image)
-        return with_winner(recipe, baseline).patch(recipe.result_notes())
+        return with_winner(recipe, baseline, chart).patch(recipe.result_notes())
     if baseline is not None:
         raise InputError("--baseline names the file for a patch. Add --format patch, or drop it.")
     if format not in _WRITERS:
@@ -59,9 +60,9 @@ def export(
     return write(Recipe(result, deployment, host, port, image))
 
 
-def apply(result: Result, deployment: Deployment, *, baseline: str | None = None) -> Edited:
+def apply(result: Result, deployment: Deployment, *, baseline: str | None = None, chart: str | None = None) -> Edited:
     """Changes the baseline's file in place. Its notes say what to know or do before it is deployed."""
     recipe = Recipe(result, deployment.for_the_demand())
-    edited = with_winner(recipe, baseline)
+    edited = with_winner(recipe, baseline, chart)
     edited.write()
     return replace(edited, notes=[*recipe.result_notes(), *edited.notes])

@@ -31,7 +31,7 @@ from autotune.spec.deployed.site import DEVICE_VARIABLES, Ambient, FileReading
 from autotune.spec.files import read_text
 
 
-def with_winner(recipe: Recipe, given: str | None = None) -> Edited:
+def with_winner(recipe: Recipe, given: str | None = None, chart: str | None = None) -> Edited:
     """A study keeps no copy of the file, which may hold secrets. It is read again, from `given` if it has moved."""
     if (stored := recipe.deployed) is None:
         raise InputError("The study had no --baseline, so there is no file to change. Use `autotune export`.")
@@ -39,7 +39,8 @@ def with_winner(recipe: Recipe, given: str | None = None) -> Edited:
     if file is None:
         problem = f"The baseline's file {given:.200} is not there" if given else "The baseline was given as text"
         raise InputError(f"{problem}. Name the file to change with --baseline FILE.")
-    reading = FileReading(_text(file), Ambient(os.environ | stored.inherited), file, is_inside=recipe.was_inside)
+    ambient = Ambient(os.environ | stored.inherited)
+    reading = FileReading(_text(file), ambient, file, is_inside=recipe.was_inside, chart=chart or stored.chart)
     draft = Rewrite(reading, part or stored.part)
     with naming(file):
         if len({draft.deployed.engine, stored.engine, recipe.engine.name}) > 1:

@@ -10,10 +10,11 @@ from functools import cached_property
 from autotune.engines import ENGINES
 from autotune.engines.base import Engine
 from autotune.errors import InputError
+from autotune.kube.formats.changes import ways
 from autotune.records import Knobs, Value
 from autotune.secrets import REFERENCE
 from autotune.spec.command import fields_merged, flags_to_knobs, json_flag, knobs_to_argv, parse_command
-from autotune.spec.deployed.edits import Change, What, ways
+from autotune.spec.deployed.edits import Change, What
 from autotune.spec.deployed.find import find_sites
 from autotune.spec.deployed.read import steers, understand
 from autotune.spec.deployed.record import Deployed
@@ -125,11 +126,13 @@ class Rewrite:
         return None
 
     def _readable(self, change: Change) -> Iterator["Rewrite"]:
-        for source in dict.fromkeys(ways(self.reading.source, self.site, change)):
+        seen = {self.reading.source}
+        for source in ways(self.reading, self.site, change):
             draft = replace(self, reading=self.reading.again(source, self.reading.layer))
             with suppress(InputError):
-                if source != self.reading.source and len(draft.sites) == len(self.sites) and draft.state:
+                if source not in seen and len(draft.sites) == len(self.sites) and draft.state:
                     yield draft
+            seen.add(source)
 
     def _is_step(self, old: "Rewrite", change: Change, goal: Goal) -> bool:
         """It has made this change, and any other setting is as it was or as it shall be."""
@@ -154,9 +157,10 @@ class Rewrite:
             [each.value for each in (*site.words, *site.environment.values(), *site.files.values(), site.image) if each]
             for site in self._neighbours
         ]
+        replicas = [site.replicas for site in self._neighbours if own.isdisjoint(site.nodes)]
         secret_flags = [name for name in self.deployed.parsed.withheld if name.startswith("-")]
         nodes = [node.digest for node in self.reading.nodes if node not in own]
-        return commands, nodes, secret_flags, self.reading.rest
+        return commands, replicas, nodes, secret_flags, self.reading.rest
 
     @property
     def _shared_gpus(self) -> set[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import yaml
 
@@ -12,7 +11,6 @@ from autotune.kube.api import Object
 from autotune.spec.deployed.read import read_deployed
 from autotune.spec.deployed.record import Deployed
 from autotune.spec.deployed.site import DEVICE_VARIABLES
-from autotune.spec.files import read_text
 from autotune.spec.study import StudySpec
 
 NVIDIA_GPU = "nvidia.com/gpu"
@@ -73,7 +71,7 @@ def template_of(spec: StudySpec) -> Template:
     image, deployed = next((each.rpartition("=")[2] for each in spec.image), None), spec.deployed
     if deployed and deployed.kind not in ("shell", "compose", "systemd"):
         try:
-            return _from_manifest(deployed, spec.baseline_source or "", image)
+            return _from_manifest(deployed, image)
         except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
             raise InputError(
                 f"The baseline's pod template is not valid ({error!r:.200}). `kubectl apply --dry-run=server` says why."
@@ -95,9 +93,8 @@ def template_of(spec: StudySpec) -> Template:
     return Template({}, pod | {"automountServiceAccountToken": False}, container, deployed)
 
 
-def _from_manifest(deployed: Deployed, source: str, image: str | None) -> Template:
-    source = read_text(Path(deployed.file), "deployment") if deployed.file else source
-    objects = [each for root in yaml.safe_load_all(source) if root for each in root.get("items") or [root]]
+def _from_manifest(deployed: Deployed, image: str | None) -> Template:
+    objects = [each for root in yaml.safe_load_all(deployed.source) if root for each in root.get("items") or [root]]
     maps = [each for each in objects if each.get("kind") == "ConfigMap"]
     found = [
         (workload, template, container)

@@ -17,6 +17,8 @@ class ClusterSpec(BaseModel):
     kube_context: Annotated[str | None, Field(exclude=True)] = None
     kubeconfig: Annotated[Path | None, Field(exclude=True)] = None
     deadline: Annotated[str | None, Field(exclude=True)] = None
+    # The Helm chart for which the baseline has values. `deployed` keeps it.
+    chart: Annotated[str | None, Field(exclude=True)] = None
     # The path or text that the baseline was read from, which holds its pod template.
     baseline_source: Annotated[str | None, Field(exclude=True, repr=False)] = None
 

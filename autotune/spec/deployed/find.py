@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 from autotune.errors import InputError
+from autotune.kube.formats.render import rendered
 from autotune.spec.deployed.commands import SLURM_GPUS, start
 from autotune.spec.deployed.compose import read_compose
 from autotune.spec.deployed.kubernetes import read_kubernetes
 from autotune.spec.deployed.launchers import LAUNCHERS
-from autotune.spec.deployed.nodes import documents
 from autotune.spec.deployed.shell import follow
 from autotune.spec.deployed.site import FileReading, Gpus, Site
 from autotune.spec.deployed.systemd import read_unit
@@ -39,8 +39,8 @@ def find_sites(reading: FileReading, chosen: str = "") -> list[Site]:
         if _UNIT.match(opening):
             reading.kind = "systemd"
             read_unit(reading, folder)
-        elif _YAML.match(opening):
-            _read_yaml(reading, folder)
+        elif _YAML.match(opening) or reading.chart:
+            _read_yaml(reading, folder, chosen)
         else:
             _read_script(reading, folder)
     except RecursionError:
@@ -60,12 +60,12 @@ def names(sites: list[Site]) -> list[str]:
     return [name if name and named.count(name) == 1 else str(number) for number, name in enumerate(named, 1)]
 
 
-def _read_yaml(reading: FileReading, folder: Path) -> None:
+def _read_yaml(reading: FileReading, folder: Path, chosen: str) -> None:
     if (template := _TEMPLATE.search(reading.source)) and re.search(r"(?m)^apiVersion:", reading.source):
-        raise InputError(f"Only Helm can fill in {template[1]}}}}}. Give what `helm template` prints.")
-    roots = documents(reading.source)
-    if any(root["apiVersion"] for root in roots):
-        reading.kind = "kubernetes"
+        raise InputError(f"Only Helm can fill in {template[1]}}}}}. Give the chart's values, with --chart.")
+    roots = rendered(reading, chosen)
+    if reading.kind != "shell" or any(root["apiVersion"] for root in roots):
+        reading.kind = "kubernetes" if reading.kind == "shell" else reading.kind
         read_kubernetes(reading, roots, folder)
     elif compose := [root for root in roots if root["services"].fields]:
         reading.kind = "compose"
@@ -74,7 +74,7 @@ def _read_yaml(reading: FileReading, folder: Path) -> None:
         keys = ", ".join([key for root in roots for key in root.fields][:_SHOWN])
         raise InputError(
             f"It is YAML of a kind that autotune does not read{keys and f', with the keys {keys:.200}'}. "
-            "Give a Compose file, a Kubernetes manifest, or the engine's own command."
+            "If these are Helm values, name their chart with --chart. Otherwise give the engine's own command."
         )
 
 

@@ -31,7 +31,8 @@ def read_kubernetes(reading: FileReading, roots: list[YamlNode], folder: Path) -
         elif target := each["spec"]["scaleTargetRef"]:
             scalers[metadata["namespace"].value, target["name"].value] = f"the {kind} {metadata['name'].value}"
     for workload in (each for each in objects if each["kind"].value not in ("ConfigMap", "Secret")):
-        reading.nodes.append(workload)
+        # A chart may put a checksum of one object into another.
+        reading.nodes += [] if reading.kind == "helm" else [workload]
         scaler = scalers.get((workload["metadata"]["namespace"].value, workload["metadata"]["name"].value))
         for pod in _pods(reading, workload["spec"], _MAX_POD_DEPTH):
             for node in *pod["initContainers"], *pod["containers"]:

@@ -198,7 +198,8 @@ class YamlNode:
             return Edit(end, end, comma + items if self.is_list else items + comma)
         indent = " " * (start - self.source.rfind("\n", 0, start) - 1)
         # After an alias, the last value lies elsewhere. Then the new lines go first.
-        if self.is_list and start <= self.node.value[-1].start_mark.index <= self.end:
+        last = self.node.value[-1] if self.is_list else self.node.value[-1][0]
+        if start <= last.start_mark.index <= self.end:
             end = (self.source + "\n").index("\n", self.end)
             return Edit(end, end, "".join(f"\n{indent}{line}" for line in _block(value)))
         # The first field may share its line with a list's dash.
@@ -212,12 +213,15 @@ def _flow(value: Any) -> str:
 
 
 def _block(value: Any) -> list[str]:
-    if isinstance(value, list):
+    if isinstance(value, str) and "\n" in value.strip() == value:
+        return ["|-", *value.split("\n")]
+    if isinstance(value, list) and value:
         return [f"{'  ' if n else '- '}{line}" for item in value for n, line in enumerate(_block(item))]
-    if not isinstance(value, dict):
+    if not (isinstance(value, dict) and value):
         return [scalar(value) if isinstance(value, str) else _flow(value)]
     lines = []
     for key, item in value.items():
-        is_nested = isinstance(item, dict | list)
-        lines += [f"{key}:", *(f"  {line}" for line in _block(item))] if is_nested else [f"{key}: {_block(item)[0]}"]
+        is_nested = isinstance(item, dict | list) and item
+        first, *rest = ["", *_block(item)] if is_nested else _block(item)
+        lines += [f"{key}: {first}".rstrip(), *(f"  {line}" for line in rest)]
     return lines

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from autotune.errors import InputError
+from autotune.kube.formats import kustomize
 from autotune.secrets import Vault, is_harmless, is_secret, is_secret_flag, redact
 from autotune.spec.command import Command, config_argv, public
 from autotune.spec.deployed.arguments import Arguments, GivenFlag, grouped
@@ -20,20 +21,25 @@ from autotune.spec.deployed.site import DEVICE_VARIABLES, Ambient, FileReading, 
 from autotune.spec.deployed.text import Word
 from autotune.spec.files import parse_settings, read_settings, read_text
 
+# What a folder stands for.
+_OF_A_FOLDER = (*kustomize.NAMES, "values.yaml")
 # Variables that say where the engine runs, and not how.
 _OF_THE_PLACE = re.compile(r"HOST|_IP$|ADDR|PORT|IFNAME|HCA|PATH|HOME|DIR|CACHE$|ROOT|DEVICES")
 
 
-def read_deployed(given: str, environment: Mapping[str, str] = os.environ, *, inside: bool = False) -> Deployed:
+def read_deployed(
+    given: str, environment: Mapping[str, str] = os.environ, *, inside: bool = False, chart: str | None = None
+) -> Deployed:
     """`given` is the text itself, a file's path, or FILE#NAME for one of several engines in a file.
 
-    `inside` says that autotune runs in the engine's own container.
+    `inside` says that autotune runs in the engine's own container. With a `chart`, the file has Helm values for it.
     """
     file, chosen = file_of(given)
     if file is None and len(given.split()) == 1 and not given.lstrip().startswith("{"):
         raise InputError(f"There is no file {redact(given):.200}. Give a file's path, or a whole command in quotes.")
     source = read_text(file, "deployment") if file else re.sub(r"\r\n?", "\n", given.removeprefix("\ufeff"))
-    reading = FileReading(tidied(source), Ambient(environment), file, is_inside=inside)
+    chart = str(Path(chart).expanduser().resolve()) if chart and os.path.lexists(Path(chart).expanduser()) else chart
+    reading = FileReading(tidied(source), Ambient(environment), file, is_inside=inside, chart=chart)
     with naming(file):
         return understand(reading, find_sites(reading, chosen), chosen)
 
@@ -43,6 +49,7 @@ def file_of(given: str, folder: Path = Path()) -> tuple[Path | None, str]:
     name, _, chosen = given.strip().rpartition("#")
     for path, part in (given.strip(), ""), (name, chosen):
         if path and "\n" not in path and os.path.lexists(found := folder / os.path.expanduser(path)):  # noqa: PTH111
+            found = next((found / name for name in _OF_A_FOLDER if os.path.lexists(found / name)), found)
             return Path(os.path.normpath(found.absolute())), part
     return None, ""
 
@@ -66,7 +73,8 @@ def understand(reading: FileReading, sites: list[Site], chosen: str = "") -> Dep
         )
     is_several = others and not any(site.doubt for site in sites)
     replicas = sum(site.replicas or 1 for site in sites) if is_several else first.replicas
-    place = {"file": reading.file and str(reading.file), "part": chosen, "source": reading.source}
+    place = {"file": reading.file and str(reading.file), "part": chosen, "chart": reading.chart}
+    place["source"] = sites[0].nodes[0].source if sites[0].nodes else reading.source
     return first.model_copy(update=place | {"kind": reading.kind, "replicas": replicas})
 
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from autotune.spec.command import Command, parse_command
 
-Kind = Literal["shell", "compose", "kubernetes", "systemd"]
+Kind = Literal["shell", "compose", "kubernetes", "systemd", "kustomize", "helm", "kserve"]
 SHARED_MEMORY_GIB = 16  # A ceiling, not a reservation. A container's default of 64 MiB is too little for an engine.
 
 
@@ -42,6 +42,8 @@ class Deployed(_Record):
     file: str | None = None
     # The name after the file's #, which picks one of its engines.
     part: str = ""
+    # The Helm chart that the file has values for, if one was named.
+    chart: str | None = None
     engine: str
     # A folder that is mounted into a container is named as the host has it.
     model: str | None = None

@@ -91,8 +91,11 @@ class FileReading:
     layer: Path | None = None
     # Whether autotune runs in the engine's own container, and so sees the same paths.
     is_inside: bool = False
+    chart: str | None = None
     kind: Kind = "shell"
-    # Further files that are laid over it, such as compose.override.yaml.
+    # What Helm or Kustomize makes of it.
+    output: str | None = None
+    # Further files of the user's that a change may go into, such as compose.override.yaml.
     layers: list[Path] = field(default_factory=list)
     sites: list["Site"] = field(default_factory=list)
     # The commands and containers that start no engine, and their names for a message.
@@ -105,7 +108,7 @@ class FileReading:
     steps: int = 0
 
     def again(self, source: str, layer: Path | None) -> "FileReading":
-        return FileReading(source, self.ambient, self.file, layer, self.is_inside)
+        return FileReading(source, self.ambient, self.file, layer, self.is_inside, self.chart)
 
     def step(self, count: int = 1) -> None:
         self.steps += count

@@ -62,7 +62,9 @@ def names(sites: list[Site]) -> list[str]:
 
 def _read_yaml(reading: FileReading, folder: Path, chosen: str) -> None:
     if (template := _TEMPLATE.search(reading.source)) and re.search(r"(?m)^apiVersion:", reading.source):
-        raise InputError(f"Only Helm can fill in {template[1]}}}}}. Give the chart's values, with --chart.")
+        raise InputError(
+            f"Only Helm can fill in {template[1]}}}}}. Give its values with --chart, or what `helm template` prints."
+        )
     roots = rendered(reading, chosen)
     if reading.kind != "shell" or any(root["apiVersion"] for root in roots):
         reading.kind = "kubernetes" if reading.kind == "shell" else reading.kind

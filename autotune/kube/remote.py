@@ -45,7 +45,9 @@ def run(spec: StudySpec, watch: Callable[[Result, float], None] | None = None) -
         nonlocal latest
         with suppress(InputError):  # Not all of its records have arrived.
             if watch and (result := load(folder.absolute())):
-                latest = latest if latest[0] == result.manifest.spent_s else (result.manifest.spent_s, monotonic())
+                ends = (each.ended_s or 0 for each in [*result.trials, *result.confirmations])
+                spent_s = max([result.manifest.spent_s, *ends])
+                latest = latest if latest[0] == spent_s else (spent_s, monotonic())
                 watch(result, latest[0] + monotonic() - latest[1])
 
     with locked(folder, "The study"):

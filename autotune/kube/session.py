@@ -49,7 +49,12 @@ class Session:
         objects, has_claim = self._with_volumes(), self._can_claim()
         around = objects.around(dict.fromkeys(self._given, b""))
         bodies = [objects.head(has_claim), *around, objects.workers(objects.sizes[0])]
-        for body in bodies:
+        pods = []
+        with suppress(Refused):  # Only a pod itself meets the namespace's quotas and policies.
+            self._api.require({"pods": ("create",)})
+            pod = bodies[-1]["spec"]["template"]
+            pods = [pod | {"apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"] | {"name": objects.name}}]
+        for body in bodies + pods:
             try:
                 self._api.create(body, dry_run=True)
             except Refused as error:

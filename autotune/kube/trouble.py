@@ -63,9 +63,11 @@ def of_pod(pod: Object, events: list[Object], held: dict[str, str | None]) -> Tr
     event = _last(events)
     if event.get("reason") not in ("FailedAttachVolume", "FailedMount", "FailedCreatePodSandBox"):
         return None
-    if "Multi-Attach" in (said := event["message"]):
-        return Trouble(f"A volume is held by another node ({said}). {_SHARE_THE_VOLUME}", _RETRY_S)
-    grace_s = _RETRY_S if "not found" in said else _SLOW_VOLUME_S
+    # The user's volumes are the workers' too. The head's own claim takes a while to leave an earlier head's node.
+    said, is_worker = event["message"], pod["metadata"]["labels"][PART] == "worker"
+    grace_s = _RETRY_S if is_worker and re.search("Multi-Attach|not found", said) else _SLOW_VOLUME_S
+    if "Multi-Attach" in said:
+        return Trouble(f"A volume is held by another node ({said}). {_SHARE_THE_VOLUME}", grace_s)
     return Trouble(f"The node cannot set the study's pod up ({said}). Check the baseline's volumes.", grace_s)
 
 

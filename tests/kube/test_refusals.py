@@ -100,6 +100,10 @@ def test_a_dry_run_prints_objects_that_the_server_took_and_creates_none(team):
     assert not any(objects[3]["data"].values()) and TOKEN not in printed and not team.leftovers()
     assert not (team.lab.path / "runs").exists()
 
+    team.kubectl("label", "namespace", team.name, "pod-security.kubernetes.io/enforce=baseline")
+    team.kubeconfig = team.plane.kubeconfig("admin")
+    assert "violates PodSecurity" in team.lab.autotune(*team.command("--dry-run"), code=1).stderr
+
     team.manifest["spec"]["template"]["spec"]["tolerations"][0]["operator"] = "Maybe"
     (team.lab.path / "chat.yaml").write_text(yaml.safe_dump(team.manifest).replace("$(BATCH)", "1"))
     refused = team.lab.autotune(*team.command("--dry-run", "--baseline", "chat.yaml"), code=1)

@@ -102,7 +102,7 @@ def test_without_a_claim_an_evicted_head_resumes_from_here_and_ctrl_c_gives_the_
     assert before.items() <= scored(folder).items()
 
 
-def test_a_study_whose_client_is_killed_gives_its_gpus_back_and_is_fetched_later(team):
+def test_a_study_whose_client_is_killed_outlasts_a_drain_gives_its_gpus_back_and_is_fetched_later(team):
     team.node(1)
     team.deploy()
     command = team.command("--json", trials=1)
@@ -110,7 +110,11 @@ def test_a_study_whose_client_is_killed_gives_its_gpus_back_and_is_fetched_later
     wait(client, team.nodes.podman.events)
     client.kill()
     client.communicate()
+    drained = team.find("pods")
+    for pod in drained:
+        team.evict(pod)
     until(lambda: {pod["status"]["phase"] for pod in team.find("pods")} == {"Succeeded"}, WAIT_S)
+    assert len(team.find("pods")) == len(drained) == 2
     team.plane("PATCH", f"/api/v1/nodes/{team.name}-1/status", {"status": {"allocatable": {"nvidia.com/gpu": "0"}}})
 
     assert "other settings" in team.lab.autotune(*command, "--seed", "7", code=2).stderr

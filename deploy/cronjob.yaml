@@ -32,7 +32,7 @@ spec:
                 - -c
                 - >-
                   python3 -m pip install --quiet --user --no-warn-script-location /files/*.whl
-                  && cp -L /files/* . && exec python3 -m autotune nightly nightly.yaml --kube
+                  && ln -sf /files/* . && exec python3 -m autotune nightly nightly.yaml --kube
               workingDir: /history
               env: [{name: HOME, value: /home/autotune}]
               envFrom: [{secretRef: {name: autotune-nightly, optional: true}}]

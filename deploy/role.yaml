@@ -21,3 +21,5 @@ rules:
   # Only for --baseline k8s:KIND/NAME.
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], verbs: [get]}
+  - {apiGroups: [serving.kserve.io], resources: [inferenceservices, llminferenceservices], verbs: [get]}
+  - {apiGroups: [serving.kserve.io], resources: [servingruntimes], verbs: [list]}

@@ -20,6 +20,8 @@ from autotune.errors import AutotuneError, InputError
 Object = dict[str, Any]
 _GROUPS = dict.fromkeys(["deployments", "statefulsets", "daemonsets", "replicasets"], "apis/apps/v1") | {
     "jobs": "apis/batch/v1",
+    "inferenceservices": "apis/serving.kserve.io/v1beta1",
+    **dict.fromkeys(["llminferenceservices", "servingruntimes"], "apis/serving.kserve.io/v1alpha1"),
     "networkpolicies": "apis/networking.k8s.io/v1",
 }
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -133,7 +135,7 @@ class Api:
             _, url, headers, content, _ = self._request(method, resource, name, query, body)
             response = self._client.call_api(method, url, headers, content, _request_timeout=_TIMEOUT_S)
             status, data = response.status, response.read()
-            answer: Object = json.loads(data)
+            answer: Object = json.loads(data) if status != 404 or method == "POST" else {}
         except (HTTPError, client.ApiException, OSError, ValueError) as error:
             reason = str(getattr(error, "reason", error)).rpartition(": ")[2]
             raise Unreachable(f"The cluster at {host} does not answer: {reason}. Check your connection.") from None

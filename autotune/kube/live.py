@@ -16,24 +16,28 @@ _KINDS = {
     "replicaset": "rs",
     "pod": "po",
     "job": "job",
+    "inferenceservice": "isvc",
+    "llminferenceservice": "llmisvc",
 }
 
 
 def fetch(reference: str, api: Api) -> str:
-    """With the ConfigMaps that it names, since its flags may come from them. Secrets are never read."""
+    """With the ConfigMaps and KServe runtimes that its flags may come from. Secrets are never read."""
     match = re.fullmatch(r"k8s:([a-z]+)[a-z0-9.]*/([a-z0-9][a-z0-9.-]*)", reference.strip().lower())
     if not match:
         raise InputError(f"{reference[:80]!r} names no object. Write it as k8s:deployment/chat.")
     kind = next((kind for kind, short in _KINDS.items() if match[1] in (kind, f"{kind}s", short)), None)
     if kind is None:
         raise InputError(
-            f"A live {match[1]} cannot be read, only a {', '.join(_KINDS)}. Name one of its pods, as in k8s:pod/NAME."
+            f"A live {match[1]} cannot be read, only a {', '.join(_KINDS)}. "
+            "Name one of its pods, as in k8s:pod/NAME, or give its engine's command: --baseline 'vllm serve ...'."
         )
     found = api.get(f"{kind}s", match[2])
     if found is None:
         raise InputError(f"There is no {kind} {match[2]} in the namespace {api.namespace}. Check it and --namespace.")
     maps = filter(None, (api.get("configmaps", name) for name in sorted(set(_config_maps(found["spec"])))))
-    return yaml.safe_dump_all(map(_as_written, [found, *maps]), sort_keys=False, width=10**6)
+    runtimes = api.find("servingruntimes") if kind == "inferenceservice" else []
+    return yaml.safe_dump_all(map(_as_written, [found, *maps, *runtimes]), sort_keys=False, width=10**6)
 
 
 def _config_maps(value: object) -> Iterator[str]:
@@ -46,6 +50,6 @@ def _config_maps(value: object) -> Iterator[str]:
 
 def _as_written(found: Object) -> Object:
     """Without the server's bookkeeping."""
-    metadata = {key: found["metadata"][key] for key in ("name", "labels") if key in found["metadata"]}
+    metadata = {key: found["metadata"][key] for key in ("name", "namespace", "labels") if key in found["metadata"]}
     content: Object = {key: found[key] for key in ("spec", "data") if key in found}
     return {"apiVersion": found["apiVersion"], "kind": found["kind"], "metadata": metadata, **content}

@@ -1,5 +1,6 @@
 """What our pods take over from the user's pod template. Whatever is not listed here stays with production."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -22,6 +23,8 @@ _OF_THE_POD = (
 _OF_A_CONTAINER = ("name", "image", "imagePullPolicy", "workingDir", "envFrom", "resources")
 # Labels and annotations that give a pod its volumes or its identity. Others could get it traffic, or scraped.
 _MARKS = ("azure.workload.identity/", "gke-gcsfuse/", "iam.amazonaws.com/", "vault.hashicorp.com/")
+# The reader's notes on what a machine lacks of the container. A pod has it all.
+_OF_A_HOST = re.compile("The variables of the |The engine does not get |Taken from this |Left out of the container")
 
 
 @dataclass(frozen=True)
@@ -134,10 +137,13 @@ def _from_manifest(deployed: Deployed, image: str | None) -> Template:
     left_out += ["privileged"] if (container.get("securityContext") or {}).get("privileged") else []
     marks = {part: (template.get("metadata") or {}).get(part) or {} for part in ("labels", "annotations")}
     metadata = {part: {key: each[key] for key in each if key.startswith(_MARKS)} for part, each in marks.items()}
-    # Read without its hostPath volumes, the command keeps the paths that the container sees.
-    inside = _read(pod | {"volumes": [each for each in volumes if "configMap" in each]}, container, maps)
+    inside = _read(pod, container, maps, inside=True)
     as_seen = {name: getattr(inside, name) for name in ("command", "model", "private")}
-    as_seen |= {"image": engine["image"], "container": None, "notes": [], "inherited": {}}
+    as_seen |= {
+        "image": engine["image"],
+        "notes": [note for note in deployed.notes if not _OF_A_HOST.match(note)],
+        "inherited": {},
+    }
     return Template(metadata, kept, engine, deployed.model_copy(update=as_seen), left_out)
 
 
@@ -149,22 +155,23 @@ def _templates(value: Object) -> Iterator[Object]:
         yield from (found for child in value.values() if isinstance(child, dict) for found in _templates(child))
 
 
-def _read(pod: Object, container: Object, maps: list[Object]) -> Deployed:
+def _read(pod: Object, container: Object, maps: list[Object], inside: bool) -> Deployed:
+    """Without this machine's variables, which must not take the place of the pod's."""
     alone = {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {"name": "engine"},
         "spec": pod | {"containers": [container]},
     }
-    return read_deployed(yaml.safe_dump_all([alone, *maps], width=10**6), environment={})
+    return read_deployed(yaml.safe_dump_all([alone, *maps], width=10**6), environment={}, inside=inside)
 
 
 def _starts(deployed: Deployed, pod: Object, container: Object, maps: list[Object]) -> bool:
     try:
-        ours, theirs = _read(pod, container, maps).parsed, deployed.parsed
+        readings = [_read(pod, container, maps, inside).parsed for inside in (False, True)]
     except InputError:
         return False
-    return (ours.words, ours.flags) == (theirs.words, theirs.flags)
+    return any((each.words, each.flags) == (deployed.parsed.words, deployed.parsed.flags) for each in readings)
 
 
 def _kept(container: Object) -> Object:

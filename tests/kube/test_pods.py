@@ -39,7 +39,9 @@ spec:
         - name: engine
           image: vllm/vllm-openai:v0.33.0
           args: [/models/chat, --tensor-parallel-size=2]
-          env: [{name: NVIDIA_VISIBLE_DEVICES, value: all}, {name: VLLM_X, value: "1"}]
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: a, key: b}}}
           envFrom: [{secretRef: {name: hub}}]
           securityContext: {privileged: true, runAsUser: 7}
           lifecycle: {preStop: {exec: {command: [deregister]}}}
@@ -72,8 +74,13 @@ def test_a_pod_has_what_the_engine_needs_and_nothing_that_touches_production():
         "requests": {"cpu": "3000m", "memory": "2000000000", "nvidia.com/gpu": 4},
         "limits": {"memory": str(2 * 10**9 + 2**31), "nvidia.com/gpu": 4},
     }
-    assert made.template.deployed.model == "/models/chat"
+    assert (made.template.deployed.model, made.template.deployed.notes) == ("/models/chat", [])
     assert {"the container exporter", "the container register", "privileged"} < set(made.template.left_out)
+
+
+def test_a_token_of_this_machine_does_not_take_the_place_of_the_pods(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "of-the-laptop")
+    assert not objects().template.deployed.private
 
 
 def test_the_head_neither_holds_nor_sees_a_gpu():

@@ -1,6 +1,7 @@
 """A study that cannot start says why, and leaves nothing behind. The scheduler, quotas and RBAC are the real ones."""
 
 import re
+from functools import partial
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ from autotune import InputError, StudySpec, run
 from tests.kube.node import GPU, Image
 from tests.kube.team import TOKEN
 from tests.podman import STANDIN
+from tests.standin.lab import until
 
 pytestmark = pytest.mark.slow
 
@@ -108,6 +110,27 @@ def test_a_dry_run_prints_objects_that_the_server_took_and_creates_none(team):
     (team.lab.path / "chat.yaml").write_text(yaml.safe_dump(team.manifest).replace("$(BATCH)", "1"))
     refused = team.lab.autotune(*team.command("--dry-run", "--baseline", "chat.yaml"), code=1)
     assert 'Unsupported value: "Maybe"' in refused.stderr
+
+
+def test_a_live_inference_service_is_read_with_its_runtime(team):
+    """These definitions of KServe's kinds take any content."""
+    runtime = {"name": "kserve-container", "image": "team/vllm:1", "command": ["vllm", "serve", "/mnt/models"]}
+    model = {"modelFormat": {"name": "vllm"}, "runtime": "chat", "storageUri": "pvc://weights/chat"}
+    for kind, version, spec in (
+        ("ServingRuntime", "v1alpha1", {"containers": [runtime]}),
+        ("InferenceService", "v1beta1", {"predictor": {"model": model}}),
+    ):
+        plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        versions = [{"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}]
+        names = {"group": "serving.kserve.io", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+        definition = {"metadata": {"name": f"{plural}.serving.kserve.io"}, "spec": names | {"versions": versions}}
+        team.plane("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+        body = {"apiVersion": f"serving.kserve.io/{version}", "kind": kind, "metadata": {"name": "chat"}, "spec": spec}
+        until(partial(team.plane, "POST", f"/apis/{body['apiVersion']}/namespaces/{team.name}/{plural}", body))
+
+    workers = team.lab.json(*team.command("--dry-run", baseline="k8s:isvc/chat"))["items"][4]
+    (container,) = workers["spec"]["template"]["spec"]["containers"]
+    assert (container["image"], container["volumeMounts"][0]["subPath"]) == ("team/vllm:1", "chat")
 
 
 @pytest.mark.parametrize(

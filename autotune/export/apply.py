@@ -30,6 +30,8 @@ from autotune.spec.deployed.record import Deployed
 from autotune.spec.deployed.site import DEVICE_VARIABLES, Ambient, FileReading
 from autotune.spec.files import read_text
 
+_MOST_ENGINES = 64
+
 
 def with_winner(recipe: Recipe, given: str | None = None, chart: str | None = None) -> Edited:
     """A study keeps no copy of the file, which may hold secrets. It is read again, from `given` if it has moved."""
@@ -48,6 +50,8 @@ def with_winner(recipe: Recipe, given: str | None = None, chart: str | None = No
                 f"It starts {draft.deployed.engine}, and this trial is of {recipe.engine.name}, which needs another "
                 "command, image and probes. Use `autotune export`, or choose another --trial."
             )
+        if len(draft.sites) > _MOST_ENGINES:
+            raise InputError(f"It starts over {_MOST_ENGINES} engines. Name one after the file's name, as in FILE#1.")
         plans = [_Plan.of(recipe, stored, draft.of_engine(number)) for number in range(len(draft.sites))]
         changes, refusals = list(map(str, plans[0].draft.changes(plans[0].goal))), []
         for layer in *reading.layers, None:

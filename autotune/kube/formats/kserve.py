@@ -1,5 +1,6 @@
 """KServe's InferenceService and LLMInferenceService, as the workloads that its controllers make of them."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.kube.formats.data import Address, Object, at, deployment, given, load, merged, objects_in
+from autotune.spec.deployed.kubernetes import bytes_of
 from autotune.spec.files import read_text
 
 SERVICES = ("InferenceService", "LLMInferenceService")
@@ -54,6 +56,8 @@ def render(text: str, folder: Path | None, notes: list[str]) -> list[Object]:
         if each.get("kind") in SERVICES:
             service = _Service(each, objects, folder, notes)
             rendered += service.predictor() if each["kind"] == "InferenceService" else service.llm()
+    if not any(each.get("kind") in SERVICES or at(each, "spec", "template") for each in objects):
+        raise InputError("A runtime is only half of a service's command. Give the file that has the InferenceService.")
     return rendered
 
 
@@ -130,7 +134,7 @@ class _Service:
         if model := predictor.get("model"):
             if (runtime := self._runtime(model)) is None:
                 return []
-            base = next(each for each in runtime["containers"] if each["name"] == "kserve-container")
+            base = max(runtime["containers"], key=lambda each: each["name"] == "kserve-container")
             container = merged(base, model) | {"args": [*(base.get("args") or []), *(model.get("args") or [])]}
             if model.get("runtimeVersion") and "@" not in container["image"] and not model.get("image"):
                 container["image"] = re.sub(r"(:[\w.-]*)?$", f":{model['runtimeVersion']}", container["image"], count=1)
@@ -202,6 +206,9 @@ def _llm_command(spec: Object, container: Object, name: str) -> Object:
     """KServe gives a shell's `eval` one line, with VLLM_ADDITIONAL_ARGS and then the container's arguments."""
     line = ["exec vllm serve", _MODEL_PATH, "--served-model-name", shlex.quote(at(spec, "model", "name") or name)]
     line += [f"--tensor-parallel-size {size}"] if (size := at(spec, "parallelism", "tensor")) else []
+    own = f"{container.get('env')} {container.get('args')}".replace("_", "-")
+    line += [shlex.join(_offloading(spec))] if "--kv-transfer-config" not in own else []
+    line += [shlex.join(_adapters(spec))] if "--lora-modules" not in own else []
     variables = []
     for each in container.get("env") or []:
         if each["name"] == "VLLM_ADDITIONAL_ARGS":
@@ -209,6 +216,29 @@ def _llm_command(spec: Object, container: Object, name: str) -> Object:
         variables += [each] if each["name"] != "VLLM_ADDITIONAL_ARGS" or "valueFrom" in each else []
     line += map(str, container.get("args") or [])
     return {"command": ["bash", "-c", " ".join(line)], "args": [], "env": variables}
+
+
+def _offloading(spec: Object) -> list[str]:
+    if not (offloading := spec.get("kvCacheOffloading")):
+        return []
+    if offloading.get("secondary"):
+        raise InputError("Its KV cache has a tier on disk, which trials would lack. Take `secondary` out to tune it.")
+    tier = {"spec_name": "TieringOffloadingSpec", "cpu_bytes_to_use": bytes_of(str(offloading["cpu"]))}
+    tier |= given({"eviction_policy": offloading.get("evictionPolicy")})
+    connector = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": tier}
+    return ["--kv-transfer-config", json.dumps(connector)]
+
+
+def _adapters(spec: Object) -> list[str]:
+    """One from the hub is named as the hub does."""
+    lora = at(spec, "model", "lora") or {}
+    limits = {"maxRank": "max-lora-rank", "maxAdapters": "max-loras", "maxCpuAdapters": "max-cpu-loras"}
+    flags = [f"--{flag}={lora[key]}" for key, flag in limits.items() if key in lora]
+    modules = [
+        f"{each['name']}={each['uri'][5:] if each['uri'].startswith('hf://') else '/mnt/lora/' + each['name']}"
+        for each in lora.get("adapters") or []
+    ]
+    return ["--enable-lora", *flags, "--lora-modules", *modules] if modules else []
 
 
 def _with_model(pod: Object, container: Object, uri: str | None) -> Object:

@@ -53,6 +53,8 @@ def _command(model: Object) -> list[str]:
         if "enableChunkedPrefill" in config:
             words.append(f"--{'' if config['enableChunkedPrefill'] else 'no-'}enable-chunked-prefill")
         words.append(f"--{'' if config.get('enablePrefixCaching') else 'no-'}enable-prefix-caching")
+        if empty := [key for key in _VALUES if config.get(key, 0) is None]:
+            raise InputError(f"{empty[0]} of the model {model['name']} has no value. Give it one, or take it out.")
         words += [word for key, flag in _VALUES.items() if key in config for word in (flag, config[key])]
         words += config.get("extraArgs") or []
     words += ["--revision", model["modelRevision"]] if model.get("modelRevision") else []

@@ -32,7 +32,9 @@ def _rendered(reading: FileReading, part: str) -> list[YamlNode]:
             reading.notes.append(production_stack.NOTE)
     if reading.output is not None:
         refuse_known(roots := documents(reading.output), part)
-    if any(each["kind"].value in kserve.SERVICES for root in roots for each in (root, *root["items"])):
+    if any(
+        each["kind"].value in (*kserve.SERVICES, *kserve.SHARED) for root in roots for each in (root, *root["items"])
+    ):
         is_plain = reading.output is None
         folder = reading.file.parent if reading.file and is_plain else None
         reading.kind = "kserve" if is_plain else reading.kind

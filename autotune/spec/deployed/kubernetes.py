@@ -123,7 +123,7 @@ class _Container:
                 source = PurePosixPath(volume["hostPath"]["path"].value, part)
                 settings.mount(str(source), target, mount["readOnly"].is_true)
             elif target.rstrip("/") == "/dev/shm":
-                settings.shm_bytes = _bytes(volume["emptyDir"]["sizeLimit"].value) or SHARED_MEMORY_GIB << 30
+                settings.shm_bytes = bytes_of(volume["emptyDir"]["sizeLimit"].value) or SHARED_MEMORY_GIB << 30
             else:
                 kinds = ", ".join(key for key in volume.fields if key != "name")
                 settings.left_out.append(f"the mount of {target} ({kinds})")
@@ -172,8 +172,8 @@ def _filled(word: Word, environment: Mapping[str, Word]) -> Word:
     return Word(text, place and place._replace(escape=lambda new: place.escape(_escaped(new))), word.layout)
 
 
-def _bytes(quantity: str) -> int | None:
+def bytes_of(quantity: str) -> int | None:
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([A-Za-z]*)", quantity)
     if quantity and not (match and match[2] in _UNITS):
-        raise InputError(f"{quantity!r} is not a size of shared memory. Write it as 16Gi.")
+        raise InputError(f"{quantity!r} is not a size of memory. Write it as 16Gi.")
     return int(float(match[1]) * _UNITS[match[2]]) if match else None

@@ -135,7 +135,8 @@ class YamlNode:
         for _ in range(_MAX_MERGES):
             if isinstance(node, yaml.CollectionNode) and not node.flow_style:
                 node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
-        return len(self.source[: node.end_mark.index].rstrip())
+        start = node.start_mark.index
+        return int(start + len(self.source[start : node.end_mark.index].rstrip()))
 
     @property
     def word(self) -> Word:

@@ -132,11 +132,17 @@ class _Understanding:
             container=site.container,
             gpus=next((gpus.count for gpus in reversed(site.all_gpus)), None),
             replicas=site.replicas,
+            workload=self._workload(),
             notes=[redact(note, private) for note in self._notes(command, unknown, inherited)],
             inherited=inherited,
             private=private | ({"PATH": searched} if searched else {}),
             typed=str(public(whole, lambda _, value: bool(value) and redact(value, {}) == value)),
         )
+
+    def _workload(self) -> dict[str, str] | None:
+        if self.reading.kind not in ("kubernetes", "kustomize") or self.site.replicas is None:
+            return None
+        return {key: self.site.nodes[0][key].value for key in ("apiVersion", "kind")} | {"name": self.site.name}
 
     def _start(self) -> list[str]:
         """Outside a container, with the program where the file's own folder and PATH have it."""

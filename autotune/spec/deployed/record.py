@@ -56,6 +56,8 @@ class Deployed(_Record):
     # Of one replica. None where the file does not say, or takes all.
     gpus: int | None = None
     replicas: int | None = None
+    # The apiVersion, kind and name of the Kubernetes object that has those replicas, if the file decides its name.
+    workload: dict[str, str] | None = None
     notes: list[str] = []
     # The harmless variables that the file took from the environment in which it was read.
     inherited: dict[str, str] = {}

@@ -44,6 +44,13 @@ def test_the_model_is_where_its_uri_says():
     assert claimed.model == "/mnt/models" and "the mount of /mnt/models (persistentVolumeClaim)" in claimed.notes[-1]
 
 
+def test_adapters_and_offloading_become_flags():
+    lora = "org/model, lora: {maxRank: 32, adapters: [{name: sql, uri: hf://org/sql}]}"
+    flags = read(LLM_SERVICE.replace("org/model", lora) + "  kvCacheOffloading: {cpu: 1Gi}\n").flags
+    assert flags.items() >= {"enable-lora": True, "max-lora-rank": 32, "lora-modules": "sql=org/sql"}.items()
+    assert '"cpu_bytes_to_use": 1073741824' in flags["kv-transfer-config"]
+
+
 def test_replicas_are_left_to_the_autoscaler(result, tmp_path):
     saved(tmp_path, {"chat.yaml": HUGGING_FACE.replace("maxReplicas: 4", "maxReplicas: 9")})
     after = applied(result, tmp_path / "chat.yaml")
@@ -57,6 +64,7 @@ LWS = "apiVersion: v1\nkind: LeaderWorkerSet\nmetadata: {name: a}\nspec: {leader
     ("text", "message"),
     [
         (SERVICE.replace("storageUri", "runtime: ours\n      storageUri"), "kubectl get servingruntime ours"),
+        (RUNTIME, "Give the file that has the InferenceService"),
         (SERVICE + "    workerSpec: {}\n", "InferenceService chat spreads one replica over several machines"),
         (HUGGING_FACE.replace("--model_name=chat", "--backend=huggingface"), "runs no vLLM"),
         (SERVICE.replace("vLLM", "sklearn"), "starts no engine"),

@@ -3,12 +3,15 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import pairwise
+
+Span = tuple[int, int]
 
 # These are matched against a name's words in lower case, so sessionToken and SESSION_TOKEN2 are both "session token".
 _SECRET = re.compile(
-    r"pass ?(wor|w)d|passphrase|secret|credential|authorization|cookie|connection ?string"
+    r"pass ?(wor|w)d|passphrase|secret|credential|authorization|cookie|webhook|connection ?string"
     r"|(api|access|private|account|license) ?key|(hf|hub|auth|access|api|bearer) ?token(?!iz)"
     r"|\b(pass|pwd|pw|pat|dsn|auth|creds|sas)( (prod|production|staging|dev|test))?$"
 )
@@ -29,12 +32,14 @@ _HARMLESS = re.compile(
     r"|RAY|LD|LC|XDG)_\w+|PYTHON[A-Z]+|MASTER_(ADDR|PORT)|LANG|TZ|HOME|TMPDIR|CC|CXX|DO_NOT_TRACK|(?i:no_proxy)"
 )
 _TOO_SHORT_TO_HIDE_ANYTHING = re.compile(r"-?\d{1,3}(\.\d{1,3})?|true|false|yes|no|on|off", re.IGNORECASE)
-_NO_VALUE = re.compile(r"(?i:none|null|true|false)|\*\*\*|\$[{(].*|\$[A-Z_][A-Z0-9_]*|")
-# A quoted text. In JSON that is itself the text of a JSON value, its quotes have backslashes.
-_TEXT = r"""(?:"(?:\\.|[^"\\]){0,9999}+"|'[^'\n]{0,9999}+'|\\"(?:\\[^"]|[^"\\]){0,9999}+\\")"""
-_FIELD = re.compile(r"""(?<![\w-])(\\?["']|)([A-Za-z][\w-]{0,60}+)\1(?:=|\s?:\s*+)""")
-_VALUE = re.compile(rf"""{_TEXT}|\[[^]]{{0,9999}}+\]|\{{[^{{}}]{{0,9999}}+\}}|[^\s'"&,;{{}}\])]+""")
-_ITEM = re.compile(rf"""{_TEXT}(\s*:)?|(?:\$\{{\w+\}}|[^\s,\[\]{{}}])+""")
+_NO_VALUE = re.compile(r"(?i:none|null|true|false)|Bearer|Basic|Token|\*\*\*|\$([A-Z_][A-Z0-9_]*|\{[^}]*\}|\(.*|)|")
+# A name before its value. In JSON that is itself the text of a JSON value, quotes have backslashes.
+_FIELD = re.compile(r"""(?:(\\?["'])([A-Za-z_][\w. -]{0,60}+)\1\s?[:=]|(?<![\w-])([A-Za-z][\w-]{0,60}+)[:=])[ \t]*+""")
+# A bracket, or a text with or without quotes, and the colon that makes it a name.
+_PIECE = re.compile(
+    r"""(?:([][{}])|"((?:\\.|[^"\\])*+)"|'([^'\n]*+)'|\\"((?:\\[^"]|[^"\\])*+)\\"|([^\s'"&,;{}\])]+))(?P<name>\s?:)?"""
+)
+_LONGEST = 20_000
 # In each, the secret is what follows the first group.
 _PATTERNS = (
     re.compile(r"""(://[^/\s:@"']*:)[^\s/"]+(?=@)"""),
@@ -50,6 +55,7 @@ _AFTER_FLAG = re.compile(
 )
 # What stands in a stored flag for a secret. The variable of that name holds it.
 REFERENCE = re.compile(r"\$\{(AUTOTUNE_SECRET_\w+)\}")
+_QUOTED_REFERENCE = re.compile(r"""[\\'"]{0,4}\$[{(]AUTOTUNE_SECRET_\w+(:\?[^}]{0,200})?[})]['"]{0,3}""")
 _SHORTEST = 8  # Masking a shorter value would also mask ordinary words and numbers.
 
 
@@ -92,7 +98,7 @@ class Vault:
             return list(values)
         if any(map(is_secret, fields)):
             return [value if _NO_VALUE.fullmatch(value) else self._refer(value) for value in values]
-        return [replace_secrets(value, self._refer, self._known) for value in values]
+        return [_replace_secrets(value, self._refer, self._known) for value in values]
 
     def _refer(self, secret: str) -> str:
         return reference(self._names.setdefault(secret, f"AUTOTUNE_SECRET_{len(self._names) + 1}"))
@@ -129,35 +135,44 @@ def shell_line(words: Iterable[str]) -> str:
 def redact(text: str, environment: Mapping[str, str] = os.environ, also: Iterable[str] = ()) -> str:
     """`also` are further values to mask, whatever their variables are called."""
     values = {*also, *(value for name, value in environment.items() if is_secret(name))}
-    return _AFTER_FLAG.sub(r"\1***", replace_secrets(text, lambda _: "***", values))
+    return _AFTER_FLAG.sub(r"\1***", _replace_secrets(text, lambda _: "***", values))
 
 
-def replace_secrets(text: str, stand_in: Callable[[str], str], values: Iterable[str] = ()) -> str:
-    """These values, and whatever has the form of a secret."""
+def _replace_secrets(text: str, stand_in: Callable[[str], str], values: Iterable[str]) -> str:
+    """These values, and whatever has the name or the form of a secret. Secrets that overlap are one."""
+    spans = [(match.end(1), match.end()) for pattern in _PATTERNS for match in pattern.finditer(text)]
+    spans = [span for span in (*spans, *_of_secret_fields(text)) if not _NO_VALUE.fullmatch(text[span[0] : span[1]])]
+    for handled in _QUOTED_REFERENCE.finditer(text):
+        spans = [(start, end) for start, end in spans if end <= handled.start() or start >= handled.end()]
+    for value in (value for value in values if len(value) >= _SHORTEST and value in text):
+        spans += [match.span() for match in re.finditer(re.escape(value), text)]
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        overlaps = merged and start < merged[-1][1]
+        merged.append((merged[-1][0], max(merged.pop()[1], end)) if overlaps else (start, end))
+    edges = [0, *(edge for span in merged for edge in span), len(text)]
+    parts = (text[start:end] for start, end in pairwise(edges))
+    return "".join(stand_in(part) if place % 2 else part for place, part in enumerate(parts))
 
-    def replaced(secret: str) -> str:
-        return secret if _NO_VALUE.fullmatch(secret) or "${AUTOTUNE_SECRET_" in secret else stand_in(secret)
 
-    def in_its_quotes(item: re.Match[str]) -> str:
-        quote = next((quote for quote in ("'", '"', '\\"') if item[0].startswith(quote)), "")
-        is_a_name = item[1] is not None
-        return item[0] if is_a_name else quote + replaced(item[0].removeprefix(quote).removesuffix(quote)) + quote
-
-    for value in sorted(values, key=lambda value: (-len(value), value)):
-        text = text.replace(value, replaced(value)) if len(value) >= _SHORTEST and value in text else text
-    for pattern in _PATTERNS:
-        text = pattern.sub(lambda match: match[1] + replaced(match[0][len(match[1]) :]), text)
-    parts, done = [], 0
+def _of_secret_fields(text: str) -> Iterator[Span]:
+    """Each one's value. If that is a list or an object, every text in it."""
+    done = 0
     for field in _FIELD.finditer(text):
-        found = field.start() >= done and _names_secret(field) and _VALUE.match(text, field.end())
-        if found and not found[0].startswith(("$(", "'\"${")) and found[0] not in ("$", "Bearer", "Basic", "Token"):
-            parts += [text[done : field.end()], _ITEM.sub(in_its_quotes, found[0])]
-            done = found.end()
-    return "".join([*parts, text[done:]])
+        if field.start() < done or not _names_secret(field) or not _PIECE.match(text, field.end()):
+            continue
+        depth = 0
+        for piece in _PIECE.finditer(text, field.end(), field.end() + _LONGEST):
+            done = piece.end()
+            if piece[1]:
+                depth += 1 if piece[1] in "[{" else -1
+            elif not (depth and piece["name"]):
+                yield max(piece.span(group) for group in (2, 3, 4, 5))
+            if depth <= 0:
+                break
 
 
 def _names_secret(field: re.Match[str]) -> bool:
-    quote, name = field[1], field[2]
-    if not quote and not field[0].endswith("="):  # This may be a word of a sentence before a colon.
-        return is_secret_flag(name) and name.lower() not in ("token", "key", "pass", "auth") and "\n" not in field[0]
-    return is_secret(name)
+    if field[3] and ":" in field[0]:  # This may be a word of a sentence.
+        return is_secret_flag(field[3]) and field[3].lower() not in ("token", "key", "pass", "auth")
+    return is_secret(field[2] or field[3])

@@ -256,9 +256,8 @@ def _for_run(file: Path | None, flags: dict[str, Any], spec: "StudySpec") -> lis
     if str(settings.get("baseline")).lower().startswith(LIVE):
         settings["kube"] = True
     elif "baseline" in settings and (deployed := spec.deployed):
-        # Pasted text can hold secrets anywhere, so it is repeated only where the engine's bare command says it all.
-        is_bare = not (deployed.image or deployed.parsed.withheld)
-        settings["baseline"] = deployed.given or (deployed.command if is_bare else "YOUR_COMMAND")
+        # Pasted text can hold secrets anywhere, so it is repeated only where the engine's own command says it all.
+        settings["baseline"] = deployed.given or ("YOUR_COMMAND" if deployed.image else deployed.parsed.for_a_shell())
     for name, value in settings.items():
         for each in value if isinstance(value, list | tuple) else [value]:
             flag, text = f"--{name.replace('_', '-')}", f"{each:.12g}" if isinstance(each, float) else str(each)

@@ -12,7 +12,7 @@ from autotune.engines.faults import guess_engine
 from autotune.engines.log_lines import Log
 from autotune.errors import InputError
 from autotune.records import Knobs
-from autotune.secrets import redact
+from autotune.secrets import redact, shell_line, shell_word
 from autotune.sizing.cards import guessed_card
 from autotune.sizing.hardware import Machine
 from autotune.sizing.model import read_model
@@ -95,7 +95,7 @@ def study_for(subject: Subject, case: Case, load: dict[str, int | None], for_tar
     elif subject.knobs and not case.fit.ruled_out:
         named = [f"--{engine.model_flag}", model] if engine.model_flag else [model]
         words = [subject.executable or engine.name, *engine.subcommand, *named, *knobs_to_argv(subject.knobs)]
-        assignments = [f"{name}={shlex.quote(value)}" for name, value in subject.environment.items()]
-        flags["baseline"] = " ".join([*assignments, shlex.join(words)])
+        assignments = [f"{name}={shell_word(value)}" for name, value in subject.environment.items()]
+        flags["baseline"] = " ".join([*assignments, shell_line(words)])
         flags["image"] = subject.deployed.image if subject.deployed else None
     return redact(shlex.join(["autotune", "run", *knobs_to_argv(flags)]))

@@ -4,6 +4,7 @@ import json
 import shlex
 
 from autotune.errors import InputError
+from autotune.secrets import shell_line
 from autotune.spec.command import parse_command
 from autotune.spec.study import StudySpec
 from autotune.store.folder import write_atomically
@@ -17,7 +18,7 @@ def refusal_to_go_on(result: Result, spec: StudySpec, changes: list[str]) -> Inp
     given, lacking = parse_command(spec.baseline or ""), list[str]()
     if best := result.winner:
         variables = [f"{name}={shlex.quote(value)}" for name, value in (best.environment | given.environment).items()]
-        settings |= {"model": best.checkpoint, "baseline": " ".join([*variables, shlex.join(best.command)])}
+        settings |= {"model": best.checkpoint, "baseline": " ".join([*variables, shell_line(best.command)])}
         settings |= {"image": [f"{best.engine}={best.image}"]} if best.image else {}
         lacking = given.withheld + (["container settings"] if spec.deployed and spec.deployed.container else [])
     elif spec.deployed and spec.deployed.given:

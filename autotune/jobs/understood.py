@@ -1,12 +1,11 @@
 """What was read from the user's deployment, as each command shows it before anything is launched."""
 
-import shlex
-
 import structlog
 from msgspec import Struct
 
 from autotune.engines import ENGINES
 from autotune.records import Knobs
+from autotune.secrets import shell_line
 from autotune.spec.command import knobs_to_argv
 from autotune.spec.deployed.record import Container, Deployed
 
@@ -57,7 +56,7 @@ class Understood(Struct):
             "model": self.model,
             "revision": self.revision,
             "image": self.image,
-            "flags": shlex.join(knobs_to_argv(self.flags)),
+            "flags": shell_line(knobs_to_argv(self.flags)),
             "environment": " ".join(f"{name}={value}" for name, value in self.environment.items()),
             "mounts": self.container and " ".join(f"{each.source}:{each.target}" for each in self.container.mounts),
             "gpus": self.gpus,

@@ -82,14 +82,22 @@ def locate(name: str, revision: str | None = None) -> Source:
 
 
 def fetch(source: Source, filename: str) -> Path | None:
-    """One small file of the model, or None if it has none by that name."""
+    """One small file of the model, or None if it has none by that name. A hub that fails does not say that."""
     if source.is_local:
         return path if (path := Path(source.name, filename)).is_file() else None
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    with _hub_errors(source.name), suppress(EntryNotFoundError):
-        return Path(hf_hub_download(source.name, filename, revision=source.revision))
+    # The cache also remembers which files a commit lacks.
+    if source.revision and (known := try_to_load_from_cache(source.name, filename, revision=source.revision)):
+        return Path(known) if isinstance(known, str) else None
+    with _hub_errors(source.name), suppress(errors.RemoteEntryNotFoundError):
+        try:
+            return Path(hf_hub_download(source.name, filename, revision=source.revision))
+        except errors.LocalEntryNotFoundError as error:
+            # With no route to the hub, an engine too has only the download that the cache holds.
+            cached = _cached(source.name, source.revision)
+            if isinstance(error.__cause__, errors.HfHubHTTPError) or not (cached and _has_weights(cached)):
+                raise OSError(f"{filename} is not in the cache, and asking for it gave: {error.__cause__}") from None
     return None
 
 

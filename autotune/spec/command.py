@@ -10,7 +10,8 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.records import Knobs
-from autotune.secrets import is_harmless, is_secret, is_secret_flag
+from autotune.secrets import is_harmless, is_secret, is_secret_flag, reference, shell_line, shell_word, variable_for
+from autotune.spec.files import MAX_DEPTH
 from autotune.spec.space import flag_value, knob_name, knob_value
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -29,13 +30,24 @@ class Command:
     withheld: list[str]
 
     def __str__(self) -> str:
+        """As a study stores it."""
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         assignments += [f"{name}=" for name in self.withheld if not name.startswith("-")]
+        return " ".join([*assignments, shlex.join([*self.argv, *(name for name in self.withheld if name[0] == "-")])])
+
+    def for_a_shell(self) -> str:
+        """It takes each secret from a variable, and does not start without it."""
+        assignments = [f"{name}={shell_word(value)}" for name, value in self.environment.items()]
+        assignments += [f'{name}="${{{name}:?}}"' for name in self.withheld if name[0] != "-"]
+        keys = [word for name in self.withheld if name[0] == "-" for word in (name, reference(variable_for(name)))]
+        return " ".join([*assignments, shell_line([*self.argv, *keys])])
+
+    @property
+    def argv(self) -> list[str]:
         flags: list[str] = []
         for flag, values in self.flags:
             flags += [f"{flag}={values[0]}"] if len(values) == 1 and FLAG.match(values[0]) else [flag, *values]
-        flags += [name for name in self.withheld if name.startswith("-")]
-        return " ".join([*assignments, shlex.join([*self.words, *flags])])
+        return [*self.words, *flags]
 
 
 def parse_command(text: str) -> Command:
@@ -85,6 +97,8 @@ def flags_to_knobs(flags: list[tuple[str, list[str]]], aliases: dict[str, str]) 
         if level := re.fullmatch(r"-O(\d)", flag):
             flag, values = "-O", [level[1]]
         head, dot, key = flag.partition(".")
+        if key.count(".") >= MAX_DEPTH:
+            raise InputError(f"{flag[:40]}... is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         name = unaliased(knob_name(head) + dot + key, aliases)
         if name in _REPEATED and (earlier := knobs.get(name)):
             values = [*(earlier if isinstance(earlier, list) else [str(earlier)]), *values]
@@ -120,7 +134,7 @@ def json_flag(knobs: Knobs, flag: str) -> dict[str, Any]:
 
 def _json_value(value: object) -> object:
     if isinstance(value, str):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
 

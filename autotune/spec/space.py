@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from autotune.errors import InputError
 from autotune.records import Knobs, Value
 from autotune.secrets import is_secret, is_secret_flag, redact
-from autotune.spec.files import Spelled, field_names, read_settings, validate
+from autotune.spec.files import MAX_DEPTH, Spelled, field_names, read_settings, validate
 
 MAX_VALUES = 256
 ENV = "env:"
@@ -82,7 +83,7 @@ def knob_name(text: object) -> str:
         return variable[1].lower() + variable[2]
     flag, dot, fields = str(text).strip().lstrip("-").partition(".")
     name = "-".join(flag.lower().replace("_", " ").split()) + dot + fields
-    if not _FLAG.fullmatch(name):
+    if not _FLAG.fullmatch(name) or name.count(".") > MAX_DEPTH:
         raise InputError(f"{str(text)[:60]!r} is not a knob. Use the engine's long flag, as in max-num-seqs.")
     return name
 
@@ -100,11 +101,18 @@ def knob_value(raw: object) -> Value:
     text = str(raw)
     if "\0" in text:
         raise InputError(f"The value {text!r} holds a NUL character, which no command can carry. Remove it.")
+    if text.lstrip().startswith(("[", "{")) and _depth(text) > MAX_DEPTH:
+        raise InputError(f"The JSON {text[:30]}... is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     if re.fullmatch(r"-?(0|[1-9]\d{0,17})", text):
         return int(text)
     if re.fullmatch(r"-?(0|[1-9]\d{0,17})?\.\d+", text):
         return float(text)
     return _WORDS.get(text.lower(), text)
+
+
+def _depth(json_text: str) -> int:
+    steps = {"[": 1, "{": 1, "]": -1, "}": -1}
+    return max(accumulate(steps.get(token, 0) for token in re.findall(r'"(?:\\.|[^"\\])*+"?|[][{}]', json_text)))
 
 
 def looks_like_switch(name: str) -> bool:

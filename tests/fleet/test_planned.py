@@ -101,7 +101,8 @@ def test_a_model_without_a_roofline_gets_its_default_and_no_fleet(tmp_path):
 def test_the_command_keeps_the_baselines_address_and_secrets_and_shows_none(lab):
     baseline = f"MY_LOGIN=hunter2 vllm serve {lab.model} --api-key swordfish --port 9123"
     said = invoke("plan", "--baseline", baseline, "--gpu-type", "H100").stdout
-    assert "autotune run --baseline YOUR_COMMAND" in said and "hunter2" not in said and "swordfish" not in said
+    assert """autotune run --baseline 'MY_LOGIN="${MY_LOGIN:?}" vllm serve""" in said
+    assert "hunter2" not in said and "swordfish" not in said
 
     def pasted(**variables):
         script = 'vllm() { echo "$MY_LOGIN $*"; }\n' + next(line for line in said.splitlines() if "vllm serve" in line)

@@ -1,7 +1,10 @@
 import json
 import os
+import threading
+import time
 from dataclasses import replace
 from fnmatch import fnmatch
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -10,7 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 from autotune.errors import AutotuneError
-from autotune.sizing.hub import Source, download, locate
+from autotune.sizing.hub import Source, download, fetch, locate
 
 OLD, NEW, PLANNED = "a" * 40, "b" * 40, "c" * 40
 
@@ -104,3 +107,45 @@ def test_weights_that_a_repository_holds_twice_are_fetched_once(cache, monkeypat
     )
     download(Source("org/model", NEW, formats=frozenset(formats)))
     assert [name for name in names if not any(fnmatch(name, each) for each in asked)][2:] == fetched
+
+
+@pytest.fixture
+def hub(cache, monkeypatch):
+    """It answers every request with `hub.status`, or with 0 hangs up."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            if server.status:
+                self.send_response(server.status)
+                if server.status == 404:
+                    self.send_header("X-Error-Code", "EntryNotFound")
+                    self.send_header("X-Repo-Commit", self.path.split("/")[-2])
+                self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        template = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(time, "sleep", lambda _: None)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("status", "commit"), [(429, NEW), (403, NEW), (503, NEW), (429, PLANNED), (0, PLANNED)])
+def test_a_failure_of_the_hub_is_not_a_missing_file(hub, status, commit):
+    hub.status = status
+    with pytest.raises(AutotuneError, match=f"from the hub: modules.json .*{status or 'disconnected'}"):
+        fetch(Source("org/model", commit), "modules.json")
+
+
+def test_a_file_that_the_hub_lacks_is_missing_also_when_the_hub_fails_later(hub):
+    for hub.status in 404, 429:
+        assert fetch(Source("org/model", PLANNED), "modules.json") is None
+
+
+def test_with_no_route_to_the_hub_a_whole_download_is_the_model(hub):
+    hub.status = 0
+    assert fetch(Source("org/model", NEW), "config.json").read_text() == "{}"
+    assert fetch(Source("org/model", NEW), "modules.json") is None

@@ -1,5 +1,6 @@
 """Picks a sample that stands for a whole file, whatever the order of its records."""
 
+import random
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +9,8 @@ from numpy.typing import NDArray
 from autotune.spec.traffic.survey import Survey
 from autotune.spec.workload import GOLDEN
 
-MAX_ROWS, SAMPLE_ROWS = 20_000, 10_000
+# A file of up to MAX_ROWS is kept whole. A sample needs that many only where its requests build on one another.
+MAX_ROWS, SAMPLE_ROWS = 20_000, 5_000
 MAX_CHARACTERS = 16_000_000
 _DRAWS, _GOOD, _ENOUGH = 48, 0.01, 0.025
 _STEP = np.uint32(GOLDEN * 2**32)
@@ -25,15 +27,18 @@ def select(survey: Survey, seed: int) -> Places:
     total = len(survey.inputs)
     if total <= MAX_ROWS and survey.characters <= MAX_CHARACTERS:
         return np.arange(total)
-    share = min(SAMPLE_ROWS / total, MAX_CHARACTERS / (survey.characters or 1))
-    whole, rng = _profile(survey, slice(None)), np.random.default_rng(seed)
+    rows = MAX_ROWS if survey.has("hash_ids", "parent") else SAMPLE_ROWS
+    share = min(rows / total, MAX_CHARACTERS / (survey.characters or 1))
+    whole, rng = _profile(survey, slice(None)), random.Random(seed)
     least, best = np.inf, np.arange(1)
     for keys, certain in _ways(survey):
-        for offset in rng.integers(2**32, size=_DRAWS, dtype=np.uint32):
-            keys += offset
-            places = np.union1d(np.flatnonzero(keys < np.uint32(share * (2**32 - 1))), certain)
+        for _ in range(_DRAWS):
+            keys += rng.getrandbits(32)
+            is_kept = keys < int(share * (2**32 - 1))
+            is_kept[certain] = True
+            places = np.flatnonzero(is_kept)
             misfit = float(np.abs(_profile(survey, places) / whole - 1).max())
-            if misfit < least and 0 < len(places) <= 1.5 * share * total + 1:
+            if misfit < least and share * total / 2 <= len(places) <= 1.5 * share * total + 1:
                 least, best = misfit, places
             if least < _GOOD:
                 break
@@ -49,7 +54,7 @@ def _ways(survey: Survey) -> Iterator[tuple[NDArray[np.uint32], Places]]:
     which sets the context. Steps of the golden ratio spread the runs evenly over the file.
     """
     longest = np.argmax(survey.inputs + survey.outputs, keepdims=True)
-    for run in (512, 16, 1) if survey.has("hash_ids") or survey.has("parent") else (16, 1):
+    for run in (512, 16, 1) if survey.has("hash_ids", "parent") else (16, 1):
         keys = np.arange(len(survey.inputs), dtype=np.uint32)
         keys //= run
         if len(survey.sessions):

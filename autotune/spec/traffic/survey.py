@@ -57,8 +57,8 @@ class Survey:
             each.array for each in (inputs, outputs, times, sessions)
         )
 
-    def has(self, field: str) -> bool:
-        return bool(self._cells[field])
+    def has(self, *fields: str) -> bool:
+        return any(self._cells[field] for field in fields)
 
     def _learn(self, record: dict[str, Any], columns: Columns, clock: Clock) -> None:
         self.spellings.update(filter(None, (meaning_of(name).field and meaning_of(name).spelling for name in record)))

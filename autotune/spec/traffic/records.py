@@ -42,7 +42,7 @@ class Batch:
         return _named(self.items[index])
 
     def column(self, name: str) -> Sequence[Any]:
-        return [record.get(name) for record in self._records]
+        return list(map(dict.get, self._records, itertools.repeat(name)))
 
     @cached_property
     def _records(self) -> list[dict[str, Any]]:

@@ -13,7 +13,8 @@ from autotune.spec.workload import GOLDEN
 MAX_ROWS, SAMPLE_ROWS = 20_000, 5_000
 MAX_CHARACTERS = 16_000_000
 _DRAWS, _GOOD, _ENOUGH = 48, 0.01, 0.025
-_STEP = np.uint32(GOLDEN * 2**32)
+_KEYS = 2**16
+_STEP = int(GOLDEN * _KEYS)
 
 Places = NDArray[np.intp]
 
@@ -33,8 +34,8 @@ def select(survey: Survey, seed: int) -> Places:
     least, best = np.inf, np.arange(1)
     for keys, certain in _ways(survey):
         for _ in range(_DRAWS):
-            keys += rng.getrandbits(32)
-            is_kept = keys < int(share * (2**32 - 1))
+            keys += rng.randrange(_KEYS)
+            is_kept = keys <= int(share * (_KEYS - 1))
             is_kept[certain] = True
             places = np.flatnonzero(is_kept)
             misfit = float(np.abs(_profile(survey, places) / whole - 1).max())
@@ -47,7 +48,7 @@ def select(survey: Survey, seed: int) -> Places:
     return best
 
 
-def _ways(survey: Survey) -> Iterator[tuple[NDArray[np.uint32], Places]]:
+def _ways(survey: Survey) -> Iterator[tuple[NDArray[np.uint16], Places]]:
     """A key for each record, and the records that every sample has. Records with one key are kept together.
 
     The first way keeps most: whole sessions, long runs of neighbours, which share prefixes, and the longest request,
@@ -55,15 +56,18 @@ def _ways(survey: Survey) -> Iterator[tuple[NDArray[np.uint32], Places]]:
     """
     longest = np.argmax(survey.inputs + survey.outputs, keepdims=True)
     for run in (512, 16, 1) if survey.has("hash_ids", "parent") else (16, 1):
-        keys = np.arange(len(survey.inputs), dtype=np.uint32)
-        keys //= run
+        keys = _runs(len(survey.inputs), run)
         if len(survey.sessions):
             np.copyto(keys, survey.sessions, where=survey.sessions != 0)
         keys *= _STEP
         yield keys, longest
     yield keys, longest[:0]
     if len(survey.sessions):
-        yield np.arange(len(survey.inputs), dtype=np.uint32) * _STEP, longest[:0]
+        yield _runs(len(survey.inputs), 1) * _STEP, longest[:0]
+
+
+def _runs(total: int, length: int) -> NDArray[np.uint16]:
+    return np.arange(total // length + 1, dtype=np.uint32).astype(np.uint16).repeat(length)[:total]
 
 
 def _profile(survey: Survey, places: Places | slice) -> NDArray[np.float64]:

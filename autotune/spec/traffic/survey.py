@@ -32,7 +32,7 @@ class Survey:
         self.spellings: set[str] = set()
         self.characters = 0.0
         self._cells: dict[str, dict[Way, Cell]] = defaultdict(dict)
-        times, sessions = _Growing(np.float64, np.nan), _Growing(np.uint32)
+        times, sessions = _Growing(np.float64, np.nan), _Growing(np.uint16)
         inputs, outputs, start = _Growing(np.float16), _Growing(np.float16), 0
         for batch in batches:
             last = len(batch.numbers) - 1
@@ -137,4 +137,4 @@ def _size(value: object) -> float:
 
 
 def _digest(session: object) -> int:
-    return zlib.crc32((name_of(session) or "").encode(errors="replace"))
+    return zlib.crc32((name_of(session) or "").encode(errors="replace")) % 2**16

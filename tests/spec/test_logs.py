@@ -208,6 +208,11 @@ def test_one_bad_row_of_a_table_is_left_out_and_counted(read, row):
     assert "1 of 10 " in said(traffic)
 
 
+def test_a_spreadsheets_totals_are_no_request(read):
+    traffic = read("time,input_tokens\n1,5\n2,5\nTotal,10", "a.csv")
+    assert [row.input_tokens for row in traffic.rows] == [5, 5] and "line 4" in said(traffic)
+
+
 def test_many_bad_rows_or_an_ambiguous_one_refuse_the_file(read):
     with pytest.raises(InputError, match=r"line 1: an image .* 10 of 100 records cannot be sent"):
         read("\n".join([BAD_LINES[6]] * 10 + ['"a"'] * 90))

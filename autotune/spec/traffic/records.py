@@ -78,6 +78,8 @@ class _Table(Batch):
             # The commas of 1,200 would cost the sample just its long requests.
             kind = AmbiguousError if re.search(r"\d,\d{3}\b", line) else InputError
             raise kind(f"it has more cells than the header. Quote values that hold {self.separator!r}.")
+        if len(cells) > 1 and cells[0].strip(" :").lower() in ("total", "totals", "grand total", "sum"):
+            raise InputError("it holds a spreadsheet's totals.")
         return {} if cells == self.names else dict(zip(self.names, cells, strict=False))
 
     def column(self, name: str) -> Sequence[Any]:

@@ -94,10 +94,11 @@ def fetch(source: Source, filename: str) -> Path | None:
         try:
             return Path(hf_hub_download(source.name, filename, revision=source.revision))
         except errors.LocalEntryNotFoundError as error:
-            # With no route to the hub, an engine too has only the download that the cache holds.
-            cached = _cached(source.name, source.revision)
-            if isinstance(error.__cause__, errors.HfHubHTTPError) or not (cached and _has_weights(cached)):
-                raise OSError(f"{filename} is not in the cache, and asking for it gave: {error.__cause__}") from None
+            cause, cached = error.__cause__, _cached(source.name, source.revision)
+            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            # A mirror says only 404. With no route to the hub, an engine too has only what was downloaded.
+            if status != 404 and (status or not (cached and _has_weights(cached))):
+                raise OSError(f"{filename} is not in the cache, and asking for it gave: {cause}") from None
     return None
 
 

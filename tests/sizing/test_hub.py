@@ -117,12 +117,13 @@ def hub(cache, monkeypatch):
         def do_HEAD(self):
             if server.status:
                 self.send_response(server.status)
-                if server.status == 404:
+                if server.status == 404 and not server.is_mirror:
                     self.send_header("X-Error-Code", "EntryNotFound")
                     self.send_header("X-Repo-Commit", self.path.split("/")[-2])
                 self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.is_mirror = False
         template = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -143,6 +144,11 @@ def test_a_failure_of_the_hub_is_not_a_missing_file(hub, status, commit):
 def test_a_file_that_the_hub_lacks_is_missing_also_when_the_hub_fails_later(hub):
     for hub.status in 404, 429:
         assert fetch(Source("org/model", PLANNED), "modules.json") is None
+
+
+def test_a_mirrors_bare_404_is_a_missing_file(hub):
+    hub.status, hub.is_mirror = 404, True
+    assert fetch(Source("org/model", PLANNED), "modules.json") is None
 
 
 def test_with_no_route_to_the_hub_a_whole_download_is_the_model(hub):

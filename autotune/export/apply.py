@@ -26,7 +26,7 @@ from autotune.sizing.model import read_model
 from autotune.spec.deployed.arguments import Arguments
 from autotune.spec.deployed.find import tidied
 from autotune.spec.deployed.read import file_of, naming
-from autotune.spec.deployed.record import Deployed
+from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Deployed
 from autotune.spec.deployed.site import DEVICE_VARIABLES, Ambient, FileReading
 from autotune.spec.files import read_text
 
@@ -101,9 +101,8 @@ class _Plan:
         if deployment.checkpoint == recipe.result.model:
             flags["revision"] = state.get(("flag", "revision"))
         else:  # Its clients go on using the name that they know.
-            flags[engine.served_name_flag] = state.get(
-                ("flag", engine.served_name_flag), model.value if model else None
-            )
+            served = engine.served_name_flag
+            flags[served] = state.get(("flag", served), model.value if model else None)
             self.goal[MODEL] = [deployment.checkpoint]
             if recipe.is_local and stored.container:
                 self.notes.append(f"To do: mount {deployment.checkpoint} into the container, at the same path.")
@@ -185,3 +184,5 @@ class _Plan:
             return
         if self.recipe.engine.shm_gib(self.recipe.flags) or (has_more_processes and not container.shm_bytes):
             self.goal[SHARED_MEMORY] = [gib]
+            if gib > SHARED_MEMORY_GIB and "the limit of memory" in container.left_out:
+                self.notes.append(f"To do: /dev/shm counts against the pod's memory limit. Allow {gib} GiB for it.")

@@ -29,6 +29,7 @@ FOLLOWED = [
 ]
 OTHERS = [
     *("((V = 3))", "((V++))", ": $((V += 1))", "let V=4", "read V <<< 5", "printf -v V 6", "V=$(echo 7)", "V[0]=8"),
+    *("command read V <<< 5", "shift 2", "if T; then S; exit; fi", "T || { S; exit; }"),
     *("unset V", "shift", "set -- X X", "eval 'S'", 'eval "$(echo V=9)"', "export $(echo V=10)", "declare V=X"),
     *("for V in 1 2; do S; done", "for i in 1 2; do S; T && break; S; done", "for ((A = 0; A < 2; A++)); do :; done"),
     *("while chance; do S; T && continue; S; done", "until ! chance; do S; done", "for i in $(echo 1); do S; done"),
@@ -39,7 +40,7 @@ OTHERS = [
 STARTS = [
     'vllm serve m --a "=$A" --b =$B "${L[@]}"',
     'run() { local n=$1; vllm serve m --a "=$n" --c "=${C:-0}"; }; run "$A"',
-    'VLLM_MODE=$B vllm serve m --a ="${1:-0}" --c =$C',
+    'B=0$C VLLM_MODE=$B vllm serve m --a ="${1:-0}" --c =$C',
 ]
 
 
@@ -104,6 +105,7 @@ def test_any_other_script_is_read_as_bash_runs_it_or_refused(tmp_path, seed):
         ("n=8\nls /nonexistent 2>&1 || n=64", r"\$n depends on `ls /nonexistent"),
         ("n=8\nsource /etc/no-such.env", r"/etc/no-such.env, which was not read, may set \$n"),
         ("n=8; export VLLM_ATTENTION_BACKEND=$(pick)", r"variable VLLM_ATTENTION_BACKEND cannot be known"),
+        ("n=8; trap 'n=64' DEBUG", r"`trap` may set \$n"),
         ("declare -i n; n=8*8", "does not follow `declare -i`"),
         ("n='*'", "only a shell can work out"),
     ],
@@ -122,6 +124,7 @@ def test_what_is_not_followed_is_refused_by_name(script, cause):
         'source ~/.bashrc; eval "$(conda shell.bash hook)"; conda activate llm; module load cuda',
         'command -v vllm >/dev/null || { echo "no vllm"; exit 1; }; [ -n "$HF_TOKEN" ] || exit 1',
         "ready() { local tries=0; until nvidia-smi; do ((tries++)); [ $tries -gt 9 ] && return 1; done; }; ready",
+        'shift 2 || true; if [ -z "$HF_TOKEN" ]; then n=0; exit 1; fi',
         "export VLLM_HOST_IP=$(hostname -i) LOG=$(date +%F).log; mkdir -p logs && cd logs",
     ],
 )

@@ -128,6 +128,8 @@ def _program(word: Word) -> str:
 
 def _shown(words: Sequence[Word]) -> str:
     """Without arguments, which may be secrets, unless it is a script's name."""
+    if words[0].value == "eval":
+        return " ".join(["eval", *(f"({word.unknown})" for word in words if word.unknown)])
     return " ".join([words[0].value, *(word.value for word in words[1:2] if word.value.endswith((".sh", ".py")))])
 
 

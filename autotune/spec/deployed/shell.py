@@ -27,6 +27,11 @@ _BROKEN_CONTINUATION = r"(?<=\\)[ \t]+(?=\n)|(?<=\\\n)\s*\n(?=[ \t]*(?:-|\S+ --|
 _STRAY_FLAG = re.compile(r"(?:[\s\\]|#.*\n)*+-")
 # These set up a tool or a login, and are taken to leave the script's own variables alone.
 _SETUP = re.compile(r"(activate|setvars\.sh|shrc|profile)\W*$|/profile\.d/|\$\(\S*(conda|mamba|pyenv) ")
+# These may set any variable, or change what later commands mean.
+_UPSETS = re.compile(
+    r"eval |builtin |command (read|cd|\.|source|export|eval)\b|trap .* (DEBUG|RETURN)|shopt .*(lastpipe|aliases)"
+    r"|wait .*-p|unset -f|(read|mapfile|unset|printf -v) .*\$unknown"
+)
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
@@ -109,7 +114,7 @@ class _Shell:
                 ways = {True: node.get("Then", []), False: [{"Cmd": node["Else"]}] if "Else" in node else []}
                 for way in [] if holds is not None else ways.values():
                     self._maybe(node, partial(self.run, way))
-                return None if holds is None else self.run(ways[holds])
+                return None if holds is None else self._past_a_check(partial(self.run, ways[holds]), ways[not holds])
             case "CaseClause":
                 for item in node.get("Items", []):
                     self._maybe(node, partial(self.run, item.get("Stmts", [])))
@@ -143,6 +148,18 @@ class _Shell:
         self.site = replace(self.site, doubt=doubt)
         self.variables.forget([name for name, now in self.variables.own.items() if now is not before.get(name)], shown)
 
+    def _past_a_check(self, way: Callable[[], Status], other: list[Node]) -> Status:
+        """A way that exits before any engine starts is not the one that the script takes where it really runs."""
+        before = dict(self.variables.own)
+        try:
+            return way()
+        except _Exit:
+            if self.reading.sites:
+                raise
+        self.variables.own = before
+        self.run(other)
+        return None
+
     def _repeat(self, node: Node, body: list[Node]) -> None:
         """Any number of times. Each pass may make more variables unknown, so only the last one's engines count."""
         count, doubts = len(self.reading.sites), None
@@ -155,7 +172,7 @@ class _Shell:
         if len(statements) == 1 or status is ends_on:
             return status
         if status is not None:
-            return self._chain(statements[1:], ends_on)
+            return self._past_a_check(partial(self._chain, statements[1:], ends_on), [])
         self._maybe(statements[0], partial(self._chain, statements[1:], ends_on))
         return None
 
@@ -231,10 +248,17 @@ class _Shell:
     def _call(self, node: Node, expand: Expander) -> Status:
         words = expand.fields(*node["Args"])
         name, *values = [word.value for word in words] or [":"]
-        prefixes = {each["Name"]["Value"]: self._assigned(each) for each in node.get("Assigns", [])}
+        prefixes, apart = {}, replace(self, variables=replace(self.variables, own=dict(self.variables.own)))
+        for each in node.get("Assigns", []):
+            prefixes[each["Name"]["Value"]] = apart.variables.own[each["Name"]["Value"]] = apart._assigned(each)
         match name:
             case _ if name in self.functions:
                 self._function(node, name, words[1:], prefixes)
+            case "eval" if not any(word.unknown for word in words):
+                self._run_text(node, Text.join(text for word in words[1:] for text in (word.text, Text.plain(" "))))
+            case _ if _UPSETS.match(" ".join([name, *values])) or (name == "$unknown" and self.functions):
+                self._upset(f"`{self._headline(node).split()[0]}`", node)
+                self._start(node, words, prefixes)
             case "true" | "false" | ":":
                 return name != "false"
             case "[" | "test":
@@ -248,8 +272,9 @@ class _Shell:
             case "set" if re.fullmatch(r"([-+]\w+ ?|(?<=o )\w+ ?)*", options := " ".join(values)):
                 for sign in re.findall(r"([-+])(?:\w*a|\w*o allexport)", options):
                     self.exports_all = sign == "-"
-            case "shift" if not values and not self.variables["#"][0].unknown:
-                self.variables.own["@"] = self.variables["@"][1:]
+            case "shift" if (count := "".join(values) or "1").isdecimal() and not self.variables["#"][0].unknown:
+                arguments = self.variables["@"]
+                self.variables.own["@"] = arguments[int(count[:9]) :] if int(count[:9]) <= len(arguments) else arguments
             case "shift" | "set":
                 self.variables.forget(["@"], self._headline(node))
             case "unset" if all(value.isidentifier() and value != "PWD" for value in values):
@@ -263,12 +288,7 @@ class _Shell:
                 self.variables.forget([*re.findall(r"[A-Za-z_]\w*", " ".join(values)), "REPLY", "OPTARG"], name)
             case "source" | "." if values:
                 self._include(node, words[1])
-            case "eval" if not any(word.unknown for word in words):
-                self._run_text(node, Text.join(text for word in words[1:] for text in (word.text, Text.plain(" "))))
-            case "eval" | "builtin":
-                self.reading.others.append(" ".join([name, *(f"({word.unknown})" for word in words if word.unknown)]))
-                self._upset(f"`{name}`", node)
-            case "exit" | "return" if self.reading.sites or name == "return":  # A check may pass in production.
+            case "exit" | "return":
                 raise _Exit
             case _:
                 self._start(node, words, prefixes)

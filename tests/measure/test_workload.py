@@ -4,10 +4,12 @@ import json
 import statistics
 
 import pytest
+from tokenizers import Tokenizer
 
 from autotune.errors import InputError
 from autotune.measure.client.session import sessions
 from autotune.measure.quality.text import disagreement
+from autotune.measure.requests import items
 from autotune.measure.requests.tokens import Tokens
 from autotune.measure.requests.workload import prepare, read_rows
 from autotune.sizing.hub import locate
@@ -104,3 +106,20 @@ def test_each_draw_has_its_own_lengths_and_gaps():
 
     assert list(drawn(1)) == list(drawn(1))
     assert all(one != other for one, other in zip(drawn(1), drawn(2), strict=True))
+
+
+def test_a_long_text_is_tokenized_in_pieces_with_the_same_result(tmp_path):
+    tokens = Tokens.of(locate(str(model := write_model(tmp_path / "model"))))
+    text = " ".join(f"w{n % 97:03}" for n in range(50_001))
+    whole = Tokenizer.from_file(str(model / "tokenizer.json")).encode(text).ids
+    assert tokens.encode(text) == whole
+    assert tokens.count(text) == len(whole)
+
+
+def test_conversations_that_are_too_many_to_tokenize_are_sampled_from_end_to_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(items, "MAX_PROMPT_TOKENS", 3000)
+    chats = [{"conversations": ["w001 " * length, "w002", "w003", "w004"]} for length in range(1, 200)]
+    (file := tmp_path / "a.json").write_text(json.dumps(chats))
+    workload = workload_of(Tokens.of(locate(str(write_model(tmp_path / "model")))), workload=str(file))
+    assert len(workload.conversations) < 40
+    assert workload.mean_input_tokens == pytest.approx(105, rel=0.1)

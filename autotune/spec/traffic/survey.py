@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -76,8 +77,8 @@ class Survey:
         most = np.zeros(len(batch.numbers))
         for values in (_column(batch, path) for path in self._cells[field]):
             try:
-                counts = np.fromiter(map(float, values), float)
-            except (TypeError, ValueError, OverflowError):
+                counts = np.array(msgspec.convert(values, list[float], strict=False))
+            except msgspec.ValidationError:
                 counts = np.fromiter(map(_rough_count, values), float)
             most = np.maximum(most, np.where(counts <= MAX_TOKENS, counts, 0))
         return most

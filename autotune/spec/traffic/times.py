@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -50,8 +51,8 @@ class Clock:
 
     def read(self, values: Sequence[Any]) -> Times:
         """NaN for what is no time. Nearly every file takes one of the two quick ways."""
-        with suppress(TypeError, ValueError, OverflowError):
-            return np.fromiter(map(float, values), float)
+        with suppress(msgspec.ValidationError):
+            return np.array(msgspec.convert(values, list[float], strict=False))
         with suppress(TypeError, ValueError):
             dates = values if isinstance(values[0], datetime) else list(map(datetime.fromisoformat, values))
             since = map(operator.sub, dates, itertools.repeat(_EPOCH.replace(tzinfo=dates[0].tzinfo and UTC)))

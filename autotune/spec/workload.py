@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from autotune.errors import InputError
 from autotune.records import Served
 from autotune.spec.limits import format_seconds
 
@@ -13,6 +14,13 @@ GOLDEN = (5**0.5 - 1) / 2
 
 Json = dict[str, Any]
 T = TypeVar("T")
+
+
+def refuse_if_many(problems: list[str], records: int) -> None:
+    """A few records that cannot be sent are left out. More are no accident, and the rest would not stand for all."""
+    if 2 * len(problems) > records or len(problems) > max(3, 0.05 * records):
+        more = f" In all, {len(problems):,} of {records:,} records cannot be sent." if problems[1:] else ""
+        raise InputError(problems[0] + more)
 
 
 def mixed(items: list[T], stride: float = GOLDEN, seed: int = 0) -> list[T]:

@@ -258,3 +258,9 @@ def test_a_served_name_is_no_unknown_adapter(read):
     assert [note for note in workload.notes if "LoRA" in note] == [
         "1 requests name a model that is not served as a LoRA adapter ('other'), so they go to the model itself."
     ]
+
+
+def test_one_damaged_image_is_left_out_and_counted(read):
+    traffic = read([{"prompt": "a", "image": "data:image/png;base64,AAAA"}, *[USAGE] * 9])
+    workload = prepare(TrafficSpec(workload="a.jsonl"), traffic, None)
+    assert len(workload.items) == 9 and "1 of 10 requests were left out. A data URL" in workload.notes[-1]

@@ -15,7 +15,7 @@ from autotune.records import Task
 from autotune.spec.client_request import Chat, Texts
 from autotune.spec.presets import IMAGE_SIZE, PRESETS, Preset
 from autotune.spec.study import TrafficSpec
-from autotune.spec.workload import Json, Message, Picture, Row, mixed
+from autotune.spec.workload import Json, Message, Picture, Row, mixed, refuse_if_many
 
 DEFAULT_OUTPUT_TOKENS = 256
 SALT_TOKENS = 3
@@ -70,9 +70,8 @@ class Items:
         if self.task != "generate":
             return [self._paced(self._texts(row, place), row) for place, row in enumerate(rows)]
         conversations: dict[object, list[tuple[int, Row]]] = {}
-        for place, row in enumerate(rows):
-            turns = conversations.setdefault(row.session or place, [])
-            turns += [(place, turn) for turn in self._turns(self._illustrated(row, place))]
+        for place, row in self._with_pictures(rows):
+            conversations.setdefault(row.session or place, []).extend((place, turn) for turn in self._turns(row))
         placed: list[tuple[int, Item]] = []
         tokenized = 0
         for done, (number, turns) in enumerate(mixed(list(enumerate(conversations.values())))):
@@ -145,6 +144,17 @@ class Items:
         text, answer = np.array(ids or [0], dtype=np.int32), self._encode(row.reply or "")
         outputs = row.output_tokens or len(answer) or DEFAULT_OUTPUT_TOKENS
         return Item(len(text), outputs, text, row.blocks, answer=answer if len(answer) else None)
+
+    def _with_pictures(self, rows: list[Row]) -> Iterator[tuple[int, Row]]:
+        problems = []
+        for place, row in enumerate(rows):
+            try:
+                yield place, self._illustrated(row, place)
+            except InputError as error:
+                problems.append(str(error))
+        refuse_if_many(problems, len(rows))
+        if problems:
+            self.notes.append(f"{len(problems):,} of {len(rows):,} requests were left out. {problems[0]}")
 
     def _illustrated(self, row: Row, place: int) -> Row:
         """With its pictures at their sizes. A preset's row gets generated ones, and a question about them."""

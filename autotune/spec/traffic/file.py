@@ -18,10 +18,7 @@ from autotune.spec.traffic.selection import Places, select
 from autotune.spec.traffic.survey import UNIT_TOKENS, Survey
 from autotune.spec.traffic.times import Arrivals, Clock, Times
 from autotune.spec.traffic.values import AmbiguousError
-from autotune.spec.workload import TRACE_BLOCK_TOKENS, Row, Traffic
-
-# More records than this that cannot be read are no accident, and the rest would not stand for the file.
-_FEW_RECORDS, _FEW_SHARE = 3, 0.05
+from autotune.spec.workload import TRACE_BLOCK_TOKENS, Row, Traffic, refuse_if_many
 
 
 def read_file(path: Path, batches: Callable[[], Iterable[Batch]], seed: int, columns: Columns) -> Traffic:
@@ -84,9 +81,7 @@ def _entries(batches: Iterable[Batch], places: Places, reader: Reader) -> Iterat
                     raise InputError(problems[-1]) from None
                 reader.tally.end_record(f"cannot be sent, and were left out. The first is {problems[0].rstrip('.')}")
         start = end
-    if 2 * len(problems) > len(places) or len(problems) > max(_FEW_RECORDS, _FEW_SHARE * len(places)):
-        more = f" In all, {len(problems):,} of {len(places):,} records cannot be sent." if problems[1:] else ""
-        raise InputError(problems[0] + more)
+    refuse_if_many(problems, len(places))
 
 
 def _answered(entries: list[Entry], notes: list[str]) -> list[Entry]:

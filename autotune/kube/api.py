@@ -65,7 +65,7 @@ class Api:
             ) from None
         except YAMLError:  # Its message quotes the file, which holds credentials.
             raise InputError(f"The kubeconfig {file} is not YAML. Check --kubeconfig.") from None
-        settings.retries = 0
+        settings.retries = 1  # Of a request that is safe to repeat.
         self.namespace: str = namespace or default
         if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", self.namespace):
             raise InputError(f"namespace: {self.namespace[:80]!r} is no name. Use small letters, digits and dashes.")

@@ -84,7 +84,10 @@ class Session:
             finally:
                 self._remove(is_fetched)
             raise
-        self._remove(is_fetched=True)
+        try:
+            self._remove(is_fetched=True)
+        except Unreachable as error:
+            log.warning(f"{error} The GPUs are freed all the same. To tidy up: kubectl delete job,pvc {name}")
         return ending
 
     def _start(self, objects: Objects, on_news: Callable[[], None]) -> Ending:

@@ -75,6 +75,7 @@ def control_plane():
     assert (BIN / "kube-apiserver").exists(), "The control plane is missing. `make engines` installs it."
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="plane-")))
+        memory = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))  # A busy disk would stall etcd.
         store, peers = (f"http://127.0.0.1:{claim_port(stack)}" for _ in range(2))
         plane = Plane(folder, claim_port(stack))
 
@@ -87,7 +88,7 @@ def control_plane():
 
         start(
             "etcd",
-            data_dir=folder / "etcd",
+            data_dir=memory,
             listen_client_urls=store,
             advertise_client_urls=store,
             listen_peer_urls=peers,

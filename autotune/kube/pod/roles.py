@@ -20,7 +20,7 @@ _OVER_PORT = 6378
 # How long a worker holds its GPUs without a head, and a head waits for its workers, which may need new nodes.
 _HEAD_S, _WORKERS_S = 10 * 60, 30 * 60
 # After the end, the time that an attached client has to fetch the study from a head that keeps it on a claim.
-_FETCH_S = 20
+_FETCH_S = 10
 _STOP_S, _TICK_S, _MISSES = 20, 0.5, 3
 
 

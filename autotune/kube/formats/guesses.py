@@ -23,7 +23,7 @@ _COUNTS = {"GPUs per replica": r"(?i)gpus?(count)?$", "replicas": r"(?i)replica|
 def guesses(source: str, change: Change, defaults: Iterable[tuple[Address, Object]] = ()) -> Iterator[str]:
     """`defaults` are the settings that the file may leave out, each under its place in the file."""
     skeletons = [(home, dump([values])) for home, values in defaults]
-    for ways in _by_key, _by_list:
+    for ways in _by_key, _by_list, _anywhere:
         yield from ways(source, _own(source), change)
         for home, text in skeletons:
             for changed in ways(text, _own(text), change):
@@ -107,6 +107,15 @@ def _by_list(source: str, values: Values, change: Change) -> Iterator[str]:
         for volumes, _ in _keyed(values, r"(?i)volumes$"):
             for mounts, _ in _keyed(values, r"(?i)volumeMounts$"):
                 yield put(put(source, volumes, [volume]), mounts, [mount])
+
+
+def _anywhere(source: str, values: Values, change: Change) -> Iterator[str]:
+    """The last places for a new flag: any empty list, and any mapping of plain values."""
+    for address, node in values if change.what == "flag" and change.old is None else ():
+        if node.is_list and not list(node):
+            yield put(source, address, change.argv)
+        elif address[1:] and node.fields and all(child.value for child in node.fields.values()):
+            yield put(source, (*address, change.name), change.new)
 
 
 def _among_arguments(source: str, address: Address, node: YamlNode, change: Change) -> Iterator[str]:

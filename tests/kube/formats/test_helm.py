@@ -77,8 +77,10 @@ def test_a_named_key_goes_when_the_winner_does_without_its_flag(result, tmp_path
 
 
 @pytest.mark.real
-def test_any_chart_is_rendered_by_helm_and_only_the_values_change(result, tmp_path, tools):
-    saved(tmp_path, CHART | {"prod.yaml": "# Chat.\nmodel: org/model\nreplicaCount: 4\ngpus: 2  # a pair\n"})
+@pytest.mark.parametrize("key", ["extraArgs", "more"])
+def test_any_chart_is_rendered_by_helm_and_only_the_values_change(result, tmp_path, tools, key):
+    files = {name: text.replace("extraArgs", key) for name, text in CHART.items()}
+    saved(tmp_path, files | {"prod.yaml": "# Chat.\nmodel: org/model\nreplicaCount: 4\ngpus: 2  # a pair\n"})
     values, chart = tmp_path / "prod.yaml", str(tmp_path / "chart")
     with pytest.raises(InputError, match="name their chart with --chart"):
         read(values)
@@ -86,7 +88,7 @@ def test_any_chart_is_rendered_by_helm_and_only_the_values_change(result, tmp_pa
     after = applied(result, values, variables={"VLLM_MODE": "1"}, chart=chart)
     assert is_winner(after) and after.environment == {"VLLM_MODE": "1"}
     assert yaml.safe_load(values.read_text())["engine"]["maxNumSeqs"] == 128 and "# a pair" in values.read_text()
-    assert all((tmp_path / name).read_text() == text for name, text in CHART.items())
+    assert all((tmp_path / name).read_text() == text for name, text in files.items())
 
 
 @pytest.mark.real

@@ -9,6 +9,9 @@ from msgspec import Struct, structs
 
 # The promise is the lower end of a 90% interval, so it is too high in one study of twenty.
 PROMISE_Z = 1.645
+# A fleet runs for months, so a minute of the study is well spent if it adds this share to the promised capacity.
+WORTH_PER_S = 0.006 / 60
+_REACH = 0.5
 
 
 class Estimate(Struct, frozen=True):
@@ -67,6 +70,17 @@ class EngineModel(Struct, frozen=True, kw_only=True):
     prefix_cache: bool = True
     # Real over simulated: the tail of each latency, and a closed loop's "rate".
     corrections: dict[str, float] = {}
+    # The load at which those were measured. Far below it they fade, since what queued there need not queue here.
+    corrected_at: float = 0.0
+
+    @property
+    def lone_step_s(self) -> float:
+        """Of one request that decodes alone, with a short prompt."""
+        return max(self.step_s[0] + self.decode_s, 0 if self.graph_tokens else self.launching_s)
+
+    def correction(self, name: str, load: float) -> float:
+        below = math.log(max(self.corrected_at / load, 1))
+        return float(self.corrections.get(name, 1) ** math.exp(-((below / _REACH) ** 2)))
 
     def changed(self, **fields: Any) -> "EngineModel":
         return structs.replace(self, **fields)
@@ -93,3 +107,35 @@ class Capacity(Struct, frozen=True):
     factors: list[float]
     factor_errors: list[float]
     model: EngineModel
+
+    @property
+    def measurement_error(self) -> float:
+        """The part of the score's error that more requests would reduce."""
+        return math.sqrt(max(self.score.error**2 - self.luck**2, 0))
+
+    def scaled(self, factor: float) -> "Capacity":
+        return structs.replace(self, score=self.score.times(factor), luck=self.luck * factor)
+
+
+class Promise(Struct, frozen=True):
+    """What a deployment will serve within the limits: the safe side of its capacity. Rates are of all its replicas."""
+
+    requests_per_s: float
+    # The capacity itself, in requests per second, with its 90% interval.
+    estimate: float
+    low: float
+    high: float
+    score: Estimate
+    # Of one replica: requests per second, or the users of a closed loop; and the requests in flight, on average.
+    load: float
+    in_flight: float
+    output_tokens: float
+    # The real requests and the fresh launches that it rests on. With no such launch it is the search's own figure.
+    requests: int
+    launches: int
+    # Whether the simulation reproduced those requests. If not, it rests on their measured latencies alone.
+    reproduced: bool = False
+    # Each limited statistic at the promised load.
+    latencies_ms: dict[str, float] = {}
+    # The most requests that one replica may have in flight, under overload, without making them late.
+    queue_limit: int | None = None

@@ -5,6 +5,8 @@ from typing import Literal, Self
 
 from msgspec import Struct, json
 
+from autotune.estimates import Capacity, Promise
+
 Value = bool | int | float | str | list[str] | None
 Knobs = dict[str, Value]
 Verdict = Literal["better", "no_clear_gain", "none_feasible", "unfinished"]
@@ -12,6 +14,7 @@ Task = Literal["generate", "embed", "rerank"]
 # Why a search ended.
 Stop = Literal["converged", "exhausted", "trials", "budget", "no_gpu", "environment"]
 
+MAX_FAILED_SHARE = 0.01
 _KEYS = json.Encoder(order="sorted")
 # The knob that names another checkpoint of the model. It is no flag of any engine.
 CHECKPOINT = "checkpoint"
@@ -184,6 +187,12 @@ class Probe(Struct, frozen=True):
     inputs_per_s: float | None = None
 
     @property
+    def is_too_high(self) -> bool:
+        """Whether requests failed at this load, or none was served."""
+        sent = self.requests_ok + self.requests_failed
+        return self.requests_failed > MAX_FAILED_SHARE * sent or (self.overloaded and not self.requests_ok)
+
+    @property
     def requests_per_s(self) -> float:
         """Its tokens over those of its mean answer, which is steadier than a count of the answers in a window."""
         return self.output_tok_per_s * self.requests_ok / self.output_tokens if self.output_tokens else 0.0
@@ -276,8 +285,12 @@ class Trial(Struct):
     startup: Startup | None = None
     quality: Quality | None = None
     probes: list[Probe] = []
+    # The probe that is nearest to its capacity. The score is that of the capacity, by the study's objective.
     best: Probe | None = None
     score: float | None = None
+    capacity: Capacity | None = None
+    # By this launch alone. A confirmation has none of its own.
+    promise: Promise | None = None
     bottleneck: str | None = None
     failure: Finding | None = None
     # A confirmation belongs to the search as it stood after this many trials.
@@ -319,8 +332,11 @@ class Outcome(Struct, frozen=True):
     winner: int | None = None
     gain: Gain | None = None
     stopped: Stop | None = None
-    # For each trial that was relaunched, the load at which it was judged.
-    loads: dict[int, float] = {}
+    # For each trial that was relaunched, what those launches showed. None if it held no load in them.
+    promises: dict[int, Promise | None] = {}
+    # For later simulations: a sample of the requests as a replica of the winner gets them, and a trace's gaps.
+    requests: list[list[float]] = []
+    gaps: list[float] = []
     # Of a study that ran out of time, the budget that would finish it.
     needed_s: float | None = None
 

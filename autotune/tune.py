@@ -1,36 +1,31 @@
-"""A whole study: fix the standard on the baseline, search, simplify the leader, and confirm it."""
+"""A whole study: fix the standard on the baseline, search, and confirm the simplest leader against the baseline."""
 
-import statistics
-from contextlib import suppress
-
-from msgspec.structs import replace
-
-from autotune.bench.base import Bench, NoRoom
+from autotune.bench.base import Bench
 from autotune.records import Outcome
 from autotune.search.goal import Goal
 from autotune.search.optimizer import Optimizer
 from autotune.search.sampler import Sampler, sampler_named
 from autotune.store.journal import Journal
+from autotune.study.appraiser import Appraiser
 from autotune.study.budget import Budget, OutOfTime
-from autotune.study.checkpoint_trials import flag_checkpoints
-from autotune.study.confirm import Confirmation
-from autotune.study.finalists import Finalists, challengers
+from autotune.study.confirm.doubts import flag_doubts
+from autotune.study.confirm.outcome import Searched, outcome
+from autotune.study.confirm.race import Confirmation
+from autotune.study.confirm.relaunch import Relauncher
 from autotune.study.images import flag_images
-from autotune.study.outcome import flag_disturbances, outcome
-from autotune.study.relaunch import Relauncher
-from autotune.study.runner import Runner
-from autotune.study.search import Search
 from autotune.study.setup import Setup
-from autotune.study.speculation import flag_speculation
-
-_SUSPECT_LOSS = 0.95
+from autotune.study.trials.checkpoints import flag_checkpoints
+from autotune.study.trials.finalists import Finalists
+from autotune.study.trials.runner import Runner
+from autotune.study.trials.search import Search
+from autotune.study.trials.speculation import flag_speculation
 
 
 async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler) -> Outcome:
-    async with Runner(bench, setup, journal, budget, sampler) as runner:
+    appraiser = Appraiser(sampler, journal, budget.window_s)
+    async with Runner(bench, setup, journal, budget, appraiser) as runner:
         search = Search(bench, setup, journal, budget, sampler, runner)
-        stop = journal.manifest.searched if challengers(journal) else None
-        if stop is None:
+        if (stop := journal.manifest.searched if search.has_led_somewhere else None) is None:
             journal.end_search(None)
             try:
                 async with budget.enforced():
@@ -41,19 +36,21 @@ async def tune(bench: Bench, setup: Setup, journal: Journal, budget: Budget, sam
     journal.end_search(stop)
     flag_checkpoints(setup.domain, journal)
     flag_images(journal)
-    if runner.examiner.standard is None:
-        return outcome(journal, budget, stop, None, has_prior=False)
 
-    confirmation = Confirmation(Relauncher(bench, setup, journal, budget), sampler.read(journal.study))
-    finish = await confirmation.race(Finalists(journal, sampler).simplest())
-    if _champion_seems_slower(setup, journal):
-        with suppress(OutOfTime, NoRoom):
-            await confirmation.recheck_baseline()
+    searched = Searched(stop, search.untried() if stop == "budget" else [], search.had_rivals)
+    confirmation = Confirmation(Relauncher(bench, setup, journal, budget, appraiser))
+    if runner.examiner.standard and searched.had_rivals:
+        await confirmation.run(Finalists(journal, sampler).above)
+        if setup.prior and setup.prior.score:
+            await confirmation.recheck_baseline(setup.prior.score)
 
-    verdict = outcome(journal, budget, stop, finish, has_prior=setup.prior is not None)
-    flag_disturbances(journal, journal.numbered(verdict.winner))
+    verdict = outcome(journal, budget, searched, confirmation)
+    if verdict.verdict != "unfinished" and (winner := journal.numbered(verdict.winner)):
+        await confirmation.refine(winner)
+    verdict = confirmation.with_promises(verdict)
+    flag_doubts(journal, verdict, appraiser.least_requests)
     flag_speculation(setup, journal, journal.numbered(verdict.winner))
-    return replace(verdict, loads=confirmation.loads)
+    return verdict
 
 
 def sampler_for(setup: Setup, journal: Journal) -> Sampler:
@@ -61,10 +58,5 @@ def sampler_for(setup: Setup, journal: Journal) -> Sampler:
     for earlier, staleness in setup.prior.studies if setup.prior else []:
         for trial in earlier.trials:
             if journal.manifest.can_launch(trial.config) and not trial.failure:
-                optimizer.recall(trial.config, trial.probes, staleness)
+                optimizer.recall(trial, staleness)
     return sampler_named(setup.spec.sampler, optimizer, setup.spec.seed)
-
-
-def _champion_seems_slower(setup: Setup, journal: Journal) -> bool:
-    tonight = journal.baseline and journal.baseline.score
-    return bool(setup.prior and tonight and tonight < _SUSPECT_LOSS * statistics.geometric_mean(setup.prior.scores))

@@ -22,16 +22,17 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import numpy as np
 from problems import NOISE, TP
 from simulation import run_study, silence
-from worlds import BUDGET, COLD_S, LIVE_CHANGE_S, PROBE_S, WARM_S
+from worlds import BUDGET, COLD_S, LIVE_CHANGE_S, PROBE_S, WARM_S, Figures, fill
 
 from autotune.bench.placement import Place
-from autotune.bench.simulated import Answer, Figures, World
+from autotune.bench.simulated import Answer, World
 from autotune.engines import ENGINES
 from autotune.engines.base import Setting
 from autotune.engines.launch import Launch
 from autotune.engines.space import Overrides, build_space
-from autotune.measure.client.window import Plan
-from autotune.records import Knobs
+from autotune.measure.client.window import Run
+from autotune.measure.requests.workload import Workload
+from autotune.records import Knobs, Telemetry
 from autotune.search.domain import Domain
 from autotune.search.model import priors
 from autotune.sizing.cards import card_of_type
@@ -97,20 +98,21 @@ class Imagined(World):
         self._running[number] = flags | knobs, gpus, slower
         return Answer(LIVE_CHANGE_S)
 
-    def probe(self, number: int, plan: Plan) -> Answer:
+    def probe(self, number: int, run: Run, workload: Workload) -> Answer:
         flags, gpus, slower = self._running[number]
         method, depth = speculation(flags)
         acceptance = self.scenario.acceptance if method == "mtp" else 0.1
         tokens = sum(acceptance**place for place in range(depth + 1))
-        running = min(plan.load, float(str(flags.get("max-num-seqs", 1024))) * float(str(flags.get(DP, 1))))
+        running = min(run.plan.load, float(str(flags.get("max-num-seqs", 1024))) * float(str(flags.get(DP, 1))))
         fixed_ms = (6.5 / float(str(flags.get(TP, 1))) ** 0.2 + 0.5 * depth) * (2 if flags.get("enforce-eager") else 1)
         speed = gpus**0.85 * (self.scenario.bundle if is_bundle(flags) else 0.9 if flags.get(EP) else 1)
         speed *= (1.25 if flags.get("quantization") else 1) * (1.1 if flags.get("kv-cache-dtype") == "fp8" else 1)
         tpot_ms = (fixed_ms + 0.35 * running * (1 + depth) / speed) / tokens
         tpot_ms *= slower * math.exp(self.rng.normal(0, NOISE))
         rate = 1000 * running / tpot_ms / 1.02
-        ttft_ms = 5 * tpot_ms + (plan.load / running - 1) * LENGTHS.output_tokens * tpot_ms
-        return Answer(PROBE_S, figures=Figures(rate, tpot_ms, ttft_ms, tokens if depth else None))
+        ttft_ms = 5 * tpot_ms + (run.plan.load / running - 1) * LENGTHS.output_tokens * tpot_ms
+        fill(run, workload, Figures(rate, tpot_ms, ttft_ms))
+        return Answer(PROBE_S, telemetry=Telemetry(tokens_per_step=tokens if depth else None))
 
 
 def study(name: str, seed: int) -> tuple[float, bool, int]:
@@ -122,7 +124,7 @@ def study(name: str, seed: int) -> tuple[float, bool, int]:
     if not scenario.wide:
         levers = {engine.roles.get(role) for role in priors.LEVER_SCALES}
         space = replace(space, knobs={knob: values for knob, values in space.knobs.items() if knob not in levers})
-    spec = StudySpec(model="model", slo=scenario.slo, seed=seed)
+    spec = StudySpec(model="model", slo=scenario.slo, arrivals="closed", seed=seed)
     setup = Setup(spec, Domain([space], LENGTHS, [GPUS]), [[1, 2]], real_text=True)
     result = run_study(setup, Imagined(scenario, np.random.default_rng(seed)))
     is_right = result.verdict == "better" and result.winner is not None and scenario.is_right(result.winner.flags)

@@ -1,11 +1,10 @@
-"""A search problem, and the bench that replays its table by the cost model."""
+"""A performance table, and the study that searches it."""
 
 import json
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,17 +12,16 @@ from autotune.engines.base import Setting
 from autotune.engines.space import Space
 from autotune.engines.vllm import Vllm
 from autotune.records import Config, Knobs, Value
-from autotune.search.domain import LADDER, Domain
+from autotune.search.domain import Candidate, Domain
 from autotune.sizing.cards import find_card, guessed_card
 from autotune.sizing.memory import Shape
 from autotune.sizing.model import Model, read_model
-from autotune.sizing.roofline import Floats, Lengths
+from autotune.sizing.roofline import Lengths
 from autotune.spec.space import Knob
 from autotune.spec.study import StudySpec
 from autotune.study.setup import Setup
 
 TP = "tensor-parallel-size"
-LAUNCH_MINUTES, PROBE_MINUTES = 1.5, 0.5
 NOISE = 0.02
 NEAR_BEST = 0.95
 
@@ -39,12 +37,6 @@ def key(knobs: Knobs) -> str:
 
 def size(knobs: Knobs) -> int:
     return int(str(knobs.get(TP, 1)))
-
-
-class Bench(Protocol):
-    def launch(self, knobs: Knobs) -> bool: ...
-
-    def probe(self, load: int) -> Figures: ...
 
 
 class _Tabled(Vllm):
@@ -106,33 +98,29 @@ class Problem:
             return model
         return read_model(settings | {"quantization_config": {"quant_method": weights, "bits": bits}})
 
-    def setup(self, seed: int, budget: str = "1h", whole: bool = False) -> Setup:
-        """A `whole` study starts from the baseline and may probe any load."""
-        slo = f"tpot_p50={self.limit_ms:f}ms"
-        spec = StudySpec(model=self.facts.get("model", "model"), budget=budget, slo=slo, seed=seed)
-        return Setup(spec, self._whole_domain if whole else self.domain(), quality_prompts=[[1, 2]])
-
-    @cached_property
-    def _whole_domain(self) -> Domain:
-        """A replay corrects nothing in it, so the seeds can share its curves."""
-        return self.domain(whole=True)
-
-    def domain(self, whole: bool = False) -> Domain:
+    def setup(self, seed: int, budget: str = "1h", sampler: str = "guided") -> Setup:
         facts, engine = self.facts, _Tabled()
+        settings = {"slo": f"tpot_p50={self.limit_ms:f}ms", "arrivals": "closed", "budget": budget, "sampler": sampler}
+        spec = StudySpec.model_validate(settings | {"model": facts.get("model", "model"), "seed": seed})
         # A table tells neither an unlisted card's memory nor its link, and only a hopeful guess gets put to the test.
         guess = guessed_card(facts["gpu"], memory_gib=140, capability=9.0).model_copy(update={"link_gb_s": 100})
         setting = Setting(self._model(), find_card(facts["gpu"]) or guess, engine.version)
         knobs = {name: Knob(values=values) for name, values in self.axes.items()}
         fixed: Knobs = {engine.context_flag: facts["input_tokens"] + facts["output_tokens"]}
+        space = Space(engine, setting, knobs, fixed, facts["baseline"], added=frozenset(knobs))
+        domain = _Listed([space], Lengths(facts["input_tokens"], facts["output_tokens"]), [facts["gpus"]])
+        domain.problem = self
+        return Setup(spec, domain, quality_prompts=[[1, 2]])
 
-        def users_of(config: Config) -> Floats:
-            found = self.find(config.knobs)
-            return LADDER if found and whole else np.array(found[1] if found else [], dtype=float)
 
-        lengths = Lengths(facts["input_tokens"], facts["output_tokens"])
-        space = Space(engine, setting, knobs, fixed, self.facts["baseline"] if whole else None, added=frozenset(knobs))
-        offered = [space.config(dict.fromkeys(self.axes) | each) for each, _ in self.offered.values()]
-        return Domain([space], lengths, [facts["gpus"]], users_of=users_of, offered=offered, any_load=whole)
+class _Listed(Domain):
+    """A table need not hold every combination of its knobs."""
+
+    problem: Problem
+
+    def candidate(self, config: Config) -> Candidate:
+        found = super().candidate(config)
+        return found if self.problem.find(config.knobs) else replace(found, ruled_out="it is not in the table")
 
 
 def _order(value: Value) -> tuple[bool, float, str]:
@@ -153,69 +141,6 @@ class Truth:
             for each in content["configs"]
         }
         return cls(Problem.of(content), tables)
-
-    def score(self, knobs: Knobs, load: int) -> float:
-        figures = self.tables[key(knobs)].get(load)
-        return figures[0] / size(knobs) if figures and figures[1] <= self.problem.limit_ms else 0
-
-    @cached_property
-    def best(self) -> float:
-        return max(self.score(knobs, load) for knobs, loads in self.problem.offered.values() for load in loads)
-
-    def is_near_best(self, knobs: Knobs, load: int) -> bool:
-        return self.score(knobs, load) >= NEAR_BEST * self.best
-
-    @property
-    def floor(self) -> float:
-        offered = self.problem.offered.values()
-        sizes = [size(knobs) for knobs, loads in offered if any(self.is_near_best(knobs, load) for load in loads)]
-        return (LAUNCH_MINUTES + PROBE_MINUTES) * min(sizes)
-
-    def roofline_errors(self) -> Floats:
-        """At each point, how far the uncorrected roofline's TPOT is off, as a share of the table's."""
-        domain, errors = self.problem.domain(), []
-        for config in domain.everything():
-            table = self.tables[key(self.problem.offer(config.knobs))]
-            tpot_ms = {load: figures[1] for load, figures in table.items() if figures}
-            curve = domain.candidate(config).roofline(np.array(list(tpot_ms), dtype=float))
-            errors.append(np.abs(curve.tpot_ms / list(tpot_ms.values()) - 1))
-        return np.concatenate(errors)
-
-
-@dataclass
-class Replay:
-    """A bench that answers from the table, with noise, and keeps the bill."""
-
-    truth: Truth
-    rng: np.random.Generator
-    trace: bool = False
-    minutes: float = 0.0
-    # The bill when a point within 5% of the best was first probed.
-    reached: float | None = None
-    _knobs: Knobs = field(default_factory=dict)
-
-    def launch(self, knobs: Knobs) -> bool:
-        self._knobs = knobs
-        self.minutes += LAUNCH_MINUTES * size(knobs)
-        started = bool(self.truth.tables[key(knobs)])
-        self._say(f"{key(knobs)}{'' if started else ' fails'}")
-        return started
-
-    def probe(self, load: int) -> Figures:
-        self.minutes += PROBE_MINUTES * size(self._knobs)
-        if self.reached is None and self.truth.is_near_best(self._knobs, load):
-            self.reached = self.minutes
-        figures, slower = self.truth.tables[key(self._knobs)][load], math.exp(self.rng.normal(0, NOISE))
-        share = self.truth.score(self._knobs, load) / self.truth.best
-        self._say(f"  {load} users: {figures}, {share:.0%} of the best")
-        return figures and (figures[0] / slower, figures[1] * slower, figures[2] * slower)
-
-    def has_reached(self) -> bool:
-        return self.reached is not None
-
-    def _say(self, text: str) -> None:
-        if self.trace:
-            print(f"{self.minutes:7.1f}  {text}")
 
 
 def read(paths: list[Path]) -> list[dict[str, Any]]:

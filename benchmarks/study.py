@@ -1,6 +1,6 @@
 """Wall-clock minutes from the first launch to the verdict: the product's whole study, on replayed tables.
 
-docs/figures.md has the rules, and the referee's protocol.
+README.md has the rules, and the referee's protocol.
 """
 
 import argparse
@@ -18,18 +18,14 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # So that it ru
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The matrices are small, and the studies run side by side.
 
 import numpy as np
-from baselines import BASELINES
-from peers import Peer, roofline_alone
 from problems import Problem, read, with_moved_limit
 from simulation import run_study, silence
 from worlds import Refereed, Replayed, Table
 
 from autotune.records import Knobs
-from autotune.spec.limits import parse_seconds
 from autotune.store.result import Result
-from autotune.tune import sampler_for
 
-STRATEGIES = ("guided", "roofline", *BASELINES)
+STRATEGIES = ("guided", "tpe", "random")
 Row = dict[str, float]
 
 
@@ -46,18 +42,14 @@ def measure(content: dict[str, Any], strategy: str, options: argparse.Namespace)
     to_beat = table.best_of(problem.facts["baseline"])
     for seed in range(options.seed, options.seed + options.seeds):
         world = Replayed(table, np.random.default_rng([seed, *content["name"].encode()]), options.faulty, options.rough)
-        knobs: Knobs | None
-        load: float | None
-        if strategy in BASELINES:
-            seconds, knobs, load = Peer(problem, world, seed, parse_seconds(options.budget, "budget")).run(strategy)
-            is_better = knobs != problem.facts["baseline"]
-        else:
-            setup = problem.setup(seed, options.budget, whole=True)
-            result = run_study(setup, world, roofline_alone if strategy == "roofline" else sampler_for)
-            seconds, (knobs, load) = result.manifest.spent_s, exported(problem, result)
-            is_better = result.verdict == "better"
-            if options.trace:
-                trace(table, result)
+        result = run_study(problem.setup(seed, options.budget, strategy), world)
+        seconds, (knobs, load), is_better = (
+            result.manifest.spent_s,
+            exported(problem, result),
+            result.verdict == "better",
+        )
+        if options.trace:
+            trace(table, result)
         runs["minutes"].append(seconds / 60)
         runs["right %"].append(100.0 * bool(knobs and load and table.is_right(knobs, load)))
         runs["better %"].append(100.0 * is_better)
@@ -103,7 +95,7 @@ def report(problems: list[dict[str, Any]], options: argparse.Namespace) -> None:
 def refereed(content: dict[str, Any], options: argparse.Namespace) -> None:
     silence()
     problem = Problem.of(content)
-    result = run_study(problem.setup(options.seed, options.budget, whole=True), Refereed(problem))
+    result = run_study(problem.setup(options.seed, options.budget), Refereed(problem))
     knobs, load = exported(problem, result)
     verdict = {"verdict": result.verdict, "knobs": knobs, "concurrency": load and int(load)}
     print(json.dumps(verdict | {"seconds": result.manifest.spent_s}), flush=True)
@@ -115,7 +107,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=20, help="runs of each problem")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--budget", default="1h")
-    parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=["guided"])
+    parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=["guided"], help="samplers")
     parser.add_argument("--quantiles", type=float, nargs="+", help="move each limit to these quantiles of TPOT")
     parser.add_argument("--gpus", type=int, help="in place of each problem's own")
     parser.add_argument("--flat", action="store_true", help="every replica has the baseline's figures")

@@ -1,4 +1,4 @@
-"""What a whole study meets: a table replayed by the rules in docs/figures.md, or an outside referee."""
+"""What a whole study meets: a table replayed by the rules in README.md, or an outside referee."""
 
 import asyncio
 import json
@@ -12,9 +12,11 @@ import numpy as np
 from problems import NEAR_BEST, NOISE, TP, Problem, Truth, key, size
 
 from autotune.bench.placement import Place
-from autotune.bench.simulated import Answer, Figures, World
+from autotune.bench.simulated import Answer, World
 from autotune.engines.launch import Launch
-from autotune.measure.client.window import Plan
+from autotune.measure.client.stream import Sample
+from autotune.measure.client.window import Run
+from autotune.measure.requests.workload import Workload
 from autotune.records import Knobs
 
 COLD_S, WARM_S, PROBE_S, LIVE_CHANGE_S = 100, 70, 20, 2
@@ -23,6 +25,36 @@ _OVER_THE_LIMIT = 1.05
 _FAULT_SHARE = 0.1
 # A rough world: this much slower in each ten minutes, on one GPU, and in a tenth of the launches.
 _DRIFT, _SLOW_GPU, _SLOW_LAUNCH = 1.03, 1.1, 1.1
+
+
+_LEAST_REQUESTS = 24
+
+
+@dataclass(frozen=True)
+class Figures:
+    output_tok_per_s: float
+    tpot_ms: float
+    ttft_ms: float
+
+
+def fill(run: Run, workload: Workload, figures: Figures | None) -> None:
+    """Makes a closed loop's requests out of its figures: each user's, lap after lap, evenly staggered."""
+    users, item = run.plan.users, workload.items[0]
+    if figures is None:
+        run.cut = "errors"
+        run.finish(PROBE_S)
+        return
+    lap_s = users * item.output_tokens / figures.output_tok_per_s
+    laps = max(round(PROBE_S / lap_s), math.ceil(_LEAST_REQUESTS / users))
+    for number in range((laps + 2) * users):
+        sent, tokens = lap_s * number / users, item.output_tokens
+        first = sent + figures.ttft_ms / 1000
+        last, work = first + (tokens - 1) * figures.tpot_ms / 1000, (item.input_tokens, 0, 0, 0)
+        run.samples.append(
+            Sample(item.input_tokens, tokens, sent, sent, first, last, tokens, tokens=tokens, done=True, work=work)
+        )
+    run.opened, run.closed = lap_s, (laps + 1) * lap_s
+    run.finish(max(run.samples[-1].last, run.closed))
 
 
 @dataclass(frozen=True)
@@ -127,7 +159,7 @@ class Replayed(World):
             return Answer(seconds, "out_of_memory")
         return Answer(seconds, "port_in_use" if fault == "port_in_use" else None)
 
-    def probe(self, number: int, plan: Plan) -> Answer:
+    def probe(self, number: int, run: Run, workload: Workload) -> Answer:
         running = self._running[number]
         running.lives -= 1
         if running.lives < 0:
@@ -135,11 +167,13 @@ class Replayed(World):
         self._warm.add(key(running.launched))
         slower = running.slower * math.exp(self.rng.normal(0, NOISE))
         slower *= _DRIFT ** (asyncio.get_running_loop().time() / 600) if self.rough else 1
-        if (true := self.table.figures(running.knobs, plan.load)) is None:
-            return Answer(PROBE_S)
-        return Answer(
-            PROBE_S, figures=Figures(true.output_tok_per_s / slower, true.tpot_ms * slower, true.ttft_ms * slower)
+        true = self.table.figures(running.knobs, run.plan.load)
+        fill(
+            run,
+            workload,
+            true and Figures(true.output_tok_per_s / slower, true.tpot_ms * slower, true.ttft_ms * slower),
         )
+        return Answer(PROBE_S)
 
     def adjust(self, number: int, knobs: Knobs) -> Answer:
         running = self._running[number]
@@ -165,13 +199,15 @@ class Refereed(World):
     def launch(self, number: int, launch: Launch, place: Place) -> Answer:
         return self._ask({"launch": self.problem.offer(launch.flags), "id": number})
 
-    def probe(self, number: int, plan: Plan) -> Answer:
-        return self._ask({"probe": int(plan.load), "id": number})
+    def probe(self, number: int, run: Run, workload: Workload) -> Answer:
+        answer = ask_referee({"probe": int(run.plan.load), "id": number})
+        figures = [answer.get(name) for name in ("output_tok_per_s", "tpot_ms", "ttft_ms")]
+        fill(run, workload, None if None in figures else Figures(*figures))
+        return Answer(answer["seconds"], answer.get("failure"))
 
     def _ask(self, question: dict[str, object]) -> Answer:
         answer = ask_referee(question)
-        figures = [answer.get(name) for name in ("output_tok_per_s", "tpot_ms", "ttft_ms")]
-        return Answer(answer["seconds"], answer.get("failure"), None if None in figures else Figures(*figures))
+        return Answer(answer["seconds"], answer.get("failure"))
 
 
 def ask_referee(question: dict[str, object]) -> Any:

@@ -4,6 +4,7 @@ import random
 
 from msgspec.structs import replace
 
+from autotune.estimates import Estimate, Promise
 from autotune.records import (
     Config,
     Finding,
@@ -50,6 +51,12 @@ def probe(load, tpot_ms, ttft_ms=100.0):
     )
 
 
+def promise(best, replicas, launches=0):
+    rate, speed = replicas * best.requests_per_s, replicas * best.output_tok_per_s
+    figures = rate, rate, 0.9 * rate, 1.1 * rate, Estimate(speed, 0.03 * speed), best.load, best.load
+    return Promise(*figures, output_tokens=256, requests=best.requests_ok, launches=launches)
+
+
 def trial(number, knobs, role="candidate"):
     size = knobs["tensor-parallel-size"]
     slope = (0.2 if knobs["kv-cache-dtype"] == "fp8" else 0.3) / size**1.1
@@ -74,6 +81,7 @@ def trial(number, knobs, role="candidate"):
         probes=probes,
         best=best,
         score=best.output_tok_per_s * (8 // size),
+        promise=promise(best, 8 // size),
         bottleneck="memory bandwidth",
     )
 
@@ -92,6 +100,7 @@ def study(path, trials=12, model="org/model", finished=True):
     made += [trial(n, {name: rng.choice(values) for name, values in SPACE.items()}) for n in range(1, trials)]
     for failed in made[4::5]:
         failed.state, failed.probes, failed.best, failed.score, failed.startup = "failed", [], None, None, None
+        failed.promise = None
         failed.failure = Finding("out_of_memory", "CUDA out of memory", "Lower the memory fraction.")
     for each in made:
         folder.save(each)

@@ -59,9 +59,9 @@ class Bench(ABC):
         """The GPUs of the largest launch that could start now."""
         return self._placer.room
 
-    def replicas(self, gpus: int, half: int | None = None) -> int:
-        """How many launches of this size fit at once, counted node by node; or on one half (0 or 1) of the GPUs."""
-        return self._placer.replicas(gpus, half)
+    def replicas(self, gpus: int) -> int:
+        """How many launches of this size fit at once, counted node by node."""
+        return self._placer.replicas(gpus)
 
     def choose(self, sizes: Sequence[int]) -> int | None:
         """Which of these launches, best first, should start now."""
@@ -69,16 +69,16 @@ class Bench(ABC):
 
     @asynccontextmanager
     async def launch(
-        self, launch: Launch, gpus: int, log: Log, half: int | None = None, wait: bool = True, pinned: bool = True
+        self, launch: Launch, gpus: int, log: Log, wait: bool = True, pinned: bool = True
     ) -> AsyncIterator[Replica]:
         """Waits for room. On leaving, the engine is gone and `log` has had all of its output.
 
         A `pinned` launch keeps to cores of its own, so that a neighbour's start does not disturb it.
         """
-        while (place := self._placer.take(gpus, half)) is None:
+        while (place := self._placer.take(gpus)) is None:
             if not wait:
                 raise NoRoom
-            if self.replicas(gpus, half):
+            if self.replicas(gpus):
                 self._freed.clear()
                 await self._freed.wait()
             elif not await self.recover():

@@ -79,8 +79,6 @@ class _Node:
 
 
 class Placer:
-    """`half` is 0 or 1 for that half of all the study's GPUs, and None for all of them."""
-
     def __init__(self) -> None:
         self._nodes: dict[str, _Node] = {}
         self._passed_over = 0
@@ -100,8 +98,8 @@ class Placer:
         """The largest launch that could start now."""
         return max(map(len, self._free().values()), default=0)
 
-    def replicas(self, size: int, half: int | None = None) -> int:
-        return sum(len(slots) // size for slots in self._usable(half).values())
+    def replicas(self, size: int) -> int:
+        return sum(count // size for count in self.sizes)
 
     def choose(self, sizes: Sequence[int]) -> int | None:
         """Which of these proposals, best first, to start now.
@@ -118,9 +116,9 @@ class Placer:
             self._passed_over = self._passed_over + 1 if chosen else 0
         return chosen
 
-    def take(self, size: int, half: int | None = None) -> Place | None:
+    def take(self, size: int) -> Place | None:
         """On the fullest node that has room, which keeps whole nodes free for large launches."""
-        free = {node: slots for node, slots in self._free(half).items() if len(slots) >= size}
+        free = {node: slots for node, slots in self._free().items() if len(slots) >= size}
         if not free:
             return None
         node = min(free, key=lambda each: len(free[each]))
@@ -138,11 +136,5 @@ class Placer:
         if known := self._nodes.get(node):
             known.usable = [slot for slot in known.usable if slot not in indices]
 
-    def _usable(self, half: int | None) -> dict[_Node, list[int]]:
-        slots = [(node, slot) for node in self._nodes.values() for slot in node.usable]
-        if half is not None:
-            slots = slots[len(slots) // 2 :] if half else slots[: len(slots) // 2]
-        return {node: [slot for _, slot in group] for node, group in itertools.groupby(slots, lambda pair: pair[0])}
-
-    def _free(self, half: int | None = None) -> dict[_Node, list[int]]:
-        return {node: [slot for slot in slots if slot not in node.taken] for node, slots in self._usable(half).items()}
+    def _free(self) -> dict[_Node, list[int]]:
+        return {node: [slot for slot in node.usable if slot not in node.taken] for node in self._nodes.values()}

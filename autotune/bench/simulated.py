@@ -1,30 +1,29 @@
-"""A bench with no hardware, for benchmarks and tests. Run it with `loop.simulate`, which skips the waits."""
+"""A bench with no hardware, for benchmarks and tests. Run it with `loop.simulate`, which skips the waits.
+
+Its probes go request by request, through the client's own rules for windows and summaries.
+"""
 
 import asyncio
 import itertools
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
-
-from msgspec.structs import replace
 
 from autotune.bench.base import Bench, Log, Replica
 from autotune.bench.placement import Place
 from autotune.engines.launch import Launch
 from autotune.measure.client.pooling import Measurement
 from autotune.measure.client.prober import LaunchError
-from autotune.measure.client.window import Plan
-from autotune.records import Config, Finding, Knobs, Percentiles, Probe, Quality, Reference, Startup, Telemetry
+from autotune.measure.client.session import midway, sessions
+from autotune.measure.client.stream import Sample
+from autotune.measure.client.summary import summarise
+from autotune.measure.client.window import Plan, Run
+from autotune.measure.requests.workload import Workload
+from autotune.records import Config, Finding, Knobs, Quality, Reference, Startup, Telemetry
 from autotune.sizing.hardware import Gpu, Machine
 
-
-@dataclass(frozen=True)
-class Figures:
-    output_tok_per_s: float
-    tpot_ms: float
-    ttft_ms: float
-    # Of an engine that speculates.
-    tokens_per_step: float | None = None
+_LOOKS_IN_A_WINDOW = 20
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,9 @@ class Answer:
     seconds: float
     # A cause, as in a `Finding`.
     failure: str | None = None
-    # Of a probe. None if it is overloaded.
-    figures: Figures | None = None
+    # What an engine's log says at its start, and its metrics in a probe.
+    kv_cache_tokens: int | None = None
+    telemetry: Telemetry = field(default_factory=Telemetry)
 
 
 class World(Protocol):
@@ -43,7 +43,8 @@ class World(Protocol):
 
     def launch(self, number: int, launch: Launch, place: Place) -> Answer: ...
 
-    def probe(self, number: int, plan: Plan) -> Answer: ...
+    def probe(self, number: int, run: Run, workload: Workload) -> Answer:
+        """Fills the run with requests, as `serve` does."""
 
     def adjust(self, number: int, knobs: Knobs) -> Answer:
         return Answer(0, "not_live")
@@ -56,10 +57,59 @@ class World(Protocol):
         return None
 
 
+class SimulatedEngine(Protocol):
+    """It is idle at first, with its clock at 0."""
+
+    @property
+    def now(self) -> float: ...
+
+    def submit(self, sample: Sample) -> None: ...
+
+    def advance(self, until: float) -> int:
+        """Runs until some requests end, and gives their number; or until that time, and gives 0."""
+
+    def settle(self) -> None:
+        """Brings the times and tokens of every sample up to date."""
+
+
+def serve(engine: SimulatedEngine, run: Run, workload: Workload) -> float:
+    """Sends what the real client would, but without think time, and gives the seconds that it took."""
+    plan, source = run.plan, sessions(workload, run.plan.salt)
+    turns = (session.sample() for session in source for _ in range(len(session)))
+
+    def send(sample: Sample, at: float) -> None:
+        sample.intended = sample.sent = at
+        run.samples.append(sample)
+        engine.submit(sample)
+
+    run.advance(0)
+    for session, done in midway(workload, source, range(plan.midway)):
+        send(session.sample(done), 0)
+    for _ in range(plan.users - len(run.samples)):
+        send(next(turns), 0)
+    arrivals: Iterator[float] | None = None
+    due, look = math.inf, 0.0
+    while True:
+        if arrivals is None and not plan.users and (run.opened <= engine.now or not plan.is_brief):
+            arrivals = itertools.accumulate(workload.gaps(plan.arrivals, plan.load), initial=engine.now)
+            due = next(arrivals)
+        while arrivals and due <= engine.now:
+            send(next(turns), due)
+            due = next(arrivals)
+        for _ in range(min(engine.advance(min(due, look)), plan.users)):
+            send(next(turns), engine.now)
+        if engine.now >= look:
+            engine.settle()
+            if run.advance(engine.now):
+                run.finish(engine.now)
+                return engine.now
+            look = engine.now + plan.window_s / _LOOKS_IN_A_WINDOW
+
+
 class SimulatedBench(Bench):
-    def __init__(self, world: World, nodes: Sequence[int], output_tokens: float, note: Callable[[str], None]) -> None:
+    def __init__(self, world: World, nodes: Sequence[int], workload: Workload, note: Callable[[str], None]) -> None:
         super().__init__(note)
-        self.world, self.output_tokens = world, output_tokens
+        self.world, self.workload = world, workload
         self._numbers = itertools.count()
         for number, count in enumerate(nodes):
             gpus = [Gpu(index, "simulated", 0, 0) for index in range(count)]
@@ -82,22 +132,13 @@ class _SimulatedReplica:
         self.command = self._launch.argv(self._launch.engine)
         self._log(f"starting {self._launch.engine}\n")
         answer = await self._await(self._bench.world.launch(self._number, self._launch, self.place))
-        return Startup(answer.seconds)
+        return Startup(answer.seconds, kv_cache_tokens=answer.kv_cache_tokens)
 
     async def probe(self, plan: Plan) -> Measurement:
         self.probes += 1
-        answer = await self._await(self._bench.world.probe(self._number, plan))
-        if (figures := answer.figures) is None:
-            return Measurement(Probe(plan.load, window_s=answer.seconds, overloaded=True), {})
-        tokens = self._bench.output_tokens
-        e2e_ms = figures.ttft_ms + (tokens - 1) * figures.tpot_ms
-        ms = {"ttft": figures.ttft_ms, "tpot": figures.tpot_ms, "e2e": e2e_ms, "user_tok_per_s": e2e_ms / tokens}
-        ttft, tpot, e2e = (Percentiles(ms[name], ms[name], ms[name], ms[name]) for name in ("ttft", "tpot", "e2e"))
-        judged: dict[str, float | None] = {each.name: ms[each.metric] for each in plan.statistics}
-        probe = Probe(plan.load, figures.output_tok_per_s, ttft, tpot, e2e, judged, 1, window_s=answer.seconds)
-        telemetry = Telemetry(tokens_per_step=figures.tokens_per_step)
-        probe = replace(probe, output_tokens=round(tokens), telemetry=telemetry)
-        return Measurement(probe, {name: [value] for name, value in ms.items()})
+        run, workload = Run(plan, 0), self._bench.workload.for_probe(plan.draw, plan.replicas)
+        answer = await self._await(self._bench.world.probe(self._number, run, workload))
+        return Measurement.of(run, summarise(run, answer.telemetry))
 
     async def adjust(self, knobs: Knobs) -> None:
         await self._await(self._bench.world.adjust(self._number, knobs))

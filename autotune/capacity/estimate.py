@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.capacity.load import SHORT, Point, Terms, best_point
-from autotune.capacity.replay import Replay, corrections, fit
+from autotune.capacity.load import LONG, SHORT, Point, Terms, best_point
+from autotune.capacity.replay import Replay, closed_corrections, corrections, fit, reproduces
 from autotune.capacity.requests import Observed
-from autotune.capacity.steps import IS_A_TIME, StepPrior
+from autotune.capacity.steps import FACTORS, IS_A_TIME, StepPrior
 from autotune.estimates import Capacity, EngineModel, Estimate
 from autotune.sizing.roofline import Floats
 
@@ -16,7 +16,7 @@ from autotune.sizing.roofline import Floats
 GPU_NOISE, CPU_NOISE = 0.02, 0.06
 # Replicas that are launched together share a machine and a moment, so four count as 2.3 (Kish 1965).
 _CLUSTER_CORRELATION = 0.25
-_NEAR = 1.25  # Probes within this factor of the last one's load correct the simulation.
+_RELEVANT, _NEAR = 2, 1.25  # Probes within these factors of a load fit the simulation there, and correct it.
 _EXTRAPOLATION = 0.2  # The error that the simulation adds, as a share of the way from a measured load to its answer.
 
 
@@ -27,42 +27,56 @@ def estimate(
     observed: Sequence[Observed],
     noise: float,
     replicas: int = 1,
-    size: int = SHORT,
+    size: int = LONG,
+    start: Floats | None = None,
 ) -> Capacity:
     """`observed` has every probe of the launch's `replicas`. Its score is requests per second, or 1000 over a latency.
 
     The error comes from the factors, the corrections, the way from the measured load, and the launch's luck.
     """
     replays = [Replay(each) for each in observed]
-    fitted = fit(prior, expected, replays, noise)
     alike = [each for each in replays if each.observed.is_closed == terms.is_closed] or replays
-    last = alike[-1].observed.load
-    near = [each for each in alike if max(each.observed.load / last, last / each.observed.load) <= _NEAR]
+    centre = alike[-1].observed.load
+    # Far from its capacity an engine may have other habits, which would only bend the fit.
+    fitted = fit(
+        prior,
+        expected,
+        _around(alike, centre, _RELEVANT) + [each for each in replays if each not in alike],
+        noise,
+        start,
+    )
 
     def corrected(factors: Floats) -> EngineModel:
         model = prior.model(factors)
-        return model.changed(corrections=corrections(model, near, terms.statistics, noise)[0])
+        ratios = corrections(model, near := _around(alike, centre, _NEAR), terms.statistics, noise)[0]
+        ratios |= closed_corrections(model, near, terms) if terms.is_closed else {}
+        return model.changed(corrections=ratios, corrected_at=centre)
 
     def figures(point: Point) -> Floats:
         return np.array([point.load, point.requests_per_s, point.score(terms)]) if point.holds else np.zeros(3)
 
-    def spread(*models: EngineModel) -> Floats:
-        """The variance of the figures, from models that lie one standard deviation to either side."""
-        moved = [figures(best_point(each, terms, SHORT, rough.load)) - figures(rough) for each in models]
-        return np.asarray(np.mean(np.square(moved), axis=0))
+    def variance_from(other: EngineModel) -> Floats:
+        """Of the figures, given a model that is one standard deviation off."""
+        return np.square(figures(best_point(other, terms, SHORT, rough.load)) - figures(rough))
 
+    # The probes that correct the simulation are those nearest to its answer.
+    guess = best_point(corrected(fitted.factors), terms, SHORT, centre).load
+    centre = min((each.observed.load for each in reversed(alike)), key=lambda load: abs(math.log(load / guess)))
     model = corrected(fitted.factors)
-    rough = best_point(model, terms, SHORT, last)
-    best = best_point(model, terms, size, rough.load) if size > SHORT else rough
+    rough = best_point(model, terms, SHORT, guess)
+    best = best_point(model, terms, size, rough.load)
 
+    # What matters is how much slower it may be; or if it holds no load, how much faster.
+    side, slower = 1 if rough.holds else -1, np.array([-1 if name == "cache" else 1 for name in FACTORS])
     variances, directions = np.linalg.eigh(fitted.covariance)
-    steps = (directions * np.sqrt(variances)).T
-    variance = sum(spread(corrected(fitted.factors + step), corrected(fitted.factors - step)) for step in steps)
-    errors = corrections(prior.model(fitted.factors), near, terms.statistics, noise)[1]
-    variance += spread(*(_shifted(model, errors, sign) for sign in (1, -1)))
-    variance += (_EXTRAPOLATION * math.log(best.load / last) * figures(best)) ** 2
-    others = (prior.model(fitted.factors + sign * noise * IS_A_TIME) for sign in (1, -1))
-    luck = spread(*(each.changed(corrections=model.corrections) for each in others))
+    steps = (step * side * math.copysign(1, step @ slower) for step in (directions * np.sqrt(variances)).T)
+    variance = sum(variance_from(corrected(fitted.factors + step)) for step in steps)
+    errors = corrections(prior.model(fitted.factors), _around(alike, centre, _NEAR), terms.statistics, noise)[1]
+    shifted = {name: model.corrections.get(name, 1) * math.exp(side * error) for name, error in errors.items()}
+    variance += variance_from(model.changed(corrections=model.corrections | shifted))
+    variance += (_EXTRAPOLATION * math.log(best.load / centre) * figures(best)) ** 2
+    unlucky = prior.model(fitted.factors + side * noise * IS_A_TIME)
+    luck = variance_from(unlucky.changed(corrections=model.corrections, corrected_at=centre))
     luck *= (1 + (replicas - 1) * _CLUSTER_CORRELATION) / replicas
 
     load, rate, score = map(Estimate, figures(best).tolist(), np.sqrt(variance + luck).tolist())
@@ -75,13 +89,12 @@ def estimate(
         excess=best.excess,
         in_flight=best.in_flight,
         requests=sum(int((~np.isnan(each.observed.times.first)).sum()) for each in alike),
-        reproduced=fitted.reproduces,
+        reproduced=reproduces(model, _around(alike, centre, _NEAR), terms.statistics),
         factors=fitted.factors.tolist(),
         factor_errors=np.sqrt(fitted.covariance.diagonal()).tolist(),
         model=model,
     )
 
 
-def _shifted(model: EngineModel, errors: dict[str, float], sign: int) -> EngineModel:
-    moved = {name: model.corrections.get(name, 1) * math.exp(sign * error) for name, error in errors.items()}
-    return model.changed(corrections=model.corrections | moved)
+def _around(replays: list[Replay], load: float, factor: float) -> list[Replay]:
+    return [each for each in replays if load / factor <= each.observed.load <= load * factor]

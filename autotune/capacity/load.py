@@ -12,13 +12,13 @@ from autotune.sizing.roofline import Floats
 from autotune.spec.limits import Limit, Statistic
 
 # The length of a run, in requests: to rank configurations, and to promise a figure.
-SHORT, LONG = 2048, 32768
+SHORT, LONG = 2048, 16384
 # A run is longer where more are in flight than this, so that it spans enough lives of a request.
 _CROWD = 100
 _WARM_UP, _DRAIN = 0.15, 0.05  # The shares of a run that do not count.
 _MOST_BACKLOG = 0.01  # A queue that is this share of the whole run long is still growing.
 _LEAST_IN_FLIGHT, _MOST_USERS = 0.02, 20_000
-_BRACKET = 1.03
+_BRACKET = 1.05
 # Past saturation, more users only queue. So a load must give 1% more throughput for each doubling.
 _FEWER_USERS, _LOAD_CHARGE = 0.8, 0.015
 
@@ -56,7 +56,10 @@ class Terms:
             else:
                 places = rng.permutation(np.arange(count) * known // count)
                 gaps = rng.gamma(BURSTY_SHAPE if self.arrivals == "bursty" else 1, size=count)
-            self._draws[key] = self.requests.at(places), (np.cumsum(gaps) - gaps) / gaps.mean()
+            requests = self.requests.at(places)
+            if self.is_closed:  # Answers of equal length would lock into waves, whose size changes with every user.
+                requests = requests._replace(outputs=np.round(requests.outputs * rng.uniform(0.85, 1.15, len(places))))
+            self._draws[key] = requests, (np.cumsum(gaps) - gaps) / gaps.mean()
         return self._draws[key]
 
 
@@ -96,14 +99,14 @@ def point_at(
     counted = counted[times.last[counted] > 0]
     times, outputs = Times(*(column[counted] for column in times)), requests.outputs[counted]
     latencies_ms = {
-        each: _percentile(times.latencies_ms(each.metric, outputs), each) * model.corrections.get(each.metric, 1)
+        each: _percentile(times.latencies_ms(each.metric, outputs), each) * model.correction(each.metric, load)
         for each in terms.statistics
     }
     excess = max((latencies_ms[limit.statistic] / limit.max_ms for limit in terms.limits), default=0)
     life_s = float(np.mean(times.last - times.sent))
     if terms.is_closed:  # Little's law.
         rate = load / (life_s + float(requests.think_s[counted].mean()))
-        return Point(load, rate * model.corrections.get("rate", 1), rate * life_s, latencies_ms, excess)
+        return Point(load, rate * model.correction("rate", load), rate * life_s, latencies_ms, excess)
     backlog_s = float(np.mean((times.first - times.sent)[-len(counted) // 4 :]))
     return Point(load, load, load * life_s, latencies_ms, max(excess, backlog_s / (_MOST_BACKLOG * count / load)))
 

@@ -11,11 +11,12 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import approx_fprime, least_squares
+from scipy.optimize import OptimizeResult, approx_fprime, least_squares
 
+from autotune.capacity.load import Terms, point_at
 from autotune.capacity.requests import Observed, Times
 from autotune.capacity.scheduler import simulate
-from autotune.capacity.steps import StepPrior
+from autotune.capacity.steps import FACTORS, StepPrior
 from autotune.estimates import EngineModel
 from autotune.sizing.roofline import Floats
 from autotune.spec.limits import Statistic
@@ -26,9 +27,10 @@ _METRICS = ("ttft", "tpot")
 # The scatter of a block's mean beforehand, in launch noises, and how many blocks that belief counts for.
 _SCATTER, _PRIOR_BLOCKS = {"ttft": 3.0, "tpot": 1.0}, 3
 _NUDGE = 0.04  # Of a factor, for derivatives. A smaller one would only see requests move from one step to the next.
+_STARTS: list[dict[str, float]] = [{}, {"launching": 1.5}, {"cache": -2.5}]  # In standard deviations.
 _TAIL_LEAST = 8
 _OUTLIER = 2.0  # In standard deviations.
-_REPRODUCED = {"ttft": 0.35, "tpot": 0.12}
+_TTFT_REPRODUCED, _REPRODUCED = 0.5, 0.15  # How far the logarithm of a request's latency may be off.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +44,19 @@ class Replay:
         return np.flatnonzero(~seen.midway & (seen.opened <= seen.times.sent) & (seen.times.sent < seen.closed))
 
     @cached_property
-    def _blocks(self) -> NDArray[np.intp]:
-        """Each request's block, from 1. Those that are left out have 0."""
-        blocks = np.zeros(len(self.observed.midway), dtype=np.intp)
-        for places, most in (self.measured, _BLOCKS), (np.flatnonzero(self.observed.midway), _BLOCKS // 2):
-            count = min(max(len(places) // _LEAST_BLOCK, 1), most)
-            blocks[places] = blocks.max(initial=0) + 1 + np.arange(len(places)) * count // max(len(places), 1)
-        return blocks
+    def _blocks(self) -> list[NDArray[np.intp]]:
+        """For each metric, each request's block, from 1. Those that are left out have 0.
+
+        TPOT goes by time of arrival. TTFT goes by the prompt's length, which tells a fixed cost from that of a token.
+        """
+        midway, inputs = np.flatnonzero(self.observed.midway), self.observed.requests.inputs
+        found = []
+        for ordered in self.measured[np.argsort(inputs[self.measured], kind="stable")], self.measured:
+            found.append(blocks := np.zeros(len(inputs), dtype=np.intp))
+            for places, most in (ordered, _BLOCKS), (midway, _BLOCKS // 2):
+                count = min(max(len(places) // _LEAST_BLOCK, 1), most)
+                blocks[places] = blocks.max() + 1 + np.arange(len(places)) * count // max(len(places), 1)
+        return found
 
     def simulated(self, model: EngineModel) -> Times:
         seen = self.observed
@@ -69,8 +77,9 @@ class Replay:
     def residuals(self, model: EngineModel) -> list[Floats]:
         """For TTFT and TPOT, the logarithm of each block's real time over its simulated time."""
         simulated, found = self.simulated(model), []
-        for metric, weights in zip(_METRICS, (np.ones(1), self.observed.requests.outputs - 1), strict=True):
-            real, replayed = (np.bincount(self._blocks, weights * ms)[1:] for ms in self.pair(simulated, metric))
+        weights = np.ones(1), self.observed.requests.outputs - 1
+        for metric, blocks, weight in zip(_METRICS, self._blocks, weights, strict=True):
+            real, replayed = (np.bincount(blocks, weight * ms)[1:] for ms in self.pair(simulated, metric))
             found.append(np.log(real[real > 0] / np.maximum(replayed[real > 0], 1e-9)))
         return found
 
@@ -81,12 +90,13 @@ class Fit:
 
     factors: Floats
     covariance: Floats
-    # Whether the simulation, with these factors, gives the real requests about their real latencies.
-    reproduces: bool
 
 
-def fit(prior: StepPrior, expected: Floats, replays: Sequence[Replay], noise: float) -> Fit:
-    """`expected` are the factors beforehand, and `noise` is how much a launch's speed varies by chance."""
+def fit(prior: StepPrior, expected: Floats, replays: Sequence[Replay], noise: float, start: Floats | None) -> Fit:
+    """`expected` are the factors beforehand, and `noise` is how much a launch's speed varies by chance.
+
+    `start` is an earlier fit that only needs refining.
+    """
     whiten = np.linalg.inv(np.linalg.cholesky(prior.covariance))
 
     def residuals(factors: Floats) -> list[Floats]:
@@ -100,19 +110,26 @@ def fit(prior: StepPrior, expected: Floats, replays: Sequence[Replay], noise: fl
     def scaled(factors: Floats, scales: list[float]) -> Floats:
         misses = np.concatenate([found / scale for found, scale in zip(residuals(factors), scales, strict=True)])
         # A stall of the host is no reason to move a factor, so large misses count for less (a soft L1 loss).
-        softened = misses * np.sqrt(2 / (1 + np.sqrt(1 + (misses / _OUTLIER) ** 2)))
-        return np.append(softened, whiten @ (factors - expected))
+        misses *= np.sqrt(2 / (1 + np.sqrt(1 + (misses / _OUTLIER) ** 2)))
+        # An engine may be nothing like the roofline, so the prior has heavy tails (Student's t).
+        surprises = whiten @ (factors - expected)
+        return np.append(misses, np.sign(surprises) * _OUTLIER * np.sqrt(np.log1p((surprises / _OUTLIER) ** 2)))
 
     def slopes(factors: Floats, scales: list[float]) -> Floats:
         return np.asarray(approx_fprime(factors, scaled, _NUDGE, scales))
 
-    factors, scales = expected, [_SCATTER[metric] * noise for metric in _METRICS]
-    for _ in range(2):
-        found = least_squares(scaled, factors, slopes, args=(scales,), ftol=0.02, xtol=1e-3, max_nfev=12)
-        factors, scales = found.x, scatters(found.x)
+    def solved(start: Floats, scales: list[float]) -> OptimizeResult:
+        return least_squares(scaled, start, slopes, args=(scales,), ftol=0.02, xtol=1e-3, max_nfev=12)
+
+    # A launching time or a cache that does not bind has no slope, so the fit also starts from where each may bind.
+    deviations = np.sqrt(prior.covariance.diagonal())
+    starts = [expected + deviations * [binding.get(name, 0) for name in FACTORS] for binding in _STARTS]
+    scales = [_SCATTER[metric] * noise for metric in _METRICS]
+    factors = min((solved(each, scales) for each in starts), key=lambda found: found.cost).x if start is None else start
+    factors = solved(factors, scatters(factors)).x
+    scales = scatters(factors)
     jacobian = slopes(factors, scales)
-    reproduces = all(scale < _REPRODUCED[metric] for metric, scale in zip(_METRICS, scales, strict=True))
-    return Fit(factors, np.asarray(np.linalg.inv(jacobian.T @ jacobian), dtype=float), reproduces)
+    return Fit(factors, np.asarray(np.linalg.inv(jacobian.T @ jacobian), dtype=float))
 
 
 def corrections(
@@ -122,8 +139,7 @@ def corrections(
     simulated, ratios, errors = {replay: replay.simulated(model) for replay in replays}, {}, {}
     for statistic in sorted(statistics, key=lambda each: each.percentile):
         metric = statistic.metric
-        both = np.hstack([np.array(each.pair(times, metric))[:, each.measured] for each, times in simulated.items()])
-        real, replayed = np.log(both[:, (both > 0).all(axis=0)])
+        real, replayed = _paired(simulated, metric)
         scatter = _SCATTER.get(metric, 1) * noise
         if not len(real):  # No request says anything of it yet.
             errors[metric] = 10 * scatter
@@ -136,17 +152,43 @@ def corrections(
         misses = (real - replayed)[np.union1d(worst, simulated_worst)] - ratio
         independent = min(max(beyond, len(real) / 10), _BLOCKS * len(replays))
         ratios[metric], errors[metric] = math.exp(ratio), _moderated(misses, scatter) / math.sqrt(independent)
-    if replays[0].observed.is_closed:
-        paces = [_paces(each, times) for each, times in simulated.items()]
-        ratios["rate"] = float(np.divide(*np.sum(paces, axis=0)))
     return ratios, errors
 
 
-def _paces(replay: Replay, simulated: Times) -> tuple[float, float]:
-    """The simulated and the real time that a closed loop took to send all its requests."""
-    since = replay.measured[0] if len(replay.measured) >= _TAIL_LEAST else 0
-    real, replayed = (float(times.sent[-1] - times.sent[since]) for times in (replay.observed.times, simulated))
-    return (replayed, real) if len(replay.measured) and real > 0 else (1e-9, 1e-9)
+def reproduces(model: EngineModel, replays: Sequence[Replay], statistics: Iterable[Statistic]) -> bool:
+    """Whether the simulation gives the real requests about their real latencies, in the metrics that matter."""
+    simulated = {replay: replay.simulated(model) for replay in replays}
+    misses = {each.metric: np.subtract(*_paired(simulated, each.metric)) for each in statistics}
+    return all(
+        _moderated(each, 0) < (_TTFT_REPRODUCED if name == "ttft" else _REPRODUCED) for name, each in misses.items()
+    )
+
+
+def _paired(simulated: dict[Replay, Times], metric: str) -> Floats:
+    """A row of the measured requests' real latencies and one of their simulated ones, as logarithms."""
+    both = np.hstack([np.array(each.pair(times, metric))[:, each.measured] for each, times in simulated.items()])
+    return np.asarray(np.log(both[:, (both > 0).all(axis=0)]))
+
+
+def closed_corrections(model: EngineModel, replays: Sequence[Replay], terms: Terms) -> dict[str, float]:
+    """Of a closed loop, against the long run itself.
+
+    Its load has no luck for a replay to cancel, and users with equal lengths fall into waves that a replay may lack.
+    """
+    logs: dict[str, list[float]] = {}
+    streamed = [each for each in terms.statistics if each.metric in _METRICS]
+    points = {load: point_at(model, terms, load) for load in {each.observed.load for each in replays}}
+    for replay in replays:
+        seen, point = replay.observed, points[replay.observed.load]
+        real = {metric: replay.pair(seen.times, metric)[0][replay.measured] for metric in _METRICS}
+        real = {metric: ms[ms > 0] for metric, ms in real.items()}
+        for each in (each for each in streamed if len(real[each.metric])):
+            ratio = np.percentile(real[each.metric], each.percentile) / point.latencies_ms[each]
+            logs.setdefault(each.metric, []).append(math.log(ratio))
+        ttft_ms, tpot_ms = (ms.mean() if len(ms) else 0 for ms in real.values())
+        life_s = (ttft_ms + tpot_ms * (terms.requests.outputs.mean() - 1)) / 1000 + terms.requests.think_s.mean()
+        logs.setdefault("rate", []).extend([math.log(seen.load / life_s / point.requests_per_s)] if ttft_ms else [])
+    return {name: math.exp(np.mean(values)) for name, values in logs.items() if values}
 
 
 def _moderated(misses: Floats, expected: float) -> float:

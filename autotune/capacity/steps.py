@@ -1,26 +1,28 @@
 """How long a step of an engine takes: the roofline's parts, each times a factor that real requests tell."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from autotune.estimates import EngineModel
 from autotune.sizing import roofline
-from autotune.sizing.cards import Card
+from autotune.sizing.cards import Card, card_of_type
 from autotune.sizing.memory import Shape, sequence_gib
 from autotune.sizing.model import Model
 from autotune.sizing.roofline import Floats, Lengths
 
-# A step's parts, then the time that a request spends outside the scheduler, and the size of the KV cache.
-FACTORS = (*roofline.PARTS, "request", "cache")
-IS_A_TIME = np.array([name != "cache" for name in FACTORS], dtype=float)
+# A step's parts; what a decode costs over a prompt's token; a request's time outside the scheduler; the cache's size.
+FACTORS = (*roofline.PARTS, "decode", "request", "cache")
+# Raising these together makes everything that much slower. The decode's factor comes on top of its parts'.
+IS_A_TIME = np.array([name not in ("decode", "cache") for name in FACTORS], dtype=float)
 # The sizes of step, in tokens, between which the time is interpolated.
 KNOTS = 2.0 ** np.arange(21)
 _DECODES, _CHUNK = 64.0, 1024.0  # At these sizes the roofline is read for the cost of one more decode or token.
 # How far the roofline may be off, as standard deviations of logarithms: all times together, and each factor by itself.
 _LEVEL, _ROUGH_LEVEL = 0.1, 1.2
-_OWN = np.array([0.2, 0.35, 0.3, 0.5, 0.4, 0.7, 0.8, 0.08])
-_ROUGH_OWN = np.array([0.8, 0.8, 0.8, 0.8, 0.8, 0.8, 1.2, 0.08])
+_OWN = np.array([0.2, 0.35, 0.3, 0.5, 0.4, 0.7, 0.8, 0.8, 0.08])
+_ROUGH_OWN = np.array([0.8, 0.8, 0.8, 0.8, 0.8, 0.8, 1.5, 1.2, 0.08])
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,27 @@ class StepPrior:
         is_known = card.known and not card.is_cpu and model.known and not lengths.has_images
         return cls(parts, scheduler, is_rough=not (is_known and scheduler.streams))
 
+    @classmethod
+    def guessed(cls, model: Model, lengths: Lengths) -> "StepPrior":
+        """For a server of which nothing is known: vLLM's usual limits on a common card, and an ample cache."""
+        context = math.ceil(lengths.input_tokens + lengths.output_tokens)
+        shape = Shape(tp=1, batch=256, token_budget=2048, context=context, dtype="bfloat16", graph_batch=512)
+        ample_gib = 2 * shape.batch * sequence_gib(model, shape, context)
+        return replace(cls.of(model, card_of_type("A100"), shape, lengths, ample_gib), is_rough=True)
+
     @property
     def covariance(self) -> Floats:
         level, own = (_ROUGH_LEVEL, _ROUGH_OWN) if self.is_rough else (_LEVEL, _OWN)
         return np.asarray(level**2 * np.outer(IS_A_TIME, IS_A_TIME) + np.diag(own**2))
 
     def model(self, factors: Floats | None = None) -> EngineModel:
-        *parts, launching, request, cache = [1.0] * len(FACTORS) if factors is None else np.exp(factors).tolist()
+        *parts, launching, decode, request, cache = (
+            [1.0] * len(FACTORS) if factors is None else np.exp(factors).tolist()
+        )
         *step_s, decode_s, cached_s, attended_s = (parts @ self.parts).tolist()
         return self.scheduler.changed(
             step_s=tuple(step_s),
-            decode_s=decode_s,
+            decode_s=decode * max(decode_s, 0),
             cached_s=cached_s,
             attended_s=attended_s,
             launching_s=launching * self.scheduler.launching_s,

@@ -8,7 +8,7 @@ from typer import Exit, Option
 
 from autotune.cli import options as o
 from autotune.cli.log import set_up_logging
-from autotune.errors import FAILED, NONE_FEASIBLE
+from autotune.errors import FAILED, NONE_FEASIBLE, InputError
 
 
 def bench(
@@ -21,6 +21,7 @@ def bench(
     requests: Annotated[
         int | None, Option(help="Send this many, and measure ramp-up and drain too.", metavar="N")
     ] = None,
+    capacity: Annotated[bool, Option("--capacity", help="Find the highest rate that it holds within --slo.")] = False,
     concurrency: o.Concurrency = None,
     rate: o.Rate = None,
     arrivals: o.Arrivals = None,
@@ -38,15 +39,17 @@ def bench(
     stall_timeout: o.StallTimeout = None,
     json: o.Json = False,
 ) -> None:
-    """Measure a running server, or a launch command, at one load.
+    """Measure a running server, or a launch command, at one load or up to its capacity.
 
     autotune bench --url http://127.0.0.1:8000 --concurrency 32 --slo tpot_p95=50ms
+    autotune bench --url http://127.0.0.1:8000 --capacity --slo ttft_p95=1s,tpot_p95=50ms
     autotune bench --command 'vllm serve Qwen/Qwen3-8B' --rate 5 --workload requests.jsonl
     """
     from msgspec.structs import asdict
 
     from autotune.cli.output import print_json, show
-    from autotune.jobs.bench import bench
+    from autotune.export.promise import promise_words
+    from autotune.jobs.bench import bench, bench_capacity
     from autotune.report.summary import probe_summary
     from autotune.search.goal import Goal
     from autotune.spec.files import validate
@@ -55,6 +58,17 @@ def bench(
 
     set_up_logging()
     spec = validate(TrafficSpec, o.given(context_.params, TrafficSpec.model_fields))
+    if capacity and requests is not None:
+        raise InputError("--capacity chooses its own probes. Drop --requests.")
+    if capacity:
+        found = bench_capacity(spec, url, command, model)
+        said = (
+            promise_words(found.promise, found.arrivals)
+            if found.promise
+            else "It breaks the limits even at a low load."
+        )
+        print_json(found) if json else show(said)
+        raise Exit(0 if found.promise else NONE_FEASIBLE)
     probe, meets = bench(spec, url, command, model, requests)
     goal = Goal(limits=tuple(parse_limits(spec.slo or "")))
     fields = asdict(probe) | {"requests_per_s": probe.requests_per_s, "meets_limits": meets}

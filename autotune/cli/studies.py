@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from autotune.cli import options as o
-from autotune.errors import REGRESSION, InputError
+from autotune.errors import FAILED, REGRESSION, InputError
 
 if TYPE_CHECKING:
     from autotune.store.result import Result
@@ -38,6 +38,10 @@ def list_studies(dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
 
 def show(
     study: o.Study,
+    slo: Annotated[
+        str | None, Option(help="Estimate each trial's capacity under these limits.", metavar="LIMITS")
+    ] = None,
+    arrivals: o.Arrivals = None,
     demand: o.Demand = None,
     gpu_price: o.GpuPrice = None,
     dir: o.Dir = Path("runs"),
@@ -47,9 +51,10 @@ def show(
 
     autotune show STUDY
     autotune show STUDY --demand 50 --gpu-price 2.5
-    autotune show STUDY --json
+    autotune show STUDY --slo ttft_p95=2s,tpot_p95=80ms --json
     """
-    print_result(_opened(study, dir, _terms(demand, gpu_price)), json)
+    result = _opened(study, dir, _terms(demand, gpu_price))
+    _print_what_if(result, slo, arrivals, json) if slo or arrivals else print_result(result, json)
 
 
 def report(
@@ -129,7 +134,7 @@ def compare(
 
     found = compare_all([load(study, dir) for study in (before, *after)], _terms(demand, gpu_price))
     print_json(found) if json else show(*comparison_parts(found))
-    raise Exit(REGRESSION if found.verdict == "regression" else 0)
+    raise Exit({"regression": REGRESSION, "dearer": REGRESSION, "not_comparable": FAILED}.get(found.verdict, 0))
 
 
 def _terms(demand: float | None, gpu_price: str | None) -> dict[str, Any]:
@@ -154,6 +159,18 @@ def _opened(study: str, dir: Path, terms: dict[str, Any]) -> "Result":
         raise InputError("This study measured one fixed load, so it cannot size a fleet. Run one with --demand.")
     spec = result.manifest.spec.model_copy(update=terms)
     return dataclasses.replace(result, manifest=replace(result.manifest, spec=spec))
+
+
+def _print_what_if(result: "Result", slo: str | None, arrivals: str | None, json: bool) -> None:
+    from autotune.cli.output import print_json, show
+    from autotune.report.simulated import what_if
+    from autotune.report.summary import what_if_table
+    from autotune.spec.files import validate
+    from autotune.spec.study import TrafficSpec
+
+    asked = validate(TrafficSpec, {"slo": slo, "arrivals": arrivals})
+    found = what_if(result, asked.slo, asked.arrivals)
+    print_json(result.to_dict() | {"estimates": found}) if json else show(what_if_table(result, found))
 
 
 def print_result(result: "Result", json: bool) -> None:

@@ -11,6 +11,7 @@ from autotune.engines.base import LOOPBACK, Engine
 from autotune.errors import InputError
 from autotune.export.balancer import SESSION_HEADER
 from autotune.export.fleet import demand_notes
+from autotune.export.promise import promise_words
 from autotune.export.protections import Protections
 from autotune.records import Config, Installed, Knobs
 from autotune.search.goal import Goal
@@ -289,10 +290,13 @@ class Recipe:
         deployment, limits = self.deployment, self.result.manifest.limits
         if deployment.probe is None:
             return "This trial failed, or broke the limits at every load."
+        if deployment.promise:
+            promised = promise_words(deployment.promise, self.result.manifest.spec.pattern, bool(limits))
+            return f"{promised} The limits: {limits}." if limits else promised
         items = "output tokens" if self.result.manifest.task == "generate" else "inputs"
         measured = (
-            f"Measured: {deployment.output_tok_per_s or 0:,.0f} {items}/s in all, "
-            f"at {deployment.probe.load:g} {self.result.load_unit} per replica"
+            f"Measured: {deployment.output_tok_per_s or 0:,.5g} {items}/s in all, "
+            f"at a load of {deployment.probe.load:g} ({self.result.load_unit}) per replica"
         )
         if not limits:
             return f"{measured}."

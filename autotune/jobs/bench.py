@@ -1,15 +1,17 @@
-"""`autotune bench`: one probe of a running server, or of a command that is launched for it."""
+"""`autotune bench`: one probe of a server, or its capacity. The server runs already, or is launched for it."""
 
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import structlog
 
+from autotune.capacity.steps import FACTORS, StepPrior
 from autotune.engines import engine_of
 from autotune.engines.base import Setting
 from autotune.engines.help import check
@@ -17,11 +19,12 @@ from autotune.engines.isolation import check_isolation
 from autotune.engines.launch import render
 from autotune.engines.locate import find
 from autotune.errors import AutotuneError, InputError
+from autotune.estimates import Promise
 from autotune.jobs.understood import announce
 from autotune.measure.client.connection import most_connections
 from autotune.measure.client.endpoint import Endpoint, discover
 from autotune.measure.client.load import allow_many_files
-from autotune.measure.client.prober import LaunchError, Prober
+from autotune.measure.client.prober import LaunchError, Prober, request_failure
 from autotune.measure.client.window import Plan
 from autotune.measure.requests.served import asked_task, for_adapters, for_task
 from autotune.measure.requests.tokens import Tokens
@@ -29,19 +32,18 @@ from autotune.measure.requests.workload import prepare, read_rows
 from autotune.measure.runtime.image import WantedImage, make_ready
 from autotune.measure.runtime.runtimes import HostRuntime, Runtime
 from autotune.measure.runtime.server import Order, Server
-from autotune.records import Probe, Task
+from autotune.records import Probe
 from autotune.search.goal import Goal
 from autotune.sizing.hardware import survey
 from autotune.sizing.hub import Source, describe, locate
-from autotune.sizing.model import read_model
+from autotune.sizing.model import Model, read_model
 from autotune.spec.deployed.read import read_deployed
 from autotune.spec.deployed.record import Container
 from autotune.spec.deployed.site import DEVICE_VARIABLES
 from autotune.spec.limits import Statistic, parse_limits, parse_seconds
 from autotune.spec.study import TrafficSpec
-from autotune.spec.workload import Traffic
 
-_WINDOW_S = 30
+_WINDOW_S, _MOST_PROBES = 30, 16
 # By whether tokens are streamed.
 _SHOWN = {True: (Statistic("ttft", 95), Statistic("tpot", 95)), False: (Statistic("e2e", 95),)}
 log = structlog.get_logger()
@@ -55,8 +57,6 @@ def bench(
     requests: int | None = None,
 ) -> tuple[Probe, bool | None]:
     """The probe, and whether it met the limits if there are any."""
-    if bool(url) == bool(command):
-        raise InputError("Give either --url for a running server, or --command to launch one.")
     if requests is not None and requests < 1:
         raise InputError("--requests must be 1 or more.")
     if spec.pattern in ("poisson", "bursty") and not spec.rate:
@@ -66,7 +66,90 @@ def bench(
         raise InputError(
             f"Each user takes an open file, and there is room for {most:,}. Raise `ulimit -n`, or use fewer."
         )
-    traffic, limits = read_rows(spec), tuple(parse_limits(spec.slo or ""))
+    limits = tuple(parse_limits(spec.slo or ""))
+    with _serving(spec, url, command, model) as (prober, _):
+        workload = prober.workload
+        load = spec.rate or spec.concurrency or (workload.recorded_rate if spec.pattern == "trace" else None) or 1
+        judged = tuple(limit.statistic for limit in limits) or _SHOWN[workload.task == "generate"]
+        plan = Plan(
+            load,
+            spec.pattern,
+            _new_salt(),
+            window_s=_window_s(spec),
+            stall_s=spec.stall_s,
+            statistics=judged,
+            requests=requests,
+        )
+        # A server that fails requests is measured all the same: the failures are the result.
+        probe = prober.probe(plan, tolerant=True)
+    return probe, Goal(limits=limits).meets(probe) if limits else None
+
+
+@dataclass(frozen=True)
+class Gauged:
+    arrivals: str
+    limits: str
+    # None if it holds no load.
+    promise: Promise | None
+    probes: list[Probe]
+
+
+def bench_capacity(
+    spec: TrafficSpec, url: str | None = None, command: str | None = None, model: str | None = None
+) -> Gauged:
+    """Nothing is known of the server's hardware or flags, so the simulation starts from a rough guess."""
+    from autotune.capacity.estimate import GPU_NOISE  # Numba takes a second to load, which one probe can do without.
+    from autotune.capacity.load import Terms
+    from autotune.capacity.promise import promise_of
+    from autotune.measure.gauge import Gauge, highest_sent, least_requests
+
+    if not spec.slo:
+        raise InputError(
+            "A capacity is the highest rate within limits. Add them, as in --slo ttft_p95=1s,tpot_p95=50ms."
+        )
+    if spec.rate or spec.concurrency:
+        raise InputError("--capacity searches for the load. Drop --rate and --concurrency.")
+    with _serving(spec, url, command, model) as (prober, served):
+        workload = prober.workload
+        terms = Terms(
+            workload.requests, spec.arrivals or "poisson", tuple(parse_limits(spec.slo)), workload.recorded_gaps
+        )
+        prior = StepPrior.guessed(replace(served, task=workload.task), workload.lengths)
+        gauge = Gauge(prior, np.zeros(len(FACTORS)), terms, GPU_NOISE, _window_s(spec))
+        plan = gauge.plan_alone()
+        for draw in range(_MOST_PROBES):
+            log.info(f"Probing at a load of {plan.load:g} ({'users' if plan.users else 'requests/s'}).")
+            prober.settle()
+            prober.warm_up_at(plan := replace(plan, salt=_new_salt(), draw=draw, stall_s=spec.stall_s))
+            measurement = prober.measure(plan)
+            gauge.tell(plan, measurement.probe, [measurement])
+            if gauge.capacity is None:
+                raise LaunchError(request_failure(next(iter(measurement.probe.errors), "timed out")))
+            if not gauge.is_worth_more(least_requests=least_requests(terms.statistics)):
+                break
+            plan = gauge.plan()
+    capacities = [gauge.capacity] if gauge.capacity and gauge.has_measured else []
+    promise = promise_of(capacities, terms, highest_sent(gauge.probes), 1, are_fresh=False)
+    return Gauged(terms.arrivals, spec.slo, promise, gauge.probes)
+
+
+def _new_salt() -> int:
+    """The server's prefix cache remembers earlier runs."""
+    return int.from_bytes(os.urandom(4))
+
+
+def _window_s(spec: TrafficSpec) -> float:
+    return parse_seconds(spec.probe_time, "probe_time") if spec.probe_time else _WINDOW_S
+
+
+@contextmanager
+def _serving(
+    spec: TrafficSpec, url: str | None, command: str | None, model: str | None
+) -> Iterator[tuple[Prober, Model]]:
+    """A warm server with the workload fitted to it, and its model as far as that is known."""
+    if bool(url) == bool(command):
+        raise InputError("Give either --url for a running server, or --command to launch one.")
+    traffic = read_rows(spec)
     tokens = Tokens.of(locate(spec.tokenizer)) if spec.tokenizer else None
     if spec.tokenizer and tokens is None:
         raise InputError(f"{spec.tokenizer} has no tokenizer.json. Give --tokenizer a model that has one.")
@@ -79,7 +162,9 @@ def bench(
                 endpoint, gpus = discover(url or "", model), []
                 source = endpoint.root or endpoint.model
             located = {name: _located(name) for name in {source, model or endpoint.model}}
-            task = _task(spec, traffic, located[source])
+            # A server does not say what it does. Its model may, though flags can make any model embed.
+            served = _described(located[source])
+            task = asked_task(spec, traffic) if served.task == "generate" else served.task
             spec, traffic = for_task(spec, traffic, task)
             tokens = tokens or _own_tokens(located[model or endpoint.model]) or _own_tokens(located[source])
             workload = for_adapters(prepare(spec, traffic, tokens, task=task), endpoint.adapters, endpoint.model)
@@ -94,29 +179,17 @@ def bench(
                     f"The workload's longest request has {workload.longest_tokens:,} tokens, and the server's context "
                     f"is {endpoint.context:,}. Shorten it with --input-tokens and --output-tokens."
                 )
-            load = spec.rate or spec.concurrency or (workload.recorded_rate if spec.pattern == "trace" else None) or 1
-            plan = Plan(
-                load=load,
-                arrivals=spec.pattern,
-                salt=int.from_bytes(os.urandom(4)),  # The server's prefix cache remembers earlier runs.
-                window_s=parse_seconds(spec.probe_time, "probe_time") if spec.probe_time else _WINDOW_S,
-                stall_s=spec.stall_s,
-                statistics=tuple(limit.statistic for limit in limits) or _SHOWN[task == "generate"],
-                requests=requests,
-            )
             prober = Prober(endpoint, workload, gpus)
             if server:
                 prober = replace(prober, alive=lambda: server.process.alive)
                 stack.enter_context(server.blamed())
-            log.info(f"Measuring {endpoint.model} at {endpoint.url}", workload=str(workload), load=f"{load:g}")
-            # A server that fails requests is measured all the same: the failures are the result.
-            prober.warm_up(plan.salt, spec.stall_s, tolerant=True)
-            probe = prober.probe(plan, tolerant=True)
+            log.info(f"Measuring {endpoint.model} at {endpoint.url}", workload=str(workload))
+            prober.warm_up(_new_salt(), spec.stall_s, tolerant=True)
+            yield prober, served
             stack.close()
         except LaunchError as error:
             finding = server.why_it_died() if server and not server.process.alive else error.finding
             raise AutotuneError(f"The engine failed ({finding.cause}): {finding.evidence} {finding.remedy}") from None
-    return probe, Goal(limits=limits).meets(probe) if limits else None
 
 
 def _located(model: str) -> Source | None:
@@ -127,13 +200,10 @@ def _located(model: str) -> Source | None:
         return None
 
 
-def _task(spec: TrafficSpec, traffic: Traffic, model: Source | None) -> Task:
-    """A server does not say what it does. Its model may, and flags can turn one that writes into one that embeds."""
-    task = asked_task(spec, traffic)
+def _described(model: Source | None) -> Model:
     with suppress(AutotuneError):
-        own = describe(model).task if model else "generate"
-        return task if own == "generate" else own
-    return task
+        return describe(model) if model else read_model({})
+    return read_model({})
 
 
 def _own_tokens(model: Source | None) -> Tokens | None:

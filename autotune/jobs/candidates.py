@@ -14,7 +14,7 @@ from autotune.search.optimizer import Optimizer
 from autotune.sizing import roofline
 from autotune.sizing.cards import Card
 from autotune.spec.study import StudySpec
-from autotune.study.checkpoint_trials import first_launches, owed_layouts
+from autotune.study.trials.checkpoints import first_launches, owed_layouts
 
 _FIRST_TRIALS = 5
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from autotune.errors import AutotuneError, InputError
 from autotune.export import FILE_NAMES, export
-from autotune.jobs.compare import compare, other_question, scores, winning_trial
+from autotune.jobs.compare import compare, other_question, score, winning_trial
 from autotune.jobs.run import Tonight, run_study
 from autotune.records import Config, Trial
 from autotune.report.measures import measures_of
@@ -75,7 +75,7 @@ class Defence:
             return prepared
         self._is_defended, then = True, crowned.manifest
         prior = Prior(
-            domain.changed(champion.config, {}), scores(crowned, champion), self._comparable(crowned, manifest)
+            domain.changed(champion.config, {}), score(crowned, champion), self._comparable(crowned, manifest)
         )
         reference = then.reference if manifest.model_revision == then.model_revision else None
         manifest = replace(manifest, limits=then.limits, reference=reference)

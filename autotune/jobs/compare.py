@@ -2,20 +2,20 @@
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from autotune.estimates import Estimate
 from autotune.records import Gain, Trial
 from autotune.sizing.cards import price_of
 from autotune.store.changes import changed, upgrades
 from autotune.store.fleet import Fleet
 from autotune.store.manifest import Manifest
 from autotune.store.result import Result
-from autotune.study.verdict import LEAST_GAIN, change, is_regression
+from autotune.study.confirm.verdict import LEAST_GAIN, change, is_regression
 
 _QUESTION = ("model", "objective", "slo", "latency", "arrivals", "concurrency", "rate")
 
@@ -55,9 +55,9 @@ def other_question(old: Manifest, new: Manifest) -> list[str]:
     return reasons + ([f"workload: {old.workload} -> {new.workload}"] * (old.workload_digest != new.workload_digest))
 
 
-def scores(result: Result, trial: Trial | None) -> list[float]:
-    """Its relaunches' scores if it had any, else its score in the search."""
-    return [launch.score for launch in result.relaunches(trial) or [trial] if launch.score] if trial else []
+def score(result: Result, trial: Trial | None) -> Estimate | None:
+    """From its relaunches if it had any, else from the search. None if it held no load."""
+    return promise.score if trial and (promise := result.promise(trial)) else None
 
 
 def winning_trial(result: Result) -> Trial | None:
@@ -67,16 +67,16 @@ def winning_trial(result: Result) -> Trial | None:
 def compare(old: Result, new: Result, trial: Trial | None = None) -> Comparison:
     """The earlier study's winner against the later one's, or against this trial of the later one."""
     upgraded = upgrades(old.manifest, new.manifest)
-    before, after = scores(old, winning_trial(old)), scores(new, trial or winning_trial(new))
+    before, after = score(old, winning_trial(old)), score(new, trial or winning_trial(new))
     reasons = other_question(old.manifest, new.manifest)
     reasons += [f"{each.study.name} is unfinished" for each in (old, new) if each.was_cut_short and not trial]
     reasons += [] if before else [f"{old.study.name} has no winner"]
-    if reasons:
+    if reasons or not before:
         return _not_comparable(reasons, upgraded)
     if not after:
         return Comparison("regression", "It no longer starts, or meets the limits at no load.", None, upgraded)
     if old.objective in ("goodput", "throughput"):
-        after = [score * max(old.manifest.gpus, 1) / max(new.manifest.gpus, 1) for score in after]
+        after = after.times(max(old.manifest.gpus, 1) / max(new.manifest.gpus, 1))
     moved = change(before, after)
     reason = f"It scores {moved.ratio:.2f}x as much {_interval(moved)}.{_own_limits(old, new)}"
     better = moved.low > 1 and moved.ratio >= LEAST_GAIN
@@ -119,8 +119,7 @@ def _not_comparable(reasons: list[str], upgraded: list[str]) -> Comparison:
 
 
 def _by_cost(old: Result, new: Result, price_ratio: float) -> Comparison:
-    before, after = _speeds(old), [speed * price_ratio for speed in _speeds(new)]
-    moved = change(before, after)
+    moved = change(_speed(old), _speed(new).times(price_ratio))
     money = "money" if old.gpu_price and new.gpu_price else "GPU time"
     reason = f"For the same {money}, {new.study.name} serves {moved.ratio:.2f}x as much as {old.study.name}"
     reason += f" {_interval(moved)}.{_own_limits(old, new)}"
@@ -173,11 +172,11 @@ def _cost(result: Result) -> Cost | None:
     )
 
 
-def _speeds(result: Result) -> list[float]:
-    """The winner's output tokens/s for each GPU, as often as it was launched and with the scatter of its scores."""
-    cost, scored = _cost(result), scores(result, winning_trial(result)) or [1]
-    assert cost
-    return [cost.output_tok_per_s_per_gpu * score / statistics.geometric_mean(scored) for score in scored]
+def _speed(result: Result) -> Estimate:
+    """The winner's output tokens/s for each GPU, with the error of its score."""
+    cost, scored = _cost(result), score(result, winning_trial(result))
+    assert cost and scored
+    return scored.times(cost.output_tok_per_s_per_gpu / scored.value)
 
 
 def _interval(moved: Gain) -> str:

@@ -82,4 +82,4 @@ class Premises:
 
     def domain(self, card: Card, gpus: int) -> Domain:
         nodes = [min(card.per_node, gpus - taken) for taken in range(0, gpus, card.per_node)] or [0]
-        return Domain(self.spaces(card, nodes[0]), self.workload.lengths, nodes)
+        return Domain(self.spaces(card, nodes[0]), self.workload.lengths, nodes, workload=self.workload)

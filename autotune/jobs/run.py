@@ -97,6 +97,9 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
                 if _goes_on(journal, earlier.spec if earlier else spec):
                     _announce(spec, journal.manifest, folder.path, len(journal.trials))
                     for node in cluster.nodes.values():
+                        log.info(
+                            f"Downloading {', '.join(each.name for each in prepared.sources)}, unless it is there."
+                        )
                         node.weights.update({each.name: cluster.download(node, each) for each in prepared.sources})
                     cluster.connect()
                     journal.spend(journal.manifest.spent_s + (monotonic() - tonight.began if tonight else 0))
@@ -173,13 +176,14 @@ async def _spares(request: Request, prepared: Prepared, cluster: Cluster, lost: 
 
 
 def _warn_if_slow(setup: Setup, journal: Journal) -> bool:
-    """False until the baseline has been measured with one user."""
+    """False until the baseline has been measured."""
     baseline = journal.baseline
-    alone = next((probe for probe in baseline.probes if probe.load == 1), None) if baseline else None
-    if not (baseline and alone and alone.tpot_ms.p50) or setup.spec.pattern != "closed":
+    if not (baseline and baseline.capacity and (model := baseline.capacity.model).streams):
         return False
     space, setting = setup.domain.spaces[baseline.config.engine], setup.domain.setting_of(baseline.config)
-    for finding in speed_findings(space.engine, baseline.config.knobs, setting, 1000 / alone.tpot_ms.p50):
+    for finding in speed_findings(
+        space.engine, baseline.config.knobs, setting, model.tokens_per_step / model.lone_step_s
+    ):
         if finding.severity != "note":
             journal.note(f"The baseline is suspiciously slow. {finding.evidence} {finding.remedy}")
     return True

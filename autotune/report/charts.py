@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from autotune.records import Probe, Trial
 from autotune.report.facts import Facts
 from autotune.report.front import FrontPoint, latency_ms, load_curve
+from autotune.report.simulated import latency_curve
 from autotune.report.trials import label, state_words
 from autotune.report.words import capitalised, cause_words, figure, in_units, load_words, statistic_name
 from autotune.search.goal import Goal
@@ -23,6 +24,7 @@ Reading = Callable[[Trial, Probe], float | None]
 
 _BLUE, _GREEN, _AMBER, _RED = "#3b76d9", "#159a62", "#dd8a12", "#d6493f"
 _GREY, _VIOLET, _TEAL, _SLATE = "#9aa3b0", "#8b5cd6", "#1aa3b8", "#6b7686"
+_PALE = "#d5dae1"
 _UNLISTED = {"showlegend": False}
 _STATES = {"measured": _BLUE, "relaunch": _GREEN, "failed": _RED, "running": _AMBER, "no result": _GREY}
 
@@ -93,6 +95,8 @@ def _results(facts: Facts, x: Reading, y: Reading) -> list[Json]:
         if deployment.probe and deployment.output_tok_per_s:
             trial = result.trial(deployment.trial)
             mean = replace(deployment.probe, output_tok_per_s=deployment.output_tok_per_s / deployment.replicas)
+            if promise := deployment.promise:
+                mean = replace(mean, load=promise.load, judged_ms=mean.judged_ms | promise.latencies_ms)
             spot = x(trial, mean), y(trial, mean), f"{name}, as in the table"
             outline = {"color": colour, "width": 2}
             diamonds.append(_marks(name, [spot], color=f"{colour}44", size=17, symbol="diamond", line=outline))
@@ -158,20 +162,46 @@ def _curves(facts: Facts) -> list[Json]:
     def load(launch: Trial, probe: Probe) -> float:
         return probe.load * launch.replicas
 
-    def chart(title: str, read: Reading, limit_ms: float | None) -> Json:
-        searched = []
+    coloured = [(name, each, colour) for name, each, colour in _coloured(facts) if each.promise]
+    curves = {name: latency_curve(result, result.trial(each.trial), tradeoff.statistics) for name, each, _ in coloured}
+
+    def chart(statistic: Statistic) -> Json:
+        read, limit_ms = _latency(statistic), tradeoff.limit_ms(statistic)
+        searched = [
+            each
+            for name, deployment, colour in coloured
+            for each in _band(name, deployment, colour, [(at, ms[statistic]) for at, ms in curves[name]])
+        ]
         for name, deployment, colour in _coloured(facts):
             trial = result.trial(deployment.trial)
             spots = [(load(trial, probe), read(trial, probe), _at(result, trial, probe)) for probe in load_curve(trial)]
-            line = _marks(f"{name}, in the search", spots, "lines+markers", color=colour, size=5)
+            line = _marks(
+                f"{name}, in the search",
+                spots,
+                "markers" if curves.get(name) else "lines+markers",
+                color=colour,
+                size=5,
+            )
             searched.append(line | {"opacity": 0.6, "showlegend": deployment.probe is None})
         traces = searched + _results(facts, load, read)
         x = _axis(f"Load on all replicas, {result.load_unit}")
-        return _figure(traces, x, _axis(title), shapes=_rule("y", limit_ms, "Limit"), height=320)
+        y = _axis(f"{statistic_name(statistic)}, ms") | ({"range": [0, 2 * limit_ms]} if limit_ms else {})
+        return _figure(traces, x, y, shapes=_rule("y", limit_ms, "Limit"), height=320)
 
-    return [chart(capitalised(facts.measures.full_rate), _throughput, None)] + [
-        chart(f"{statistic_name(each)}, ms", _latency(each), tradeoff.limit_ms(each)) for each in tradeoff.statistics
-    ]
+    return list(map(chart, tradeoff.statistics))
+
+
+def _band(name: str, deployment: Deployment, colour: str, curve: list[tuple[float, float]]) -> list[Json]:
+    """The simulated curve, and around it the same curve at each end of the capacity's interval."""
+    promise = deployment.promise
+    assert promise
+
+    def spots(rate: float) -> list[Spot]:
+        return [(load * deployment.replicas * rate / promise.estimate, ms, f"{name}, simulated") for load, ms in curve]
+
+    band = _marks(f"{name}, 90% interval", spots(promise.low) + spots(promise.high)[::-1], "none", color=colour)
+    line = _marks(f"{name}, simulated", spots(promise.estimate), "lines", color=colour)
+    return [band | {"fill": "toself", "fillcolor": f"{colour}33", "hoverinfo": "skip"} | _UNLISTED, line | _UNLISTED]
 
 
 def _progress(facts: Facts) -> Json:
@@ -203,8 +233,11 @@ def _timeline(facts: Facts) -> Json:
     launches = result.trials + result.confirmations
 
     def bars(state: str, colour: str) -> Json:
-        spans = [(device, trial) for trial in launches if _state(trial) == state for device in trial.devices]
+        is_start = state == "starting"
+        shown = (trial for trial in launches if (trial.startup if is_start else _state(trial) == state))
+        spans = [(device, trial) for trial in shown for device in trial.devices]
         ends = [result.manifest.spent_s if state == "running" else trial.ended_s for _, trial in spans]
+        ends = [trial.started_s + trial.startup.seconds for _, trial in spans if trial.startup] if is_start else ends
         minutes = [max(end - trial.started_s, 0) / 60 for end, (_, trial) in zip(ends, spans, strict=True)]
         return {
             "type": "bar",
@@ -221,7 +254,7 @@ def _timeline(facts: Facts) -> Json:
 
     devices = sorted({device for trial in launches for device in trial.devices}, key=_device_order)
     lanes = {"type": "category", "categoryarray": list(map(_plain, devices)), "autorange": "reversed"}
-    traces = [bars(state, colour) for state, colour in _STATES.items()]
+    traces = [bars(state, colour) for state, colour in [*_STATES.items(), ("starting", _PALE)]]
     return _figure(traces, _axis("Minutes"), lanes, barmode="overlay", height=130 + 26 * len(devices))
 
 

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from functools import cached_property
 
+from autotune.export.promise import promise_words
 from autotune.export.recipe import Recipe
 from autotune.export.shell import one_replica
 from autotune.records import Memory, Startup
@@ -13,7 +14,8 @@ from autotune.report.figures import ReportFigures
 from autotune.report.fleet import fleet_sentences
 from autotune.report.front import FrontPoint
 from autotune.report.limits import breach, limits_words
-from autotune.report.words import counted, figure, load_words, statistic_name
+from autotune.report.words import counted, figure, load_words, setting, statistic_name
+from autotune.search.params import choice, params
 from autotune.spec.limits import format_seconds
 
 _HEADLINES = {
@@ -69,6 +71,26 @@ class Facts(ReportFigures):
     @property
     def remarks(self) -> list[str]:
         return [note.text for note in self.result.manifest.notes if not note.is_warning]
+
+    @property
+    def promise(self) -> str | None:
+        winner, manifest = self.result.winner, self.result.manifest
+        return (
+            promise_words(winner.promise, manifest.spec.pattern, bool(manifest.limits))
+            if winner and winner.promise
+            else None
+        )
+
+    @property
+    def untried(self) -> list[str]:
+        """Each setting's values that no trial had."""
+        found, trials = [], self.result.trials
+        for name, values in self.result.manifest.space.items():
+            knob = name.partition("/")[2]
+            had = [params(self.result.manifest.space, each.config).get(name, ...) for each in trials]
+            if knob and (left := [setting(value) for value in values if choice(value) not in had]):
+                found.append(f"{name if len(self.result.manifest.engines) > 1 else knob}: {', '.join(left)}")
+        return found
 
     @property
     def fleet(self) -> str:

@@ -8,12 +8,12 @@ from autotune.report.fleet import fleet_rows
 from autotune.report.front import Tradeoff, latency_ms
 from autotune.report.limits import bottleneck_words
 from autotune.report.measures import Measures, measures_of
-from autotune.report.relaunches import challenger, probes_at, throughput
+from autotune.report.relaunches import challenger
 from autotune.report.words import MISSING, capitalised, counted, figure, in_units, statistic_name
 from autotune.spec.limits import Statistic
 from autotune.store.result import Deployment, Result
 
-_ROUNDING = 0.01  # Of a ratio of two rounded figures.
+_ALIKE = 0.05  # Of the gain, and the ratio of two figures in the table.
 _SURPRISE = 1.15  # Between a trial's figure in the search and in its relaunches.
 _BURSTY = 1.1  # The gap between chunks, over TPOT.
 
@@ -61,8 +61,13 @@ class ReportFigures:
     def score(self, deployment: Deployment) -> float | None:
         """Its figure for the objective, in that one's unit."""
         if statistic := self.result.latency:
-            return latency_ms(deployment.probe, statistic) if deployment.probe else None
+            return self.latency(deployment, statistic)
         return deployment.tokens_per_joule if self.result.objective == "energy" else deployment.output_tok_per_s
+
+    def latency(self, deployment: Deployment, statistic: Statistic) -> float | None:
+        """At the promised load, where that is known. Else as its nearest probe measured it."""
+        promised = deployment.promise.latencies_ms.get(statistic.name) if deployment.promise else None
+        return promised or (latency_ms(deployment.probe, statistic) if deployment.probe else None)
 
     @cached_property
     def engines(self) -> dict[str, Deployment]:
@@ -91,17 +96,20 @@ class ReportFigures:
         probe, size, launches = deployment.probe, deployment.gpus_per_replica, deployment.confirmations
         result, measures, trial = self.result, self.measures, self.result.trial(deployment.trial)
         latencies = {
-            self.latency_title(statistic): figure(latency_ms(probe, statistic) if probe else None)
+            self.latency_title(statistic): figure(self.latency(deployment, statistic))
             for statistic in self.tradeoff.statistics
         }
         seen = probe.telemetry if probe else Telemetry()
         basis = counted(launches, "relaunch", "relaunches") if launches else "one launch, unconfirmed"
-        rates = [throughput(each, probes_at(each, deployment.load_per_replica)) for each in result.relaunches(trial)]
+        scores = [figure(in_units(each.score, result.objective)) for each in result.relaunches(trial)]
+        promise, unit = deployment.promise, "users" if result.manifest.load_as_users else result.load_unit
+        interval = promise and promise.latencies_ms and f"{figure(promise.low)} to {figure(promise.high)}"
         rate, energy = capitalised(measures.full_rate), f"{capitalised(measures.items)} per joule"
         column = {
             rate: figure(deployment.output_tok_per_s),
             "Requests/s": figure(deployment.requests_per_s),
-            f"Load per replica, {result.load_unit}": f"{probe.load:g}" if probe else MISSING,
+            "Capacity, 90% interval": interval or MISSING,
+            f"Load per replica, {unit}": f"{load:.3g}" if (load := deployment.load_per_replica) else MISSING,
             **latencies,
             "p95 gap between chunks, ms": figure(probe.gap_ms.p95 if probe and self._has_bursts else None),
             "Draft tokens accepted": MISSING if seen.acceptance is None else f"{seen.acceptance:.0%}",
@@ -114,9 +122,8 @@ class ReportFigures:
             "Bottleneck": bottleneck_words(trial.bottleneck, self.tradeoff.goal, probe) or MISSING,
             "Precision": "lowered (lossy)" if deployment.lossy else "kept" if result.best_lossless else MISSING,
             "Figures from": basis if probe else "failed" if trial.failure else "no load met the limits",
-            f"Each relaunch, {measures.rate}": " / ".join(map(figure, filter(None, rates)))
-            if launches > 1
-            else MISSING,
+            "Real requests": f"{promise.requests:,}" if promise else MISSING,
+            f"Each relaunch, {measures.score_unit(result.objective)}": " / ".join(scores) if launches > 1 else MISSING,
             "Trial": str(deployment.trial),
         }
         first = self.latency_title(result.latency) if result.latency else {"energy": energy}.get(result.objective, rate)
@@ -145,7 +152,8 @@ class ReportFigures:
 
     def _surprise(self, deployment: Deployment) -> str | None:
         objective, unit = self.result.objective, self.measures.score_unit(self.result.objective)
-        searched, shown = in_units(self.result.trial(deployment.trial).score, objective), self.score(deployment)
+        searched = in_units(self.result.trial(deployment.trial).score, objective)
+        shown = in_units(deployment.promise.score.value, objective) if deployment.promise else None
         if not (searched and shown) or 1 / _SURPRISE < searched / shown < _SURPRISE:
             return None
         return f"In the search, trial {deployment.trial} gave {figure(searched)} {unit}; only its relaunches count."
@@ -155,9 +163,6 @@ class ReportFigures:
         if not (self.result.gain and before and after):
             return None
         ratio = before / after if self.result.latency else after / before
-        if abs(ratio / self.result.gain.ratio - 1) < _ROUNDING:
+        if abs(ratio / self.result.gain.ratio - 1) < _ALIKE:
             return None
-        return (
-            f"These figures alone give {ratio:.2f}x. The stated gain differs, since it averages "
-            "all relaunches, those at nearby loads too."
-        )
+        return f"These figures give {ratio:.2f}x, as each keeps a margin of its own. The gain is that of the estimates."

@@ -24,6 +24,8 @@ def fleet_sentences(result: Result) -> list[str]:
     winner, baseline = result.winner, result.baseline
     is_unpriced = result.manifest.spec.gpu_price and not result.gpu_price
     unpriced = [f"--gpu-price has no price for {result.manifest.device}."] if is_unpriced else []
+    if winner and winner.requests_per_s and (rates := result.manifest.rates):
+        unpriced = [rates.needs(winner.requests_per_s / winner.replicas), *unpriced]
     if not (winner and (fleet := winner.fleet)):
         return unpriced
     rival = baseline if baseline and baseline.trial != winner.trial else None

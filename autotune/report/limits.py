@@ -1,9 +1,9 @@
 """The limits in words: what they are, which one a probe broke, and what else held it back."""
 
-from autotune.records import Probe
+from autotune.records import MAX_FAILED_SHARE, Probe
 from autotune.report.words import counted, figure, statistic_name
 from autotune.search.domain import MAX_GAP_MS
-from autotune.search.goal import MAX_FAILED_SHARE, Goal
+from autotune.search.goal import Goal
 from autotune.spec.limits import Limit, parse_limits
 from autotune.store.result import Result
 

@@ -3,7 +3,6 @@
 import shlex
 import statistics
 from collections.abc import Callable
-from dataclasses import replace
 
 import structlog
 
@@ -63,13 +62,17 @@ class Narrator(Listener):
                 f"{figure(in_units(launch.score, result.objective))} {_unit(result)}" if launch.score else "no score"
             )
             held = bottleneck_words(launch.bottleneck, goal, best)
+            rate = launch.capacity.requests_per_s.value * launch.replicas if launch.capacity else best.requests_per_s
             self._say(
-                f"{name} is done: {score} at {_load(result, launch, best)}{f'; bottleneck: {held}' * bool(held)}."
+                f"{name} is done: {score} at about {figure(rate)} requests/s{f'; bottleneck: {held}' * bool(held)}."
             )
         else:
             lowest = first_miss(goal, launch.probes)
             why = f": at {_load(result, launch, lowest)}, {text}" if lowest and (text := breach(goal, lowest)) else ""
             self._say(f"{name} is done, without a load that kept to the limits{why}.")
+
+    def warned(self, text: str) -> None:
+        log.warning(text)
 
     def limits_derived(self) -> None:
         result = self._so_far()
@@ -98,10 +101,6 @@ def leader_words(result: Result) -> str:
 
 
 def _score(result: Result, trial: Trial) -> float:
-    if trial.state == "running":
-        goal = replace(goal_of(result), objective=result.objective, latency=result.latency)
-        best = goal.best(trial.probes, trial.replicas)
-        return (goal.score(best, trial.replicas) if best else None) or 0
     fresh = [launch.score for launch in result.relaunches(trial) if launch.score]
     return statistics.geometric_mean(fresh) if fresh else trial.score or 0
 

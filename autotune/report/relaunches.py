@@ -1,8 +1,6 @@
-"""Which trial each relaunch repeats, and what it measured at the load that counts."""
+"""Which trial each relaunch repeats."""
 
-import statistics
-
-from autotune.records import Probe, Trial
+from autotune.records import Trial
 from autotune.store.result import Result
 
 
@@ -23,13 +21,3 @@ def challenger(result: Result) -> Trial | None:
     searched = max((trial.number + 1 for trial in result.trials), default=0)
     since = (repeated(result, each) for each in reversed(result.confirmations) if (each.after_trials or 0) >= searched)
     return next((trial for trial in since if trial and trial.number != result.manifest.baseline), None)
-
-
-def probes_at(launch: Trial, load: float | None) -> list[Probe]:
-    return [probe for probe in launch.probes if probe.load == load and not probe.overloaded]
-
-
-def throughput(launch: Trial, probes: list[Probe]) -> float | None:
-    """Of all its replicas, averaged as a deployment's is."""
-    rates = [max(probe.output_tok_per_s, 1e-9) for probe in probes]
-    return launch.replicas * statistics.geometric_mean(rates) if rates else None

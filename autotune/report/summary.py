@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -16,6 +17,9 @@ from autotune.report.words import MISSING, capitalised, figure, in_units, pairs
 from autotune.search.goal import Goal
 from autotune.spec.limits import format_seconds
 from autotune.store.result import Result
+
+if TYPE_CHECKING:
+    from autotune.report.simulated import WhatIf
 
 _COLOURS = {"better": "green", "no_clear_gain": "yellow", "none_feasible": "red", "unfinished": "yellow"}
 _DIFF_COLOURS = {"-": "red", "+": "green", " ": ""}
@@ -42,7 +46,7 @@ def trial_table(result: Result, trials: Sequence[Trial]) -> Table:
             trial.number,
             state_words(trial),
             figure(in_units(trial.score, result.objective)),
-            f"{trial.best.load:g}" if trial.best else MISSING,
+            f"{trial.promise.load:.3g}" if trial.promise else MISSING,
             running if trial.state == "running" else remark(trial, goal, trial.best),
             f"{trial.config.engine} {moved}" if several else moved,
         ]
@@ -68,6 +72,7 @@ def _verdict(facts: Facts) -> list[RenderableType]:
     result, gain = facts.result, facts.result.gain
     lines = [
         f"{gain.ratio:.2f}x {facts.gain_caption} (95% interval {gain.low:.2f}x to {gain.high:.2f}x)." if gain else None,
+        facts.promise,
         facts.fleet,
         facts.reason,
         facts.nearest_miss,
@@ -109,6 +114,25 @@ def _notes(facts: Facts) -> list[RenderableType]:
     ]
     steps += [f"To deploy: autotune export {study}"] if result.winner else []
     return [*([""] if notes else []), *notes, "", *map(Text, steps)]
+
+
+def what_if_table(result: Result, found: Sequence["WhatIf"]) -> RenderableType:
+    names = list(found[0].latencies_ms) if found else []
+
+    def row(each: "WhatIf") -> list[object]:
+        figures = map(figure, (each.requests_per_s, each.in_flight_per_replica, *each.latencies_ms.values()))
+        moved = pairs(changes(result, result.trial(each.trial)))
+        return [each.trial, *figures, "(the baseline)" if each.trial == result.manifest.baseline else moved]
+
+    header = [
+        "Trial",
+        "Requests/s",
+        "In flight per replica",
+        *(f"{name}, ms" for name in names),
+        "Changes from the baseline",
+    ]
+    caveat = "Estimates, from a simulation of each trial's engine. No request was sent, so they are no promise."
+    return Group(Text(caveat, "bold"), table(header, map(row, found[:_SHOWN_TRIALS])))
 
 
 def list_table(results: Sequence[Result]) -> Table:

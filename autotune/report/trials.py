@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from autotune.records import Cause, Knobs, Probe, Trial
 from autotune.report.limits import bottleneck_words, breach, first_miss, goal_of
-from autotune.report.relaunches import probes_at, repeated, repeated_name, throughput
+from autotune.report.relaunches import repeated_name
 from autotune.report.words import cause_words, in_units, setting
 from autotune.search.goal import Goal
 from autotune.secrets import redact
@@ -32,7 +32,7 @@ class TrialRow:
     trial: Trial
     label: str
     state: str
-    # At its best load within the limits. For a relaunch, at the load of its trial's figures, if it was measured there.
+    # The one that is nearest to its capacity.
     probe: Probe | None
     score: float | None
     output_tok_per_s: float | None
@@ -58,8 +58,8 @@ def state_words(trial: Trial) -> str:
 def remark(trial: Trial, goal: Goal, probe: Probe | None) -> str:
     if trial.failure:
         return cause_words(trial.failure)
-    shown = probe or first_miss(goal, trial.probes)
-    return (shown and breach(goal, shown)) or bottleneck_words(trial.bottleneck, goal, shown) or ""
+    missed = None if probe else first_miss(goal, trial.probes)
+    return (missed and breach(goal, missed)) or bottleneck_words(trial.bottleneck, goal, probe or missed) or ""
 
 
 def changes(result: Result, trial: Trial) -> Knobs:
@@ -71,29 +71,23 @@ def changes(result: Result, trial: Trial) -> Knobs:
 
 
 def trial_rows(result: Result) -> list[TrialRow]:
-    goal = goal_of(result)
-    return [_row(result, goal, trial, label(trial), [trial.best] if trial.best else []) for trial in result.trials]
+    return [_row(result, trial, label(trial)) for trial in result.trials]
 
 
 def relaunch_rows(result: Result) -> list[TrialRow]:
-    goal, rows = goal_of(result), []
-    for launch in result.confirmations:
-        trial = repeated(result, launch)
-        probes = probes_at(launch, result.deployment(trial).load_per_replica) if trial else []
-        name = f"{label(launch)}, of {repeated_name(result, launch)}"
-        rows.append(_row(result, goal, launch, name, probes or ([launch.best] if launch.best else [])))
-    return rows
+    return [_row(result, each, f"{label(each)}, of {repeated_name(result, each)}") for each in result.confirmations]
 
 
-def _row(result: Result, goal: Goal, trial: Trial, name: str, probes: list[Probe]) -> TrialRow:
-    probe = min(probes, key=goal.excess, default=None)
+def _row(result: Result, trial: Trial, name: str) -> TrialRow:
+    goal, probe = goal_of(result), trial.best
+    is_throughput = result.objective in ("goodput", "throughput")
     return TrialRow(
         trial,
         name,
-        "broke a limit" if probe and trial.state == "complete" and not goal.meets(probe) else state_words(trial),
+        state_words(trial),
         probe,
         in_units(trial.score, result.objective),
-        throughput(trial, probes),
+        trial.score if is_throughput else probe.output_tok_per_s * trial.replicas if probe else None,
         remark(trial, goal, probe),
         [f"{name}={setting(value)}" for name, value in changes(result, trial).items()],
         excerpt(result.log(trial), trial.failure.evidence) if trial.failure else None,

@@ -3,28 +3,32 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from msgspec import structs
 from numpy.typing import NDArray
 
+from autotune.capacity.requests import Requests
+from autotune.capacity.steps import StepPrior
 from autotune.engines.base import Setting, number
 from autotune.engines.fit import Fit, assess
 from autotune.engines.help import Flags, complaint
 from autotune.engines.space import Space
+from autotune.measure.requests.workload import Workload
 from autotune.records import CHECKPOINT, IMAGE, Config, Knobs, Percentiles, Probe, Startup, Value
 from autotune.search.model import priors
-from autotune.sizing import flat
 from autotune.sizing.memory import Shape, sequence_gib
 from autotune.sizing.roofline import Curve, Floats, Lengths, load_curve
+from autotune.spec.limits import Limit, Statistic
 
-# Concurrencies about 12% apart.
-LADDER: Floats = np.unique(np.round(np.geomspace(1, 4096, 73)))
 # The longest that a stream interval of the search's choosing may keep a reader waiting between two chunks.
 MAX_GAP_MS = 250
+_FLAT_NOTE = (
+    "autotune cannot estimate the speed of a model that embeds or reranks, "
+    "so the search starts from a flat prior: it has no favourite, and tries each setting."
+)
 _IMAGES_NOTE = (
     "Estimates of speed leave out the image encoder, and guess the tokens of an image. So they are rough, "
     "and the search starts from a flat prior for the encoder's settings: it tries each."
@@ -36,15 +40,8 @@ class Dimension:
     engine: str
     knob: str
     values: list[Value]
-    # How far it may move TPOT beyond what the roofline says of it.
+    # How far it may move the capacity beyond what the simulation says of it.
     prior_scale: float
-    # The values that get a launch whatever the surrogate expects of them.
-    required: Sequence[Value] = ()
-
-    @property
-    def is_modelled(self) -> bool:
-        """Whether the roofline knows all that the knob does, so that no launch need try it out."""
-        return self.prior_scale == 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,35 +50,25 @@ class Candidate:
     key: str
     fit: Fit
     replicas: int
-    # The concurrencies open to it, and the roofline as a function of concurrency.
-    users: Floats
-    roofline: Callable[[Floats], Curve]
     # Its value's place in each dimension; one past the end where it has none.
     codes: NDArray[np.intp]
     ruled_out: str | None
-    # How many of the minor levers it moves.
-    minor_changes: int = 0
-    _curves: dict[float, Curve] = field(default_factory=dict)
-
-    def at(self, users: float) -> tuple["Candidate", Floats, Curve]:
-        """Itself at one load, as a part of `Points`."""
-        if users not in self._curves:
-            self._curves[users] = self.roofline(np.array([users], dtype=float))
-        return self, np.array([users], dtype=float), self._curves[users]
+    setting: Setting
+    lengths: Lengths
+    kv_cache_gib: float
 
     @property
     def gpus(self) -> int:
         return self.fit.shape.gpus
 
     @cached_property
-    def curve(self) -> Curve:
-        return self.roofline(self.users)
+    def steps(self) -> StepPrior:
+        return StepPrior.of(self.setting.model, self.setting.card, self.fit.shape, self.lengths, self.kv_cache_gib)
 
-    @cached_property
-    def elasticities(self) -> Floats:
-        """At each of its loads, how throughput, TPOT and TTFT grow with the load: a row of exponents for each."""
-        figures = np.log([self.curve.output_tok_per_s, self.curve.tpot_ms, self.curve.ttft_ms])
-        return np.asarray(np.gradient(figures, np.log(self.users), axis=1) if len(self.users) > 1 else figures * 0)
+    def roofline(self, users: Floats) -> Curve:
+        model, shape = self.setting.model, self.fit.shape
+        kv_cache_gib = max(self.kv_cache_gib, sequence_gib(model, shape, shape.context))
+        return load_curve(model, self.setting.card, shape, self.lengths, kv_cache_gib, users, trough=0)
 
     @property
     def arithmetic(self) -> tuple[object, ...]:
@@ -103,31 +90,26 @@ class Domain:
         spaces: list[Space],
         lengths: Lengths,
         nodes: Sequence[int],
-        users_of: Callable[[Config], Floats] = lambda _: LADDER,
-        offered: Sequence[Config] = (),
-        any_load: bool = True,
         image_flags: Mapping[str, Flags] | None = None,
+        workload: Workload | None = None,
     ) -> None:
         """`nodes` has the GPUs of each machine, and 0 for one that serves from its CPU.
 
-        `users_of` gives the concurrencies that a configuration can be probed at; none rules it out.
-
-        `offered` lists the configurations, where they are fewer than every combination of the knobs.
-
-        With `any_load`, the confirmation will find the load between those steps that just meets the limits.
-
         `image_flags` has the flags of each image that competes with its engine's first.
+
+        Without a `workload`, every request has the mean `lengths`.
         """
         self.spaces = {space.engine.name: space for space in spaces}
-        self.lengths, self.any_load = lengths, any_load
+        self.lengths, self.workload, self._image_flags = lengths, workload, image_flags or {}
         self.nodes = [max(gpus, 1) for gpus in nodes]
-        self._users_of, self._offered, self._image_flags = users_of, offered, image_flags or {}
+        # It goes up whenever a launch has corrected what is known of the candidates.
+        self.revision = 0
         self._candidates: dict[str, Candidate] = {}
         self._errors: dict[tuple[str, int], list[float]] = {}
         self._corrections: dict[tuple[str, int], float] = {}
         self._acceptances: dict[object, float] = {}
         self.dimensions = [Dimension("", "engine", list(self.spaces), priors.ENGINE_SCALE)] + [
-            Dimension(space.engine.name, name, knob.values, _prior_scale(space, name, lengths), _required(space, name))
+            Dimension(space.engine.name, name, knob.values, _prior_scale(space, name))
             for space in spaces
             for name, knob in space.knobs.items()
         ]
@@ -138,45 +120,52 @@ class Domain:
         return any(map(_is_flat, self.spaces.values()))
 
     @property
-    def is_rough(self) -> bool:
-        return self.is_flat or self.lengths.has_images
-
-    @property
     def notes(self) -> list[str]:
-        return [flat.NOTE] if self.is_flat else [_IMAGES_NOTE] if self.lengths.has_images else []
+        return [_FLAT_NOTE] if self.is_flat else [_IMAGES_NOTE] if self.lengths.has_images else []
+
+    def traffic(self, replicas: int) -> tuple[Requests, Floats | None]:
+        """The requests as one of so many replicas gets them, and the gaps between them if they have times."""
+        if self.workload is None:
+            return Requests.like(self.lengths), None
+        return self.workload.for_probe(0, replicas).requests, self.workload.recorded_gaps
 
     def unloaded(self, candidate: Candidate) -> Probe:
-        """The prior's idea of it at one user, from which limits can be derived until it has been measured."""
+        """The roofline's idea of it at one user, from which limits can be derived until it has been measured."""
         curve, outputs = candidate.roofline(np.ones(1)), self.lengths.output_tokens
+        ttft = Percentiles(float(curve.ttft_ms[0]))
         if self.is_flat:
-            per_s = float(curve.output_tok_per_s[0])
-            return Probe(1, e2e_ms=Percentiles(1e3 * outputs / per_s), inputs_per_s=per_s)
-        tpot_ms = float(curve.tpot_ms[0]) if outputs > 1 else None
-        return Probe(1, ttft_ms=Percentiles(float(curve.ttft_ms[0])), tpot_ms=Percentiles(tpot_ms))
+            return Probe(1, e2e_ms=ttft, inputs_per_s=float(curve.output_tok_per_s[0]))
+        return Probe(1, ttft_ms=ttft, tpot_ms=Percentiles(float(curve.tpot_ms[0]) if outputs > 1 else None))
 
     def candidate(self, config: Config) -> Candidate:
         key = config.key
         if key not in self._candidates:
-            space = self.spaces[config.engine]
+            space, setting = self.spaces[config.engine], self.setting_of(config)
             tp = space.engine.shape(config.knobs, space.setting).tp
             correction = self._corrections.get((config.engine, tp), self._corrections.get((config.engine, 0), 0))
             fit = assess(space.engine, config.knobs, space.setting, max(self.nodes), correction)
             if (acceptance := self._acceptances.get(_drafter(config, fit.shape))) is not None:
                 fit = replace(fit, shape=replace(fit.shape, acceptance=acceptance))
-            users = self._users_of(config)
-            users = users[: np.searchsorted(users, fit.shape.batch * fit.shape.dp) + 1]  # Any more would only queue.
-            ruled_out = fit.ruled_out or (None if len(users) else "it is not among the configurations offered")
-            ruled_out = ruled_out or self._unknown_to_its_image(config)
-            if self._gap_is_bounded(config) and not ruled_out:
-                gaps_ms = fit.shape.stream_interval * self._curve(config, fit, users).tpot_ms
-                users = users[: max(np.count_nonzero(gaps_ms <= MAX_GAP_MS), 1)]
+            kv_cache_gib = fit.memory.kv_cache_gib
+            if not (setting.card.known and setting.model.known) and (config.engine, 0) not in self._corrections:
+                # A guess must err towards room: a probe would show it wrong, whereas a launch never made shows nothing.
+                kv_cache_gib = max(kv_cache_gib, priors.GUESSED_CACHE * setting.card.memory_gib)
             choices = config.knobs | space.choices(config)
             codes = np.array([_code(dimension, config.engine, choices) for dimension in self.dimensions])
             replicas = max(sum(gpus // fit.shape.gpus for gpus in self.nodes), 1)
-            minor = len(space.differences(config, space.start) & self.minor_knobs(config.engine))
-            roofline = partial(self._curve, config, fit)
-            self._candidates[key] = Candidate(config, key, fit, replicas, users, roofline, codes, ruled_out, minor)
+            ruled_out = fit.ruled_out or self._unknown_to_its_image(config)
+            new = Candidate(config, key, fit, replicas, codes, ruled_out, setting, self.lengths, kv_cache_gib)
+            self._candidates[key] = new
         return self._candidates[key]
+
+    def as_started(self, config: Config, startup: Startup | None) -> Candidate:
+        """With the KV cache that its engine really has."""
+        logged = self.logged_kv_cache_gib(config, startup) if startup else None
+        return replace(self.candidate(config), kv_cache_gib=logged) if logged else self.candidate(config)
+
+    def _revise(self) -> None:
+        self._candidates.clear()
+        self.revision += 1
 
     def _unknown_to_its_image(self, config: Config) -> str | None:
         """The space was cut to the flags of the first image."""
@@ -199,17 +188,6 @@ class Domain:
     def _first_shape(self) -> Shape:
         return self.candidate(next(next(iter(self.spaces.values())).first_configs())).fit.shape
 
-    def _curve(self, config: Config, fit: Fit, users: Floats) -> Curve:
-        setting = self.setting_of(config)
-        if self.is_flat:
-            return flat.flat_curve(setting.model, setting.card, self.lengths, users)
-        # Where the estimate leaves no cache and yet may be wrong, suppose that a full context fits.
-        kv_cache_gib = max(fit.memory.kv_cache_gib, sequence_gib(setting.model, fit.shape, fit.shape.context))
-        if not (setting.card.known and setting.model.known) and (config.engine, 0) not in self._corrections:
-            # A guess must err towards room: a probe would show it wrong, whereas a launch never made shows nothing.
-            kv_cache_gib = max(kv_cache_gib, priors.GUESSED_CACHE * setting.card.memory_gib)
-        return load_curve(setting.model, setting.card, fit.shape, self.lengths, kv_cache_gib, users, priors.TROUGH)
-
     def logged_kv_cache_gib(self, config: Config, startup: Startup) -> float | None:
         if startup.kv_cache_gib is not None or not startup.kv_cache_tokens:
             return startup.kv_cache_gib
@@ -227,7 +205,7 @@ class Domain:
             median = statistics.median(self._errors[group])
             if abs(median - self._corrections.get(group, math.inf)) > priors.CORRECTION_STEP_GIB:
                 self._corrections[group] = median
-                self._candidates.clear()
+                self._revise()
 
     def learn_acceptance(self, launches: Iterable[tuple[Config, Sequence[Probe]]]) -> None:
         """What a drafter's probes measured stands for all its candidates, at any number of draft tokens."""
@@ -240,31 +218,22 @@ class Domain:
         learned = {drafter: round(statistics.median(values), 2) for drafter, values in seen.items()}
         if learned != self._acceptances:
             self._acceptances = learned
-            self._candidates.clear()
+            self._revise()
 
-    def held_to_gap(self, config: Config, probe: Probe) -> Probe:
-        """A load at which a stream interval keeps readers waiting too long is too high a load."""
-        if (probe.gap_ms.p95 or 0) <= MAX_GAP_MS or not self._gap_is_bounded(config):
-            return probe
-        note = f"Its stream interval left more than {MAX_GAP_MS} ms between chunks, so this load does not count."
-        return structs.replace(probe, overloaded=True, notes=[*probe.notes, note])
-
-    def _gap_is_bounded(self, config: Config) -> bool:
-        """Whether the search, and not the user, chose to stream its tokens in larger bursts."""
-        space = self.spaces[config.engine]
+    def own_limits(self, candidate: Candidate) -> list[Limit]:
+        """Where the search, and not the user, chose to stream tokens in bursts, they must not keep readers waiting."""
+        space, interval = self.spaces[candidate.config.engine], candidate.fit.shape.stream_interval
         knob = space.engine.roles.get("stream_interval", "")
-        if knob not in space.knobs or knob in space.added:
-            return False
-        return number(config.knobs, knob, 1) > number(space.start, knob, 1)
+        is_ours = knob in space.knobs and knob not in space.added and interval > number(space.start, knob, 1)
+        return [Limit(Statistic("tpot", 95), MAX_GAP_MS / interval)] if is_ours else []
 
     @property
     def size(self) -> int:
         sizes = (math.prod(len(knob.values) for knob in space.knobs.values()) for space in self.spaces.values())
-        return len(self._offered) or sum(sizes)
+        return sum(sizes)
 
     def everything(self) -> Iterator[Config]:
-        yield from self._offered
-        for space in () if self._offered else self.spaces.values():
+        for space in self.spaces.values():
             for values in itertools.product(*(knob.values for knob in space.knobs.values())):
                 yield space.config(dict(zip(space.knobs, values, strict=True)))
 
@@ -292,8 +261,6 @@ class Domain:
         return self.spaces[config.engine].changed(config, changes)
 
     def at_random(self, rng: np.random.Generator) -> Config:
-        if self._offered:
-            return self._offered[int(rng.integers(len(self._offered)))]
         space = list(self.spaces.values())[rng.integers(len(self.spaces))]
         return space.config({name: knob.values[rng.integers(len(knob.values))] for name, knob in space.knobs.items()})
 
@@ -301,10 +268,6 @@ class Domain:
         """How many knobs it moves from where the user has them."""
         space = self.spaces[config.engine]
         return len(space.differences(config, space.start))
-
-    def minor_knobs(self, engine: str) -> set[str]:
-        space = self.spaces[engine]
-        return {space.engine.roles.get(role, "") for role in priors.MINOR_LEVERS} - space.added
 
     def compile_key(self, config: Config) -> str:
         compiled = self.spaces[config.engine].engine.compiled_knobs
@@ -326,19 +289,7 @@ def _role(space: Space, knob: str) -> str:
     return "" if knob in space.added and role in priors.LEVER_SCALES else role
 
 
-def _required(space: Space, knob: str) -> list[Value]:
-    """One value of a user's own knob may double the speed, and narrower numbers may fall back to a slow kernel."""
-    role, values = _role(space, knob), space.knobs[knob].values
-    is_unmodelled = {"conversations", "images"} & {*space.knobs[knob].needs} or _is_flat(space)
-    if is_unmodelled and knob not in space.added and knob != "dtype" and role != "tp":
-        return [value for value in values if value != space.start[knob]][-1:]
-    if (knob in space.added and not role) or (knob == "dtype" and space.setting.card.is_cpu):
-        between = sorted(value for value in values if isinstance(value, int | float))[1:-1]
-        return [value for value in values if value not in between]
-    return [value for value in values if value == space.start[knob] and role in ("kv_dtype", "quantization")]
-
-
-def _prior_scale(space: Space, knob: str, lengths: Lengths) -> float:
+def _prior_scale(space: Space, knob: str) -> float:
     role, card = _role(space, knob), space.setting.card
     prior_scale = (priors.KNOB_SCALES | priors.LEVER_SCALES).get(role, priors.OPAQUE_KNOB_SCALE)
     if _is_flat(space):
@@ -348,9 +299,6 @@ def _prior_scale(space: Space, knob: str, lengths: Lengths) -> float:
         prior_scale = priors.CPU_DTYPE_SCALE if card.is_cpu else 0
     if role == "tp" and (space.setting.model.expert_count or not card.has_nvlink):
         prior_scale *= priors.UNEVEN_SCALING_FACTOR
-    if role == "token_budget" and not _is_flat(space):  # It acts only through prefill.
-        prefill = lengths.input_tokens / (lengths.input_tokens + priors.DECODE_COST * lengths.output_tokens)
-        prior_scale = max(prior_scale * prefill, priors.LEAST_KNOB_SCALE)
     return max(prior_scale, priors.LEAST_KNOB_SCALE) if knob in space.added else prior_scale
 
 

@@ -1,4 +1,4 @@
-"""What makes one probe better than another."""
+"""What a study aims at, and the limits that it must keep."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,6 @@ from autotune.records import Probe
 from autotune.spec.limits import Limit, Statistic, parse_limits
 from autotune.spec.study import StudySpec
 
-MAX_FAILED_SHARE = 0.01
 _NEAR_A_LIMIT = 0.8
 _TPOT, _TTFT, _E2E = Statistic("tpot", 95), Statistic("ttft", 95), Statistic("e2e", 95)
 _TPOT_TIMES, _TTFT_TIMES, _LEAST_TTFT_MS = 3, 10, 1000
@@ -27,7 +26,7 @@ class Goal:
     # None until they are derived from the baseline.
     limits: tuple[Limit, ...] | None = ()
     latency: Statistic | None = None
-    open_loop: bool = False
+    arrivals: str = "closed"
     # What the whole deployment must serve, if the load is not searched.
     load: float | None = None
 
@@ -38,9 +37,13 @@ class Goal:
             objective=spec.objective,
             limits=None if derived else tuple(parse_limits(limits or "")),
             latency=Statistic.parse(spec.latency) if spec.objective == "latency" else None,
-            open_loop=spec.pattern != "closed",
+            arrivals=spec.pattern,
             load=spec.concurrency or spec.rate,
         )
+
+    @property
+    def open_loop(self) -> bool:
+        return self.arrivals != "closed"
 
     @property
     def statistics(self) -> tuple[Statistic, ...]:
@@ -66,8 +69,7 @@ class Goal:
 
     def excess(self, probe: Probe) -> float:
         """The largest ratio of a latency to its limit; endless if requests failed or the load was too much."""
-        sent = probe.requests_ok + probe.requests_failed
-        if probe.overloaded or not probe.requests_ok or probe.requests_failed > MAX_FAILED_SHARE * sent:
+        if probe.overloaded or not probe.requests_ok or probe.is_too_high:
             return math.inf
         judged = [(probe.judged_ms.get(limit.statistic.name), limit.max_ms) for limit in self.limits or ()]
         return max((math.inf if ms is None else ms / max_ms for ms, max_ms in judged), default=0.0)
@@ -87,13 +89,3 @@ class Goal:
         if self.objective == "energy":
             return probe.output_tok_per_s / probe.telemetry.power_w if probe.telemetry.power_w else None
         return probe.output_tok_per_s * replicas or None
-
-    def best(self, probes: list[Probe], replicas: int) -> Probe | None:
-        """The best load that met the limits on average. Of repeats at one load, the middle one stands for it."""
-        held = []
-        for load in {probe.load for probe in probes}:
-            repeats = [probe for probe in probes if probe.load == load]
-            if sum(map(self.excess, repeats)) <= len(repeats):
-                met = sorted(filter(self.meets, repeats), key=lambda probe: self.score(probe, replicas) or 0)
-                held.append(met[(len(met) - 1) // 2])
-        return max(held, key=lambda probe: (self.score(probe, replicas) or 0, -probe.load), default=None)

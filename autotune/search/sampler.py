@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from autotune.records import Trial
+from autotune.records import Config, Trial
 from autotune.search.domain import Candidate
 from autotune.search.optimizer import Allowed, Optimizer, Price
 from autotune.search.params import Params, axes_of, config_of, distributions, params, record_of
@@ -28,8 +28,9 @@ class Opening:
     insist: bool = False
     # Of proposals, best first, the one that the free GPUs should take.
     place: Callable[[Sequence[Candidate]], Candidate | None] = lambda proposals: proposals[0]
-    # The time that it would take, with a cold launch as 1.
-    price: Price = lambda _: 1
+    price: Price = lambda _: 0
+    # The only configurations to weigh, if not all are.
+    among: Sequence[Config] | None = None
 
 
 class Sampler(BaseSampler):
@@ -92,7 +93,7 @@ class Sampler(BaseSampler):
 
 class GuidedSampler(Sampler):
     def _proposals(self, study: optuna.Study, opening: Opening) -> list[Candidate]:
-        return self.optimizer.proposals(opening.allowed, opening.insist, opening.price)
+        return self.optimizer.proposals(opening.allowed, opening.insist, opening.price, opening.among)
 
 
 class FilteredSampler(Sampler):
@@ -108,7 +109,7 @@ class FilteredSampler(Sampler):
         offers = itertools.chain(self._drawn, self._draws(study), self.optimizer.scan())
         new = (each for each in offers if not each.ruled_out and not self.optimizer.tried(each.config))
         self._drawn = list(itertools.islice(filter(opening.allowed, new), 1))
-        return self._drawn
+        return [each for each in self._drawn if opening.among is None or each.config in opening.among]
 
     def _draws(self, study: optuna.Study) -> Iterator[Candidate]:
         if (inner := self._inner) is None:

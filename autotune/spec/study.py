@@ -297,6 +297,12 @@ class StudySpec(TrafficSpec, ClusterSpec):
         return self.model_copy(update=paths | lists)
 
     @property
+    def pattern(self) -> str:
+        """Real requests do not wait for each other, so a load within limits is searched for under Poisson arrivals."""
+        has_limits = self.objective in ("goodput", "energy") and not self.concurrency
+        return self.arrivals or ("poisson" if self.rate or has_limits else "closed")
+
+    @property
     def budget_s(self) -> float:
         return parse_seconds(self.budget, "budget")
 

@@ -21,5 +21,8 @@ class Listener:
     def ended(self, launch: Trial) -> None:
         """With its score or its failure."""
 
+    def warned(self, text: str) -> None:
+        """Of something that the user may want to act on now. It is not stored."""
+
     def limits_derived(self) -> None:
         """The manifest has them."""

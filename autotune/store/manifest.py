@@ -23,6 +23,7 @@ from autotune.records import (
     Value,
 )
 from autotune.spec.study import StudySpec
+from autotune.spec.workload import Rates
 from autotune.store.migrations import FORMAT, migrated
 
 
@@ -71,8 +72,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     # By name, the images that compete with an engine's first.
     images: dict[str, Installed] = {}
     task: Task = "generate"
-    # Whether the figures take it that a conversation stays on one replica.
     has_conversations: bool = False
+    # Unless the user named a rate or open arrivals, `load_per_replica` is the number of requests in flight.
+    load_as_users: bool = False
+    # Of the whole log that the workload was read from.
+    rates: Rates | None = None
     # The metrics that the workload was made from, so that a resumed study needs no server.
     served: Served | None = None
     # Stands for the values of the baseline's variables, which are not stored.

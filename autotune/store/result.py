@@ -1,6 +1,5 @@
 """A stored study, read back: its verdict, and what to deploy."""
 
-import statistics
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,11 +9,11 @@ from typing import Any
 import msgspec
 
 from autotune.errors import InputError, suggest
+from autotune.estimates import Promise
 from autotune.records import Blame, Gain, Knobs, Outcome, Probe, Trial, Verdict
-from autotune.search.goal import Goal
 from autotune.sizing.cards import price_of
-from autotune.spec.limits import Statistic, parse_limits
-from autotune.store.fleet import Fleet, fleet_for
+from autotune.spec.limits import Statistic
+from autotune.store.fleet import Fleet
 from autotune.store.folder import Folder
 from autotune.store.manifest import Manifest
 
@@ -47,6 +46,8 @@ class Deployment:
     # The image in which it was measured, with its digest.
     image: str | None = None
     requests_per_s: float | None = None
+    # What those figures are and what they rest on. None for one of a trial's probes.
+    promise: Promise | None = None
     # What the study's demand takes of it.
     fleet: Fleet | None = None
 
@@ -210,20 +211,23 @@ class Result:
     def log(self, trial: Trial) -> Path:
         return Folder(self.study).log_path(trial)
 
+    def promise(self, trial: Trial) -> Promise | None:
+        """From its relaunches if it had any, else from the search."""
+        return self.outcome.promises.get(trial.number, trial.promise)
+
     def deployment(self, trial: Trial, probe: Probe | None = None) -> Deployment:
-        """A trial at its best load, or at the load of one of its probes."""
-        manifest, engine = self.manifest, trial.config.engine
-        installed = manifest.installed(trial.config)
-        relaunches = [] if probe else self.relaunches(trial)
-        probes = [probe] if probe else self._at_its_load(trial, relaunches)
-        speed = statistics.geometric_mean(max(p.output_tok_per_s, 1e-9) for p in probes) if probes else None
-        goal = Goal(limits=tuple(parse_limits(manifest.limits or "")))
-        shown = min(probes, key=lambda p: (not goal.meets(p), abs(p.output_tok_per_s - (speed or 0))), default=None)
-        watts, price = shown and shown.telemetry.power_w, self.gpu_price
-        size, holds = trial.gpus_per_replica if manifest.gpus else 0, shown is not None and goal.meets(shown)
-        requests_per_s = statistics.fmean(p.requests_per_s for p in probes) * trial.replicas if probes else None
-        open_loop = self.load_unit != "users"
-        launch = manifest.launch(trial)
+        """A trial with its promise, or as one of its probes measured it."""
+        manifest, engine, price = self.manifest, trial.config.engine, self.gpu_price
+        installed, launch = manifest.installed(trial.config), manifest.launch(trial)
+        promise, relaunches = (None, []) if probe else (self.promise(trial), self.relaunches(trial))
+        speed = probe.output_tok_per_s * trial.replicas if probe else None
+        rate, load = (probe.requests_per_s * trial.replicas, probe.load) if probe else (None, None)
+        if promise:
+            rate, speed = promise.requests_per_s, promise.requests_per_s * promise.output_tokens
+            load = promise.in_flight if manifest.load_as_users and self.load_unit != "users" else promise.load
+            served = [each for own in (relaunches if promise.launches else [trial]) for each in own.probes]
+            probe = min(served, key=lambda each: (each.overloaded, abs(each.load - promise.load)), default=None)
+        size, watts = trial.gpus_per_replica if manifest.gpus else 0, probe and probe.telemetry.power_w
         starts = [each.startup.seconds for each in (trial, *relaunches) if each.startup]
         return Deployment(
             trial=trial.number,
@@ -236,25 +240,20 @@ class Result:
             gpus_per_replica=size,
             lossy=trial.lossy,
             startup_s=max(starts, default=None),
-            confirmations=sum(any(each in probes for each in relaunch.probes) for relaunch in relaunches),
-            output_tok_per_s=speed and speed * trial.replicas,
-            load_per_replica=shown.load if shown else None,
-            tokens_per_joule=speed / watts if speed and watts else None,
-            cost_per_million_tokens=price * trial.gpus_per_replica / 3600 / speed * 1e6 if speed and price else None,
-            probe=shown,
+            confirmations=promise.launches if promise else 0,
+            output_tok_per_s=speed,
+            load_per_replica=load,
+            tokens_per_joule=probe.output_tok_per_s / watts if probe and watts else None,
+            cost_per_million_tokens=price * trial.gpus_per_replica * trial.replicas / 3600 / speed * 1e6
+            if speed and price
+            else None,
+            probe=probe,
             checkpoint=launch.model,
             image=installed.image.pinned if installed.image else None,
-            requests_per_s=requests_per_s or None,
-            fleet=fleet_for(self.demand, probes, open_loop, size, price) if self.demand and holds else None,
+            requests_per_s=rate or None,
+            promise=promise,
+            fleet=Fleet.of(self.demand, promise, trial.replicas, size, price) if self.demand and promise else None,
         )
-
-    def _at_its_load(self, trial: Trial, relaunches: list[Trial]) -> list[Probe]:
-        """A throughput belongs to its load, so only the probes at the one that is exported count."""
-        if not relaunches:
-            return [trial.best] if trial.best else []
-        lowest = min((each.best.load for each in relaunches if each.best), default=None)
-        load = self.outcome.loads.get(trial.number, lowest)
-        return [probe for each in relaunches for probe in each.probes if probe.load == load and not probe.overloaded]
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -283,6 +282,7 @@ class Result:
             "images": {name: image.pinned for name, image in manifest.pins.items()},
             "objective": self.objective,
             "limits": manifest.limits,
+            "arrivals": manifest.spec.pattern,
             "demand": self.demand,
             "gpu_minutes": self.gpu_minutes,
             "seconds": manifest.spent_s,
@@ -297,7 +297,7 @@ class Result:
 
 def _flat(trial: Trial) -> dict[str, Any]:
     fields = msgspec.structs.asdict(trial)
-    del fields["config"]
+    del fields["config"], fields["capacity"]
     return fields | {"engine": trial.config.engine, "knobs": trial.config.knobs}
 
 

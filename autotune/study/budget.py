@@ -1,13 +1,14 @@
 """All of a study's arithmetic about time."""
 
 import asyncio
+import math
 import statistics
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from autotune.records import Trial
-from autotune.spec.limits import parse_seconds
+from autotune.spec.limits import format_seconds, parse_seconds
 from autotune.spec.study import StudySpec
 
 _PROBES_IN_A_BUDGET = 80
@@ -104,6 +105,16 @@ class Budget:
         launch_s = start_s + (_PROBES_IN_A_LAUNCH + 1) * self.probe_s
         return self.now + _SLACK * (launches + _FEWEST_RELAUNCHES) * launch_s + _SHUTDOWN_S
 
+    def shortfall(self) -> str | None:
+        """After the first start: a warning, if a few candidates and a confirmation will not fit."""
+        if self.allows((1 + _FEWEST_RELAUNCHES) * self.launch_s()):
+            return None
+        return (
+            f"The engine took {format_seconds(self.start_s())} to start, so the budget leaves no time to try other "
+            "settings and confirm one. Stop with Ctrl-C, and run the same command with "
+            f"--budget {rounded_up(self.needed_s(3))}."
+        )
+
     @asynccontextmanager
     async def enforced(self, reserve_s: float = 0) -> AsyncIterator[None]:
         """Cuts its block off with `OutOfTime` when only the reserve is left."""
@@ -114,3 +125,7 @@ class Budget:
             if not limit.expired():
                 raise
             raise OutOfTime from None
+
+
+def rounded_up(seconds: float) -> str:
+    return format_seconds(60 * math.ceil(seconds / 60) if seconds > 60 else math.ceil(seconds))

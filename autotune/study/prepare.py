@@ -153,7 +153,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         raise InputError("Speculation cannot be judged on random tokens. Give --workload a file of real prompts.")
 
     others = {name: (space, rivals[space.engine.name][name]) for space in spaces for name in space.setting.images}
-    domain = Domain(spaces, workload.lengths, sizes, image_flags={name: e.flags for name, (_, e) in others.items()})
+    domain = Domain(spaces, workload.lengths, sizes, {name: e.flags for name, (_, e) in others.items()}, workload)
     remarks = untried + domain.notes + cluster.notes
     manifest = Manifest(
         autotune_version=__version__,
@@ -177,6 +177,8 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
         checkpoints={each.name: each.revision for each in checkpoints},
         task=model.task,
         has_conversations=workload.has_conversations,
+        rates=workload.rates,
+        load_as_users=spec.arrivals is None and not spec.rate,
         dropped_engines=dropped,
         notes=[Note(text, is_warning=text not in remarks) for text in dict.fromkeys(notes + remarks)],
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from autotune.estimates import Estimate
 from autotune.records import Config
 from autotune.search.domain import Domain
 from autotune.spec.study import StudySpec
@@ -13,8 +14,8 @@ class Prior:
     """What earlier nights found."""
 
     champion: Config
-    # The champion's scores when it was crowned.
-    scores: list[float]
+    # The champion's score when it was crowned. None if that was by another measure.
+    score: Estimate | None
     # Earlier studies, each with how far things may have moved since.
     studies: list[tuple[Result, float]]
 

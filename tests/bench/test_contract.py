@@ -20,7 +20,7 @@ from autotune.sizing.hub import locate
 from autotune.spec.limits import Statistic
 from autotune.spec.study import TrafficSpec
 from tests.standin.lab import ROOT
-from tests.standin.world import Scripted
+from tests.standin.world import WORKLOAD, Scripted
 
 PLAN = Plan(4, window_s=0.5, statistics=(Statistic("tpot", 95),))
 
@@ -49,8 +49,8 @@ async def launches_get_disjoint_gpus_and_wait_for_room(bench):
             return replica.place
 
     assert [bench.replicas(size) for size in (1, 2, 3)] == [2, 1, 0]
-    async with launch(bench, half=1) as one, launch(bench) as other:
-        assert [each.place.gpus[0].index for each in (one, other)] == [1, 0]
+    async with launch(bench) as one, launch(bench) as other:
+        assert [each.place.gpus[0].index for each in (one, other)] == [0, 1]
         waiting = asyncio.create_task(whole())
         await asyncio.sleep(0.1)
         assert (bench.room, waiting.done()) == (0, False)
@@ -109,7 +109,7 @@ def test_on_the_simulated_bench(clause):
         return {"out_of_memory": "out_of_memory", "die": load and "kernel_crash"}.get(launch.flags["flavour"])
 
     world = Scripted(damaged=lambda launch: launch.flags["flavour"] == "damaged", fails=fails)
-    simulate(clause(SimulatedBench(world, [2], 12, print)))
+    simulate(clause(SimulatedBench(world, [2], WORKLOAD, print)))
     assert not world.live
 
 

@@ -99,13 +99,3 @@ def test_gpus_that_someone_else_took_are_not_offered_again():
     placer = placer_for(count=2)
     placer.give_up("node", [0])
     assert (placer.sizes, indices(placer.take(1)), placer.take(1)) == ([1], [1], None)
-
-
-def test_a_half_of_the_gpus_is_half_a_node_or_whole_nodes():
-    placer = placer_for()
-    assert [indices(placer.take(2, half)) for half in (1, 0, 1)] == [[4, 5], [0, 1], [6, 7]]
-    assert (placer.take(2, 1), placer.replicas(4, 0), placer.replicas(8, 0)) == (None, 1, 0)
-    placer = placer_for()
-    gpus = [Gpu(index, "H100", 80, 9.0) for index in range(8)]
-    placer.add("other", Machine("other", (0,), 512, 64, 65536, gpus), gpus)
-    assert [placer.take(8, half).node for half in (1, 0)] == ["other", "node"]

@@ -6,7 +6,7 @@ from autotune.engines import ENGINES
 from autotune.engines.space import Overrides, build_space
 from autotune.records import Config
 from autotune.spec.space import parse_space
-from autotune.study.label import own_choices
+from autotune.study.trials.label import own_choices
 from tests.engines.sampling import setting
 
 VLLM, SEQS, TOKENS = ENGINES["vllm"], "max-num-seqs", "max-num-batched-tokens"

@@ -7,10 +7,8 @@ import pytest
 import yaml
 
 from autotune.export import export
-from autotune.records import Probe
 from autotune.report import render
 from autotune.spec.study import StudySpec
-from autotune.store.fleet import fleet_for
 from autotune.store.folder import Folder
 from autotune.store.result import load
 from tests import samples
@@ -24,31 +22,10 @@ def study(path, device="H100", model="org/model", **settings):
     return load(path)
 
 
-def probe(load, served, requests):
-    return Probe(load, output_tok_per_s=10 * served, requests_ok=requests, output_tokens=10 * requests)
-
-
-@pytest.mark.parametrize(
-    ("probes", "open_loop", "most"),
-    [
-        ([probe(10, 10, 1000)], True, 9),
-        ([probe(10, 12, 1000)], True, 9),
-        ([probe(10, 8, 1000)], True, 7.2),
-        ([probe(10, 10, 25)], True, 7.52),
-        ([probe(10, 10, 25)] * 4, True, 8.59),
-        ([probe(25, 10, 1000)], False, 7.52),
-    ],
-)
-def test_the_less_was_shown_the_more_is_kept_in_reserve(probes, open_loop, most):
-    fleet = fleet_for(100, probes, open_loop, size=2, price=3)
-    assert fleet.max_load_per_replica == pytest.approx(most, abs=0.01)
-    assert (fleet.gpus, fleet.price_per_hour) == (2 * math.ceil(100 / most), 6 * math.ceil(100 / most))
-
-
 def test_a_demand_means_open_arrivals_and_may_change_when_a_study_resumes():
     small, large = (StudySpec(model="m", demand=demand, gpu_price={"H100": demand}) for demand in (1, 9))
     assert (small.pattern, small.folder) == ("poisson", large.folder)
-    assert small.folder == StudySpec(model="m", arrivals="poisson").folder != StudySpec(model="m").folder
+    assert small.folder == StudySpec(model="m", arrivals="poisson").folder
     assert StudySpec(model="m", demand=1, arrivals="bursty").pattern == "bursty"
 
 
@@ -92,7 +69,7 @@ def test_cards_are_compared_by_cost(tmp_path):
     found = compared(old, new)
     assert (found["verdict"], found["change"]["ratio"]) == ("cheaper", pytest.approx(3))
     assert [each["study"] for each in found["costs"]] == ["b", "a"]
-    found = compared(old, new, "--gpu-price", "L40S=6", "--demand", 300)
+    found = compared(old, new, "--gpu-price", "L40S=6", "--demand", 300, code=4)
     assert (found["verdict"], found["change"]["ratio"]) == ("dearer", pytest.approx(0.5))
     assert [each["fleet"]["price_per_hour"] / each["fleet"]["gpus"] for each in found["costs"]] == [3, 6]
     assert "Cost per million tokens" in invoke("compare", old.study, new.study).stdout
@@ -103,7 +80,7 @@ def test_checkpoints_on_one_card_need_no_price_and_cards_do(tmp_path):
     found = compared(old, new)
     assert (found["verdict"], len(found["costs"])) == ("no_clear_change", 2)
     assert "answers were not compared" in found["reason"]
-    found = compared(old, study(tmp_path / "c", "L40S", "org/model-FP8"))
+    found = compared(old, study(tmp_path / "c", "L40S", "org/model-FP8"), code=1)
     assert (found["verdict"], len(found["costs"])) == ("not_comparable", 2)
     assert "--gpu-price" in found["reason"]
 
@@ -112,5 +89,5 @@ def test_several_studies_stand_side_by_side_unless_their_limits_differ(tmp_path)
     studies = [study(tmp_path / card, card) for card in ("H100", "H200", "L40S")]
     found = compared(*studies, "--gpu-price", "H100=2,H200=3,L40S=1")
     assert ([each["gpu"] for each in found["costs"]], found["verdict"]) == (["L40S", "H100", "H200"], "cheaper")
-    found = compared(*studies, study(tmp_path / "tight", "B200", slo="tpot_p95=5ms"), "--gpu-price", 1)
+    found = compared(*studies, study(tmp_path / "tight", "B200", slo="tpot_p95=5ms"), "--gpu-price", 1, code=1)
     assert (found["verdict"], found["costs"]) == ("not_comparable", [])

@@ -10,7 +10,7 @@ from autotune.records import Percentiles, Probe, Telemetry
 from autotune.report.progress import live_view
 from autotune.search.domain import Domain
 from autotune.sizing.roofline import Lengths
-from autotune.study.bottleneck import bottleneck
+from autotune.study.trials.bottleneck import bottleneck
 from tests import samples
 from tests.engines.sampling import setting
 

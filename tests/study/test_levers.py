@@ -4,15 +4,13 @@ import dataclasses
 import socket
 from contextlib import ExitStack
 
-import msgspec
+import numpy as np
 import pytest
 
-from autotune.bench import simulated
 from autotune.engines import ENGINES
 from autotune.engines.space import Overrides, build_space
-from autotune.measure.client.pooling import Measurement
 from autotune.measure.runtime import server
-from autotune.records import Percentiles, Probe, Telemetry, Trial
+from autotune.records import Probe, Telemetry, Trial
 from autotune.search.domain import MAX_GAP_MS, Domain
 from autotune.search.goal import Goal
 from autotune.search.optimizer import Optimizer
@@ -68,25 +66,15 @@ def test_a_measured_acceptance_carries_over_to_other_depths_of_that_drafter_alon
     ngram, one, _, three, _ = (
         space.config({"speculative-config": v}) for v in space.knobs["speculative-config"].values
     )
-    hoped = domain.candidate(three).curve.tpot_ms[0]
+    hoped = domain.candidate(three).roofline(np.ones(1)).tpot_ms[0]
     probes = [Probe(1, 100, telemetry=Telemetry(tokens_per_step=1.2))]
     Optimizer(domain, Goal(limits=())).update([Trial(0, one, "candidate", {}, 1, 1, probes=probes)])
     assert [domain.candidate(each).fit.shape.acceptance for each in (three, ngram)] == [0.2, None]
-    assert domain.candidate(three).curve.tpot_ms[0] > 2 * hoped
+    assert domain.candidate(three).roofline(np.ones(1)).tpot_ms[0] > 2 * hoped
 
 
-def test_a_stream_interval_never_wins_with_gaps_beyond_the_bound(monkeypatch):
-    world, plain = (
-        Scripted(lambda launch: launch.flags.get("stream-interval", 1) ** 0.3),
-        simulated._SimulatedReplica.probe,
-    )
-
-    async def with_gaps(replica, plan):
-        measured = await plain(replica, plan)
-        gap = measured.probe.tpot_ms.p50 * replica._launch.flags.get("stream-interval", 1)
-        return Measurement(msgspec.structs.replace(measured.probe, gap_ms=Percentiles(p95=gap)), measured.latencies_ms)
-
-    monkeypatch.setattr(simulated._SimulatedReplica, "probe", with_gaps)
+def test_a_stream_interval_never_wins_with_gaps_beyond_the_bound():
+    world = Scripted(lambda launch: launch.flags.get("stream-interval", 1) ** 0.3)
     space = domain_of("vllm", 1).spaces["vllm"]
     space = dataclasses.replace(
         space, knobs={"stream-interval": space.knobs["stream-interval"].model_copy(update={"values": [1, 10]})}
@@ -94,8 +82,7 @@ def test_a_stream_interval_never_wins_with_gaps_beyond_the_bound(monkeypatch):
     spec = StudySpec(model="model", slo="tpot_p95=60ms", trials=2)
     result = run_study(Setup(spec, Domain([space], Lengths(1024, 256), [1]), [[1, 2]]), world)
     assert result.winner.knobs["stream-interval"] == 10
-    assert any("between chunks" in note for launch in result.confirmations for p in launch.probes for note in p.notes)
-    assert result.winner.probe.gap_ms.p95 <= MAX_GAP_MS
+    assert 10 * result.winner.promise.latencies_ms["tpot_p95"] <= MAX_GAP_MS
 
 
 def test_a_launch_keeps_others_off_its_side_ports(monkeypatch):

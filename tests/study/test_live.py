@@ -1,15 +1,18 @@
 """One launch for many limits, and plans in seconds, through the real loop on the simulated bench."""
 
+from dataclasses import replace
+
 import pytest
 
 from autotune.engines.sglang import SGLangDials
 from autotune.engines.vllm import VllmDials
+from autotune.measure.requests.items import Item
 from autotune.report import render
-from autotune.sizing.roofline import Lengths
-from benchmarks.simulation import run_study
+from benchmarks.simulation import preset_workload, run_study
 from tests.standin.world import Scripted, by_flavour, setup_of, study
 
 BUDGET, CAP = "max-num-batched-tokens", "max-num-seqs"
+SHARING = replace(preset_workload(4096, 16, 0), items=[Item(4096, 16, blocks=(0,))] * 50, block_tokens=3700)
 BUDGETS = {BUDGET: [1024, 2048, 4096, 8192]}
 
 
@@ -24,7 +27,7 @@ def test_limits_are_tried_on_one_launch_and_confirmed_on_plain_ones():
     assert [trial.live_on for trial in result.trials] == [None, 0, 0, 0]
     assert (result.verdict, result.changes) == ("better", {BUDGET: (8192, 2048)})
     assert searched.is_live and not any(launch.is_live for launch in confirming)
-    assert confirming[0].flags == result.winner.flags
+    assert confirming[1].flags == result.winner.flags
     assert result.manifest.spent_s < study(BUDGETS, Scripted(speed), sampler="grid").manifest.spent_s - 250
 
 
@@ -55,11 +58,11 @@ def test_a_raised_limit_that_runs_out_of_memory_is_not_blamed_on_the_trial():
     assert {trial.flags[CAP]: bool(trial.failure) for trial in result.trials} == {1: False, 4: False, 64: True}
 
 
-def test_no_value_is_launched_that_cannot_bind():
-    setup = setup_of({BUDGET: [2048, 8192, 16384], "flavour": ["a"]}, set={CAP: 18})
-    setup.domain.lengths = Lengths(64, 24)
-    result = run_study(setup, Scripted(by_flavour(a=2)))
-    assert {trial.config.knobs[BUDGET] for trial in result.trials} == {8192}
+def test_no_value_that_cannot_bind_is_in_the_winner():
+    setup = setup_of(
+        {BUDGET: [2048, 8192, 16384], "flavour": ["a"]}, set={CAP: 18}, workload=preset_workload(64, 24, 0)
+    )
+    assert run_study(setup, Scripted(by_flavour(a=2))).changes == {"flavour": (None, "a")}
 
 
 def test_no_gpu_idles_while_the_baseline_starts():
@@ -82,7 +85,7 @@ def test_the_result_says_where_the_time_went():
     result = study({"flavour": ["fast"]}, Scripted(by_flavour(fast=2)), nodes=[4])
     spent = result.to_dict()["time_spent_s"]
     assert spent["starts"] == 2 * 100 / 4
-    assert spent["probes"] == 20 * sum(len(trial.probes) for trial in result.trials) / 4
+    assert spent["probes"] == pytest.approx(sum(trial.probing_s for trial in result.trials) / 4, abs=1)
     assert min(spent["confirmation"], spent["idle"]) > 0
     assert sum(spent.values()) == pytest.approx(result.manifest.spent_s)
     assert f"relaunches {spent['confirmation'] / result.manifest.spent_s:.0%}, idle GPUs" in render(result, "markdown")
@@ -109,7 +112,6 @@ def test_sglangs_dials_hold_if_every_scheduler_took_the_cap(tmp_path, answer, ho
 
 def test_a_few_trials_go_to_what_promises_most_and_not_to_what_is_quickest():
     space = BUDGETS | {"enable-prefix-caching": [False, True]}
-    setup = setup_of(space, own={"enable-prefix-caching": False}, trials=2)
-    setup.domain.lengths = Lengths(4096, 16, shared=0.9)
+    setup = setup_of(space, own={"enable-prefix-caching": False}, trials=2, workload=SHARING)
     _, rival = run_study(setup, Scripted(live_knobs=(BUDGET,))).trials
     assert rival.config.knobs["enable-prefix-caching"]

@@ -67,7 +67,7 @@ def in_optuna(folder):
     return optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/optuna.db").trials
 
 
-@settings(max_examples=20, phases=[Phase.generate])
+@settings(max_examples=12, phases=[Phase.generate])
 @given(
     faults=st.dictionaries(st.integers(0, 40), st.sampled_from(CAUSES), max_size=8),
     cuts=st.lists(

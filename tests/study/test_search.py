@@ -2,8 +2,12 @@
 
 import pytest
 
+from autotune.bench.loop import simulate
+from autotune.bench.simulated import Answer
 from autotune.errors import AutotuneError
-from tests.standin.world import TP, Scripted, by_flavour, study
+from benchmarks.simulation import new_journal
+from benchmarks.simulation import study as run
+from tests.standin.world import TP, Scripted, by_flavour, setup_of, study
 
 FAST = {"flavour": ["fast"]}
 
@@ -23,6 +27,61 @@ def test_a_study_that_tried_no_candidate_is_unfinished_and_says_what_it_needs(bu
     assert (result.verdict, result.candidates, result.outcome.stopped) == ("unfinished", 0, "budget")
     assert "No candidate ran" in result.outcome.reason
     assert result.outcome.needed_s > result.manifest.spent_s
+
+
+def test_a_search_that_ran_out_of_time_before_a_promising_setting_is_unfinished_and_names_it():
+    result = study(
+        {"flavour": ["a", "b", "c"], "mode": ["x"]},
+        Scripted(lambda launch: 3 if len(launch.flags) > 2 else 1, start_s=390),
+        budget="18m",
+    )
+    assert (result.verdict, result.candidates) == ("unfinished", 1)
+    assert "It had yet to try " in result.outcome.reason and "--budget " in result.outcome.reason
+
+
+def test_the_first_start_tells_that_the_budget_is_too_small():
+    setup, warnings = setup_of(FAST, budget="18m"), []
+    journal = new_journal(setup)
+    journal.listener.warned = lambda text: warnings.append((text, len(journal.trials[0].probes)))
+    simulate(run(setup, Scripted(start_s=390), journal))
+    [(text, probes)] = warnings
+    assert probes == 0 and "--budget " in text
+
+
+@pytest.mark.parametrize("cause", ["model_access", "unsupported_model"])
+def test_a_candidates_failure_never_ends_the_study_even_before_the_first_probe(cause):
+    class Early(Scripted):
+        def launch(self, number, launch, place):
+            answer = super().launch(number, launch, place)
+            return Answer(5, cause) if launch.flags.get("flavour") == "a" else answer
+
+    result = study({"flavour": ["a", "b"]}, Early(by_flavour(b=2)), nodes=[4])
+    assert (result.verdict, result.manifest.dropped_engines) == ("better", {})
+
+
+@pytest.mark.parametrize(
+    "goal",
+    [
+        {"objective": "throughput", "slo": None},
+        {"objective": "latency", "concurrency": 8},
+        {"objective": "latency", "rate": 4},
+    ],
+)
+def test_every_objective_finds_the_gain(goal):
+    result = study(FAST, Scripted(by_flavour(fast=2)), **goal)
+    assert (result.verdict, result.winner.knobs["flavour"]) == ("better", "fast")
+    assert result.winner.load_per_replica == goal.get("concurrency", goal.get("rate", result.winner.load_per_replica))
+
+
+def test_when_nothing_can_meet_the_limits_each_is_tried_at_a_low_load():
+    result = study(FAST, Scripted(), slo="tpot_p95=2ms")
+    assert (result.verdict, result.winner) == ("none_feasible", None)
+    assert all(min(probe.load for probe in trial.probes) < 1 for trial in result.trials)
+
+
+def test_a_clear_loser_is_dropped_early_and_each_value_of_the_users_own_knob_gets_a_launch():
+    result = study({"flavour": ["a", "b", "c"]}, Scripted(by_flavour(a=0.5, b=0.5, c=0.5)))
+    assert [(trial.state, len(trial.probes) <= 2) for trial in result.trials[1:]] == [("dropped", True)] * 3
 
 
 def test_the_baseline_stays_only_after_a_rival_was_tried_or_if_there_is_none():
@@ -54,7 +113,7 @@ def test_candidates_make_way_for_a_baseline_that_needs_more_gpus():
 
 def test_knobs_without_effect_are_undone_and_nothing_lossy_is_kept_for_nothing():
     space = FAST | {"enforce-eager": [False, True], "quantization": ["fp8"], "kv-cache-dtype": ["auto", "fp8"]}
-    for nodes in [1], [8]:
+    for nodes in [1], [4]:
         result = study(space, Scripted(by_flavour(fast=2)), nodes=nodes, budget="3h")
         assert (result.verdict, result.changes, result.winner.lossy) == ("better", {"flavour": (None, "fast")}, False)
 

@@ -1,9 +1,8 @@
 from dataclasses import replace
 
-import msgspec
 import pytest
 
-from autotune.bench import simulated
+from autotune.measure.client import summary
 from benchmarks.simulation import run_study
 from tests.standin.world import Scripted, setup_of
 
@@ -21,8 +20,7 @@ NGRAMS = [f'{{"method": "ngram", "num_speculative_tokens": {depth}}}' for depth 
     ],
 )
 def test_speculation_never_wins_on_a_presets_loops_and_its_text_is_named(workload, repeated, wins, note, monkeypatch):
-    made = simulated.Probe
-    monkeypatch.setattr(simulated, "Probe", lambda *a, **k: msgspec.structs.replace(made(*a, **k), repeated=repeated))
+    monkeypatch.setattr(summary, "repeated_share", lambda _: repeated)
     setup = replace(setup_of({KNOB: [None, *NGRAMS]}, workload=workload), real_text=True)
     result = run_study(setup, Scripted(speed=lambda launch: 3 if KNOB in launch.flags else 1))
     assert (KNOB in result.winner.flags) == wins

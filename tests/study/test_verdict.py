@@ -3,65 +3,80 @@ import random
 
 import pytest
 
+from autotune.estimates import Estimate
 from autotune.measure.client.pooling import Measurement, pooled
 from autotune.records import Probe
-from autotune.search.goal import Goal
-from autotune.spec.limits import Statistic, parse_limits
-from autotune.study import verdict
-from autotune.study.verdict import Samples, change, compare, is_regression
+from autotune.spec.limits import Statistic
+from autotune.study.confirm.verdict import MAX_ROUNDS, Standing, change, is_regression, log_ratio
 from tests.standin.world import Scripted, study
 
 
-def test_the_chances_of_a_false_win_add_up_to_less_than_is_promised():
-    assert len(verdict.ALPHAS) == verdict.MAX_ROUNDS
-    assert sum(verdict.ALPHAS) * (1 + 2 * verdict.LATER_FINALIST_SHARE) <= 0.025
+def ratio(value, error=0.04):
+    return Estimate(math.log(value), error)
 
 
-def test_the_margin_is_students():
-    """Each arm's logarithms have a variance of 0.0009, as the prior has. With 7 degrees of freedom, t is 2.365."""
-    before, after = (Samples([[base * math.exp(step)] for step in (-0.03, 0, 0.03)]) for base in (100, 120))
-    gain = compare(before, after, 0.03).gain(0.025)
-    assert gain.ratio == pytest.approx(1.2)
-    assert gain.high / gain.ratio == pytest.approx(math.exp(2.365 * 0.03 * math.sqrt(2 / 3)), rel=1e-4)
+def test_over_all_its_rounds_chance_wins_less_than_once_in_forty():
+    rng, wins = random.Random(0), 0
+    for _ in range(2000):
+        rounds = [ratio(math.exp(rng.gauss(0, 0.04))) for _ in range(MAX_ROUNDS)]
+        wins += any(Standing.of(ratio(1.11), rounds[:count]).is_won for count in range(1, MAX_ROUNDS + 1))
+    assert 0 < wins <= 50
 
 
-@pytest.mark.parametrize(("replicas", "shared"), [(1, 0), (4, 0), (4, 0.25)])
-def test_a_margin_is_exceeded_no_more_often_than_it_says(replicas, shared):
-    rng = random.Random(0)
-
-    def launch():
-        common = rng.gauss(0, 0.03 * shared**0.5)
-        return [math.exp(common + rng.gauss(0, 0.03 * (1 - shared) ** 0.5)) for _ in range(replicas)]
-
-    comparisons = (compare(Samples([launch(), launch()]), Samples([launch(), launch()]), 0.03) for _ in range(2000))
-    assert sum(each.ratio > each.margin(0.05) for each in comparisons) <= 110
+def test_the_gains_interval_holds_the_error_of_both_capacities():
+    sure, unsure = Estimate(100, 1), Estimate(100, 5)
+    errors = [
+        log_ratio(before, after.times(2)).error for before, after in [(sure, sure), (unsure, sure), (sure, unsure)]
+    ]
+    assert errors == pytest.approx([0.014, 0.048, 0.051], abs=0.001)
 
 
-def test_a_rival_that_was_lucky_in_the_search_seldom_wins_the_real_loop():
+def test_one_round_settles_only_a_gain_that_the_search_showed_too():
+    assert Standing.of(ratio(1.3), [ratio(1.25)]).is_won
+    assert not Standing.of(ratio(1.08), [ratio(1.2)]).is_won
+    assert Standing.of(ratio(1.08), [ratio(1.2), ratio(1.18)]).is_won
+
+
+def test_a_round_that_disagrees_with_the_one_before_neither_wins_nor_loses():
+    for searched, first in (1.1, 3.07), (1.35, 0.7):
+        standing = Standing.of(ratio(searched), [ratio(first)])
+        assert not (standing.is_won or standing.is_lost)
+    settled = Standing.of(ratio(1.35), [ratio(0.7), ratio(1.33), ratio(1.37)])
+    assert settled.is_won and settled.gain.ratio == pytest.approx(1.35, abs=0.01)
+    assert Standing.of(ratio(5), [ratio(10)]).is_won, "either figure is a clear gain"
+
+
+def rough_flat_study(seed, gpus):
+    """No rival is faster. Launches fail or are slow, the host drifts, and at some moment it slows by 30%."""
+    rng = random.Random(seed)
+    slows_at, speeds, faults = rng.uniform(0, 900), {}, {}
+
     def speed(launch):
-        return 1.3 if "flavour" in launch.flags and not launch.nth else 1
+        return speeds.setdefault(id(launch), 0.9 if rng.random() < 0.1 else 1)
 
-    results = [study({"flavour": ["a"]}, Scripted(speed, noise=0.02, seed=seed), nodes=[2]) for seed in range(40)]
-    assert all(result.confirmations for result in results)
-    assert sum(result.verdict == "better" for result in results) <= 1
+    def fails(launch, load):
+        fault = faults.setdefault(id(launch), rng.choice(["port_in_use", "crash"]) if rng.random() < 0.1 else None)
+        return fault if (fault == "crash") == bool(load) else None
 
+    def slowdown(now):
+        return 1.03 ** (now / 600) * (1.3 if now > slows_at else 1)
 
-def test_a_regression_needs_a_clear_loss_and_has_no_cliff():
-    assert is_regression(change([100, 101], [80, 81, 79]))
-    assert not is_regression(change([100], [96]))
-    assert not is_regression(change([100, 140], [80, 120]))
-    highs = [change([100], [80 - spread, 80 + spread]).high for spread in (1.4, 1.6, 1.8, 2.0)]
-    assert highs == sorted(highs)
-    assert highs[-1] < min(highs[0] + 0.02, 1)
+    world = Scripted(speed, fails=fails, slowdown=slowdown, noise=0.02, seed=seed)
+    return study({"flavour": ["a", "b"]}, world, nodes=[gpus], seed=seed)
 
 
-def test_failures_and_a_repeat_that_broke_the_limit_count_against_a_load():
-    def probe(load, tpot_ms, failed=0):
-        return Probe(load, 10 * load, judged_ms={"tpot_p95": tpot_ms}, requests_ok=50, requests_failed=failed)
+@pytest.mark.parametrize(("seeds", "most"), [(2, 0), pytest.param(100, 5, marks=pytest.mark.verify)])
+def test_flat_worlds_with_faults_drift_and_a_sudden_slowdown_seldom_give_a_win(seeds, most):
+    verdicts = [rough_flat_study(seed, gpus).verdict for seed in range(seeds) for gpus in (1, 8)]
+    print({verdict: verdicts.count(verdict) for verdict in set(verdicts)})
+    assert verdicts.count("better") <= most
+    assert verdicts.count("no_clear_gain") > len(verdicts) * 0.7
 
-    goal = Goal(limits=tuple(parse_limits("tpot_p95=50ms")))
-    probes = [probe(8, 40), probe(16, 49), probe(16, 55), probe(32, 40, failed=2), probe(64, None)]
-    assert goal.best(probes, replicas=1).load == 8
+
+def test_a_regression_needs_a_clear_loss():
+    assert is_regression(change(Estimate(100, 2), Estimate(80, 2)))
+    assert not is_regression(change(Estimate(100, 1), Estimate(96, 1)))
+    assert not is_regression(change(Estimate(120, 15), Estimate(100, 15)))
 
 
 def test_the_replicas_latencies_are_pooled_and_not_the_first_or_the_worst():

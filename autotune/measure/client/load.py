@@ -6,7 +6,7 @@ import itertools
 import multiprocessing
 import resource
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -16,14 +16,14 @@ import uvloop
 
 from autotune.measure.client.connection import Connections
 from autotune.measure.client.endpoint import Endpoint
-from autotune.measure.client.session import Session, replayed, sessions
+from autotune.measure.client.session import Session, midway, replayed, sessions
 from autotune.measure.client.stream import Sample
 from autotune.measure.client.window import Plan, Run
 from autotune.measure.requests.workload import Workload
 from autotune.spec.client_request import ClientRequest
 from autotune.spec.workload import GOLDEN
 
-_PAUSE_AFTER_FAILURE_S = 0.05
+_PAUSE_AFTER_FAILURE_S, _LOOK_S = 0.05, 0.02
 _SPAWN_S = 3.0
 # So long before its time an arrival's request is made: of text, and with pictures.
 _LEAD_S, _PICTURES_LEAD_S = 0.02, 0.5
@@ -44,10 +44,9 @@ def drive(
     time.sleep(max(start_at - monotonic(), 0))
     run = Run(plan, start_at or monotonic(), think_s=workload.lengths.think_s)
     cpu_s, began = time.thread_time(), monotonic()
-    uvloop.run(_Client(endpoint, replace(workload, draw=plan.draw), run, *share).go(alive))
-    now = monotonic()
-    run.opened, run.closed = min(run.opened, now), min(run.closed, now)
-    run.client_busy = (time.thread_time() - cpu_s) / (now - began)
+    uvloop.run(_Client(endpoint, workload.for_probe(plan.draw, plan.replicas), run, *share).go(alive))
+    run.finish(monotonic())
+    run.client_busy = (time.thread_time() - cpu_s) / (run.ended - began)
     return run
 
 
@@ -66,9 +65,10 @@ def drive_spread(endpoint: Endpoint, workload: Workload, plan: Plan, processes: 
     return Run(
         plan,
         start_at,
-        [sample for run in runs for sample in run.samples],
+        sorted((sample for run in runs for sample in run.samples), key=lambda sample: sample.intended),
         min(run.opened for run in runs),
         max(run.closed for run in runs),
+        max(run.ended for run in runs),
         next((run.cut for run in runs if run.cut), None),
         max(run.client_busy for run in runs),
     )
@@ -86,6 +86,7 @@ class _Client:
         self._endpoint, self._workload, self._run, self._plan = endpoint, workload, run, run.plan
         self._index, self._processes = index, processes
         self._sessions = sessions(workload, run.plan.salt, index, processes)
+        self._midway = midway(workload, self._sessions, range(index, run.plan.midway, processes))
         self._tickets = itertools.islice(itertools.count(1), run.plan.requests)
         # In an open loop, the conversations between two turns, by when they have thought enough.
         self._thinking: list[tuple[float, int, Session]] = []
@@ -94,9 +95,7 @@ class _Client:
     async def go(self, alive: Callable[[], bool]) -> None:
         with self._endpoint.connections() as connections:
             users = range(self._index, self._plan.users, self._processes)
-            loops = (
-                [self._user(connections, user) for user in users] if self._plan.users else [self._arrive(connections)]
-            )
+            loops = [self._user(connections) for _ in users] if self._plan.users else [self._arrive(connections)]
             self._tasks.update(map(asyncio.create_task, loops))
             try:
                 await self._watch(alive)
@@ -119,36 +118,42 @@ class _Client:
             for sample in silent:
                 sample.error, sample.done = "timed out", True
             # Looking costs more as samples pile up, and must never take time from the streams.
-            await asyncio.sleep(max(0.02, 50 * (monotonic() - now)))
+            await asyncio.sleep(max(_LOOK_S, 50 * (monotonic() - now)))
 
-    async def _user(self, connections: Connections, user: int) -> None:
-        # Each begins at another point of its conversation and of its answer, or all would move in waves.
-        share, session = 1.0, None
-        if not self._plan.requests:
-            share, session = (user + 0.5) / self._plan.users, self._joined_midway(user)
+    async def _user(self, connections: Connections) -> None:
+        session, done = next(self._midway, (None, 0))
         for _ in self._tickets:
             session = session if session and session.next_item else next(self._sessions)
             if session.next_item and (think_s := session.next_item.think_s):
-                await asyncio.sleep(think_s * share)
-            request, sample = session.request(share)
+                await asyncio.sleep(think_s * (1 - done))
+            request, sample = session.request(done)
             await self._send(connections, session, request, sample)
-            share = 1
+            done = 0
             if sample.error:
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
 
     async def _arrive(self, connections: Connections) -> None:
-        lead_s = _PICTURES_LEAD_S if self._workload.images else _LEAD_S
-        for ticket, (intended, traced) in zip(self._tickets, self._arrivals(), strict=False):
+        run, lead_s = self._run, _PICTURES_LEAD_S if self._workload.images else _LEAD_S
+        for number, (session, done) in enumerate(self._midway, 1):
+            self._begin(self._turn(connections, session, *session.request(done), -number, 0))
+            await asyncio.sleep(0)
+        # Arrivals that came while those are prefilled would pile up as they never do in the steady state.
+        while self._plan.is_brief and monotonic() < run.opened:
+            await asyncio.sleep(_LOOK_S)
+        arrivals = self._arrivals(run.opened + lead_s + _LOOK_S if self._plan.is_brief else run.started)
+        for ticket, (intended, traced) in zip(self._tickets, arrivals, strict=False):
             await asyncio.sleep(max(intended - lead_s - monotonic(), 0))
             session = traced or self._ready_session(ticket, intended)
-            task = asyncio.create_task(self._turn(connections, session, *session.request(), ticket, intended))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._begin(self._turn(connections, session, *session.request(), ticket, intended))
 
-    def _arrivals(self) -> Iterator[tuple[float, Session | None]]:
+    def _begin(self, turn: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(turn))
+        task.add_done_callback(self._tasks.discard)
+
+    def _arrivals(self, since: float) -> Iterator[tuple[float, Session | None]]:
         """The times of this process's requests. A trace also says whose turn each is."""
         gaps = self._workload.gaps(self._plan.arrivals, self._plan.load)
-        times = map(float, itertools.accumulate(gaps, initial=self._run.started))
+        times = map(float, itertools.accumulate(gaps, initial=since))
         if self._plan.arrivals != "trace":
             return zip(itertools.islice(times, self._index, None, self._processes), itertools.repeat(None))
         traced = zip(times, replayed(self._workload, self._plan.salt), strict=False)
@@ -158,12 +163,9 @@ class _Client:
         """The one that has waited longest for its next turn, or else a new one."""
         if self._thinking and self._thinking[0][0] <= intended:
             return heapq.heappop(self._thinking)[2]
-        is_warming = intended < self._run.opened and not self._plan.requests
-        return self._joined_midway(ticket) if is_warming else next(self._sessions)
-
-    def _joined_midway(self, number: int) -> Session:
         session = next(self._sessions)
-        session.turn = int(number * GOLDEN % 1 * len(session))
+        if intended < self._run.opened and not self._plan.requests:  # The window should open on turns of every age.
+            session.turn = int(ticket * GOLDEN % 1 * len(session))
         return session
 
     async def _turn(
@@ -181,8 +183,8 @@ class _Client:
         path, body = self._endpoint.request(request)
         if at:
             await asyncio.sleep(max(at - monotonic(), 0))
-        # A user's first request is cut short, so it would show too little.
-        if 0 <= len(self._run.samples) - self._plan.users // self._processes < _ANSWERS_KEPT and sample.is_streamed:
+        # An answer that began part-way would show too little.
+        if 0 <= len(self._run.samples) - self._plan.midway // self._processes < _ANSWERS_KEPT and sample.is_streamed:
             sample.text = []
         sample.intended = at or monotonic()
         self._run.samples.append(sample)

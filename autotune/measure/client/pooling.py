@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from autotune.measure.client.window import Run, least_ms
+from autotune.capacity.requests import Observed, Requests, Times
+from autotune.measure.client.window import Run
 from autotune.records import Percentiles, Probe
 from autotune.spec.limits import Statistic
 
@@ -19,13 +20,29 @@ _METRICS = ("ttft", "tpot", "e2e", "user_tok_per_s")
 @dataclass(frozen=True)
 class Measurement:
     probe: Probe
-    # For each metric, the latency of every request that was answered.
+    # For each metric, the latency of every measured request that did not fail.
     latencies_ms: dict[str, list[float]]
+    # All that a replay needs. None if no request got a token.
+    observed: Observed | None = None
 
     @classmethod
     def of(cls, run: Run, probe: Probe) -> "Measurement":
-        ok = [sample for sample in run.measured if sample.done and not sample.error]
-        return cls(probe, {metric: [least_ms(sample, metric, 0) for sample in ok] for metric in _METRICS})
+        ok = [sample for sample in run.measured if not sample.error]
+        latencies_ms = {metric: [sample.latency_ms(metric, run.ended) for sample in ok] for metric in _METRICS}
+        return cls(probe, latencies_ms, None if run.cut else _observed(run))
+
+
+def _observed(run: Run) -> Observed | None:
+    samples = sorted((each for each in run.samples if not each.error), key=lambda each: each.intended)
+    if not any(each.chunks for each in samples):
+        return None
+    requests = Requests.of([(each.work[0], max(each.tokens, 1), *each.work[1:]) for each in samples])
+    rows = [
+        (each.intended, each.first, each.last) if each.chunks else (each.intended, math.nan, math.nan)
+        for each in samples
+    ]
+    times, midway = Times(*np.array(rows).T.copy()), np.array([each.is_midway for each in samples])
+    return Observed(run.plan.load, run.plan.users > 0, requests, times, midway, run.opened, run.closed, run.ended)
 
 
 def pooled(measurements: Sequence[Measurement], judged: Sequence[Statistic]) -> Probe:

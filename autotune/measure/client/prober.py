@@ -85,7 +85,7 @@ class Prober:
 
     def warm_up_at(self, plan: Plan) -> None:
         """Passes once through every batch size up to this load, so that no kernel is compiled inside its window."""
-        users = min(plan.users or math.ceil(plan.load), _MOST_WARM_USERS)
+        users = min(plan.users or max(math.ceil(plan.load), plan.in_flight), _MOST_WARM_USERS)
         if users > _WARMER * self.warm_users:
             self.warm_users = users
             some = itertools.islice(sessions(self.workload, plan.salt + 3 * _WARM_UP_SALT), users)

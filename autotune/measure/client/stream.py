@@ -74,6 +74,10 @@ class Sample:
     may_end_early: bool = False
     # False for vectors and scores, which come at once. Each counts as a token.
     is_streamed: bool = True
+    # Whether it was sent part-way through its answer.
+    is_midway: bool = False
+    # For a replay: its prompt's tokens, those that are shared and those that are cached, and the pause before it.
+    work: tuple[float, float, float, float] = (0, 0, 0, 0)
 
     @classmethod
     def of(cls, request: ClientRequest) -> "Sample":
@@ -107,6 +111,16 @@ class Sample:
     def tpot_ms(self) -> float | None:
         later = self.tokens - self.opening_tokens
         return 1000 * (self.last - self.first) / later if later > 0 and self.chunks > 1 else None
+
+    def latency_ms(self, metric: str, now: float) -> float:
+        """An answer that was cut off is taken to go on at its pace. One that has not begun has waited until `now`."""
+        if metric == "ttft":
+            return 1000 * ((self.first or now) - self.intended)
+        if metric == "tpot":
+            return self.tpot_ms or 0
+        rest_ms = 0 if self.done else max(self.asked_tokens - self.tokens, 0) * (self.tpot_ms or 0)
+        e2e_ms = 1000 * ((self.last or now) - self.intended) + rest_ms
+        return e2e_ms / (1 if metric == "e2e" else self.asked_tokens)
 
     @property
     def gap_ms(self) -> float | None:

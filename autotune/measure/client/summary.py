@@ -6,7 +6,7 @@ import numpy as np
 
 from autotune.measure.client.pooling import judged_ms, spread
 from autotune.measure.client.stream import Sample
-from autotune.measure.client.window import Run, least_ms
+from autotune.measure.client.window import Run
 from autotune.records import Probe, Telemetry
 from autotune.secrets import redact
 
@@ -15,8 +15,6 @@ _LATE_MS = 20
 _BACKLOG = 0.85  # An open loop that gets less than this share of its tokens out is falling behind.
 _PHRASE_CHARACTERS = 32  # About eight tokens. Prose seldom says so many twice.
 _CUT_NOTES = {
-    "hopeless": "Ended part-way: the limits were plainly broken.",
-    "deadline": "Ended at its deadline, with requests unanswered.",
     "errors": "Ended part-way: most requests failed.",
     "stalled": "Ended part-way: the server stopped answering.",
 }
@@ -25,15 +23,15 @@ _CUT_NOTES = {
 def summarise(run: Run, telemetry: Telemetry) -> Probe:
     plan = run.plan
     # When a run ends in errors or silence, its warm-up is all that there is to show.
-    measured = run.samples if run.cut in ("errors", "stalled") else run.measured
-    ok = [sample for sample in measured if sample.done and not sample.error]
+    measured = run.samples if run.cut else run.measured
+    ok = [sample for sample in measured if not sample.error and (sample.done or not run.cut)]
     errors = Counter(redact(sample.error) for sample in measured if sample.error)
-    if run.cut in ("deadline", "stalled"):
+    if run.cut == "stalled":
         errors += Counter({"timed out": sum(not sample.done for sample in measured)})
     window_s = run.closed - run.opened
     tokens = sum(_tokens_within(sample, run.opened, run.closed) for sample in run.samples if not sample.error)
     offered = sum(sample.asked_tokens for sample in measured)
-    behind = not plan.users and not plan.requests and tokens < _BACKLOG * offered and _queue_grows(ok)
+    behind = not plan.users and not plan.requests and tokens < _BACKLOG * offered and _queue_grows(ok, run.ended)
 
     notes = [_CUT_NOTES[run.cut]] if run.cut else []
     notes += [
@@ -41,7 +39,7 @@ def summarise(run: Run, telemetry: Telemetry) -> Probe:
         for each in plan.statistics
         if 0 < len(ok) < each.requests_needed
     ]
-    late_ms = spread([1000 * (sample.sent - sample.intended) for sample in ok]).p99 or 0
+    late_ms = spread([1000 * (sample.sent - sample.intended) for sample in ok if sample.sent]).p99 or 0
     if run.client_busy > CLIENT_BOUND or late_ms > _LATE_MS:
         notes.append(
             f"The client may be the bottleneck: it used {run.client_busy:.0%} of a core, "
@@ -52,17 +50,17 @@ def summarise(run: Run, telemetry: Telemetry) -> Probe:
         load=plan.load,
         output_tok_per_s=per_s,
         inputs_per_s=None if all(sample.is_streamed for sample in run.samples) else per_s,
-        ttft_ms=spread([sample.ttft_ms for sample in ok if sample.is_streamed]),
+        ttft_ms=spread([sample.latency_ms("ttft", run.ended) for sample in ok if sample.is_streamed]),
         tpot_ms=spread([tpot for sample in ok if (tpot := sample.tpot_ms) is not None]),
-        e2e_ms=spread([sample.e2e_ms for sample in ok]),
+        e2e_ms=spread([sample.latency_ms("e2e", run.ended) for sample in ok]),
         judged_ms={
-            each.name: judged_ms(each, [least_ms(sample, each.metric, 0) for sample in ok], errors.total())
+            each.name: judged_ms(each, [sample.latency_ms(each.metric, run.ended) for sample in ok], errors.total())
             for each in plan.statistics
         },
         gap_ms=spread([gap for sample in ok if (gap := sample.gap_ms) is not None]),
         requests_ok=len(ok),
         requests_failed=errors.total(),
-        output_tokens=sum(sample.tokens for sample in ok),
+        output_tokens=sum(sample.tokens if sample.done else sample.asked_tokens for sample in ok),
         window_s=window_s,
         overloaded=bool(run.cut or behind),
         errors=dict(errors.most_common(5)),
@@ -93,7 +91,7 @@ def _tokens_within(sample: Sample, opened: float, closed: float) -> float:
     return opening + max(sample.tokens - sample.opening_tokens, 0) * max(share, 0)
 
 
-def _queue_grows(ok: list[Sample]) -> bool:
+def _queue_grows(ok: list[Sample], now: float) -> bool:
     third = len(ok) // 3
-    paces = [sample.e2e_ms / sample.tokens for sample in ok]
-    return third == 0 or bool(np.median(paces[-third:]) > 1.2 * np.median(paces[:third]))
+    paces = [sample.latency_ms("user_tok_per_s", now) for sample in ok]
+    return third > 0 and bool(np.median(paces[-third:]) > 1.2 * np.median(paces[:third]))

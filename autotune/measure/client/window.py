@@ -1,19 +1,19 @@
-"""Decides, while a probe runs, when its window opens and closes and when it is hopeless."""
+"""Decides, while a probe runs, when its window opens and closes."""
 
 import math
 import statistics
 from dataclasses import dataclass, field
 
 from autotune.measure.client.stream import Sample
-from autotune.spec.limits import Limit, Statistic
+from autotune.spec.limits import Statistic
 
 PRECISION = 0.02
 _LEAST_REQUESTS = 8
 _LEAST_ARRIVALS = 50
 _LEAST_WINDOW_SHARE = 0.15
-_HOPELESS_REQUESTS = 6
-_HOPELESS_EXCESS = 1.25
-_DEADLINE_PAUSES = 5
+_MANY_FAILURES = 6
+# A probe that does not wait for its answers gives its warm-up, and a window with too few requests, so many windows.
+_WARM_UP_WINDOWS, _MOST_WINDOWS = 2, 4
 
 
 @dataclass(frozen=True)
@@ -25,16 +25,18 @@ class Plan:
     salt: int = 0
     # Which of the workload's requests and gaps come first.
     draw: int = 0
+    # Of the deployment. The turns of a conversation fall on them at random.
+    replicas: int = 1
+    # An open loop begins with so many requests that are part-way through their answers, as in its steady state.
+    in_flight: int = 0
     # The window closes when the estimate is tight, and at the latest after this long.
     window_s: float = 45.0
     # It stays open this long whatever else holds.
     least_s: float = 0.0
-    # Whatever is unanswered by then has timed out.
-    deadline_s: float = math.inf
+    # Answers that have not ended this long after the window are cut off, and count with their pace so far.
+    tail_s: float = math.inf
     stall_s: float = 300.0
     statistics: tuple[Statistic, ...] = ()
-    # The probe ends part-way once one of these is plainly broken.
-    limits: tuple[Limit, ...] = ()
     # Send exactly this many and measure the whole run, ramp-up and drain included.
     requests: int | None = None
     # A window fixed beforehand, in seconds from the start.
@@ -44,17 +46,27 @@ class Plan:
     def users(self) -> int:
         return max(round(self.load), 1) if self.arrivals == "closed" else 0
 
+    @property
+    def midway(self) -> int:
+        """How many requests begin part-way. A closed loop's users all do, or they would move in waves."""
+        return self.users if self.users > 1 and not self.requests else self.in_flight
+
+    @property
+    def is_brief(self) -> bool:
+        return self.tail_s < math.inf
+
 
 @dataclass
 class Run:
-    """Requests sent inside the window are measured. The load stays on until the last of them is answered."""
+    """Requests sent inside the window are measured. The load stays on until they are answered or cut off."""
 
     plan: Plan
     started: float
     samples: list[Sample] = field(default_factory=list)
     opened: float = math.inf
     closed: float = math.inf
-    # Why it ended before its requests were answered: "hopeless", "deadline", "errors" or "stalled".
+    ended: float = math.inf
+    # Why it ended early: "errors" or "stalled".
     cut: str | None = None
     client_busy: float = 0.0
     # The mean pause before a request.
@@ -62,7 +74,7 @@ class Run:
 
     @property
     def measured(self) -> list[Sample]:
-        return [sample for sample in self.samples if self.opened <= sample.intended < self.closed]
+        return [each for each in self.samples if self.opened <= each.intended < self.closed and not each.is_midway]
 
     def advance(self, now: float) -> bool:
         """Move the window on, and say whether the run is over."""
@@ -77,28 +89,40 @@ class Run:
             self.opened = now
         elif self.opened < now < self.closed and self._has_enough(now):
             self.closed = now
-        if now >= self.closed and all(sample.done for sample in self.samples if sample.intended < self.closed):
+        if now >= self.closed and self._is_answered(now):
             return True
-        if now - self.started > plan.deadline_s + _DEADLINE_PAUSES * self.think_s:
-            self.cut = "deadline"
-        elif not plan.requests and self._mostly_fails():
+        if not plan.requests and self._mostly_fails():
             self.cut = "errors"
-        elif any(self._plainly_breaks(limit, now) for limit in plan.limits):
-            self.cut = "hopeless"
         return self.cut is not None
 
+    def finish(self, now: float) -> None:
+        """An engine may count an answer's tokens only at its end. One that was cut off is then judged by its chunks."""
+        self.opened, self.closed, self.ended = min(self.opened, now), min(self.closed, now), now
+        counted = [each for each in self.samples if each.tokens and each.chunks]
+        per_chunk = sum(each.tokens for each in counted) / sum(each.chunks for each in counted) if counted else 1
+        for sample in (each for each in self.samples if each.chunks and not (each.tokens or each.done)):
+            sample.tokens = 1 + round((sample.chunks - 1) * per_chunk)
+
     def _is_warm(self, now: float) -> bool:
-        """A closed loop is steady once the opening burst is prefilled; an open one, after a request's whole life."""
-        users = self.plan.users
-        first = self.samples[: users or 2]
-        if not users and self.think_s and now - max((each.last for each in first), default=now) < self.think_s:
+        """Once the requests that began part-way are decoding. Without any, after a request's whole life."""
+        plan = self.plan
+        if plan.midway:
+            begun = sum(each.is_midway and (each.done or each.chunks > 0) for each in self.samples)
+            is_late = plan.is_brief and now - self.started > _WARM_UP_WINDOWS * plan.window_s
+            return begun >= (1 if is_late else plan.midway)
+        if plan.is_brief or plan.users:
+            return True
+        first = self.samples[:2]
+        if self.think_s and now - max((each.last for each in first), default=now) < self.think_s:
             return False  # Until the first conversations come back, every request opens a new one.
-        return len(first) == (users or 2) and all(sample.done or (users and sample.chunks) for sample in first)
+        return len(first) == 2 and all(sample.done for sample in first)
 
     def _has_enough(self, now: float) -> bool:
         plan, measured, elapsed = self.plan, self.measured, now - self.opened
         if elapsed < plan.least_s:
             return False
+        if elapsed >= plan.window_s and plan.is_brief:
+            return len(measured) >= (2 if elapsed < _MOST_WINDOWS * plan.window_s else 1)
         if elapsed >= plan.window_s:
             return len(measured) >= max(plan.users, 2)
         needed = [2 * plan.users or _LEAST_ARRIVALS, *(each.requests_needed for each in plan.statistics)]
@@ -108,27 +132,11 @@ class Run:
         mean = statistics.fmean(paces)
         return math.dist(paces, [mean] * len(paces)) / len(paces) <= PRECISION * mean
 
+    def _is_answered(self, now: float) -> bool:
+        if now >= self.closed + self.plan.tail_s and any(each.done or each.chunks > 1 for each in self.samples):
+            return True
+        return all(sample.done for sample in self.samples if sample.intended < self.closed)
+
     def _mostly_fails(self) -> bool:
         failed = sum(bool(sample.error) for sample in self.samples)
-        return failed >= _HOPELESS_REQUESTS and 2 * failed > sum(sample.done for sample in self.samples)
-
-    def _plainly_breaks(self, limit: Limit, now: float) -> bool:
-        bound = _HOPELESS_EXCESS * limit.max_ms
-        so_far = [(least_ms(sample, limit.statistic.metric, now), sample.done) for sample in self.measured]
-        broken = [ms > bound for ms, done in so_far if done or ms > bound]
-        # Requests that may yet do well are counted in the probe's favour.
-        allowed = 1 - limit.statistic.percentile / 100
-        return sum(broken) >= _HOPELESS_REQUESTS and sum(broken) > (allowed + 0.25) * len(so_far)
-
-
-def least_ms(sample: Sample, metric: str, now: float) -> float:
-    """A request's latency; for one still running, the least that it can come to."""
-    if sample.error:
-        return math.inf
-    end = sample.last if sample.done else now
-    if metric == "ttft":
-        return 1000 * ((sample.first or now) - sample.intended)
-    if metric == "tpot":
-        running = 1000 * (now - sample.first) / sample.asked_tokens if sample.chunks else 0
-        return sample.tpot_ms or 0 if sample.done else running
-    return 1000 * (end - sample.intended) / (1 if metric == "e2e" else sample.asked_tokens)
+        return failed >= _MANY_FAILURES and 2 * failed > sum(sample.done for sample in self.samples)

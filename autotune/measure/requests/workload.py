@@ -17,7 +17,7 @@ from autotune.measure.requests.items import SALT_TOKENS, Item, Items
 from autotune.measure.requests.pictures import guessed_tokens
 from autotune.measure.requests.tokens import Ids, Tokens, plain_ids
 from autotune.records import Served, Task
-from autotune.sizing.roofline import Lengths
+from autotune.sizing.roofline import Floats, Lengths
 from autotune.spec.client_request import Chat
 from autotune.spec.presets import PRESETS
 from autotune.spec.study import TrafficSpec
@@ -144,6 +144,20 @@ class Workload:
     def recorded_rate(self) -> float | None:
         return (len(self.items) - 1) / self.items[-1].at_s if self.items[-1].at_s else None
 
+    @property
+    def recorded_gaps(self) -> Floats | None:
+        """The time after each request, in units of the mean. The last is followed by the first."""
+        if not self.recorded_rate:
+            return None
+        return np.append(np.diff(np.array([item.at_s for item in self.items], dtype=float)) * self.recorded_rate, 1)
+
+    def for_probe(self, draw: int, replicas: int) -> "Workload":
+        """What has been worked out of it is kept, unless the number of replicas changes that."""
+        drawn = replace(self, draw=draw, replicas=replicas)
+        if not self.has_conversations or replicas == self.replicas:
+            drawn.__dict__.update(requests=self.requests, conversations=self.conversations)
+        return drawn
+
     def __str__(self) -> str:
         lengths, inputs = self.lengths, self.mean_input_tokens
         size = "" if self.name in PRESETS else f" ({len(self.items):,} requests)"
@@ -195,10 +209,8 @@ class Workload:
 
     def gaps(self, arrivals: str, rate: float) -> Iterator[float]:
         """Endless seconds between arrivals, with `rate` as their mean."""
-        if arrivals == "trace":
-            times = np.array([item.at_s for item in self.items], dtype=float)
-            recorded = [*(np.diff(times) * (self.recorded_rate or rate) / rate), 1 / rate]
-            yield from itertools.islice(itertools.cycle(recorded), self.first_of(len(recorded)), None)
+        if arrivals == "trace" and (recorded := self.recorded_gaps) is not None:
+            yield from itertools.islice(itertools.cycle(recorded / rate), self.first_of(len(recorded)), None)
         rng, shape = np.random.default_rng([self.seed, self.draw]), BURSTY_SHAPE if arrivals == "bursty" else 1
         while True:
             yield rng.gamma(shape) / shape / rate

@@ -1,15 +1,13 @@
-"""What failed launches and overloaded probes say about those not yet tried."""
+"""What failed launches say about those not yet tried."""
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from autotune.records import MEMORY_CAUSES
-from autotune.search.domain import Candidate
+from autotune.records import MEMORY_CAUSES, Blame, Cause, Trial
+from autotune.search.domain import Candidate, Domain
 from autotune.search.model import priors
-from autotune.sizing.roofline import Floats
 
 
 @dataclass
@@ -21,13 +19,19 @@ class Failures:
     # How many failures had each pair.
     _accused: Counter[tuple[int, int]] = field(default_factory=Counter)
 
-    def worked(self, candidate: Candidate) -> None:
-        self._proven |= _values(candidate)
-        self._least_spare_gib = min(self._least_spare_gib, candidate.fit.spare_gib)
-
-    def failed(self, candidate: Candidate, cause: str) -> None:
-        self._failed.append((candidate, cause))
-        self._accused.update(_values(candidate))
+    @classmethod
+    def of(cls, domain: Domain, trials: Iterable[Trial]) -> "Failures":
+        """A trial that the environment broke teaches nothing."""
+        self = cls()
+        for trial in trials:
+            candidate = domain.candidate(trial.config)
+            if trial.failure and trial.blame is not Blame.ENVIRONMENT:
+                self._failed.append((candidate, trial.failure.cause))
+                self._accused.update(_values(candidate))
+            elif trial.capacity:
+                self._proven |= _values(candidate)
+                self._least_spare_gib = min(self._least_spare_gib, candidate.fit.spare_gib)
+        return self
 
     def chance(self, candidate: Candidate) -> float:
         """The probability that it starts and passes the quality gate."""
@@ -44,15 +48,15 @@ class Failures:
     def _blame(self, failed: Candidate, cause: str, candidate: Candidate) -> float:
         """The probability that what broke one would break the other."""
         old, new = failed.fit, candidate.fit
-        if cause == "quality":
+        if cause == Cause.QUALITY:
             return float(failed.arithmetic == candidate.arithmetic)
-        if cause == "repetition":
+        if cause == Cause.REPETITION:
             return float(new.shape.speculative)
         as_short = new.spare_gib <= old.spare_gib + priors.AS_SHORT * old.memory.total_gib
         tight = old.spare_gib < priors.TIGHT * old.memory.total_gib
         memory = 0.0
-        if old.spare_gib < self._least_spare_gib and cause in (*MEMORY_CAUSES, "unknown"):
-            memory = priors.MEMORY_BLAME if tight or cause != "unknown" else priors.UNKNOWN_MEMORY_BLAME
+        if old.spare_gib < self._least_spare_gib and cause in (*MEMORY_CAUSES, Cause.UNKNOWN):
+            memory = priors.MEMORY_BLAME if tight or cause != Cause.UNKNOWN else priors.UNKNOWN_MEMORY_BLAME
         # A value that several failures had in common is far likelier to be the culprit.
         suspects = {each: self._accused[each] ** priors.ACCUSATION_POWER for each in _values(failed) - self._proven}
         shared = sum(suspects.get(each, 0) for each in _values(candidate))
@@ -64,24 +68,3 @@ class Failures:
 
 def _values(candidate: Candidate) -> set[tuple[int, int]]:
     return set(enumerate(candidate.codes.tolist()))
-
-
-def cache_capacities(held: list[float], overloaded: list[float], draws: Floats) -> Floats:
-    """For each uniform draw, a demand for KV cache beyond which a probe is overloaded, given those seen."""
-    lowest = min((demand for demand in overloaded if demand > priors.CACHE_BOUND), default=math.inf)
-    highest = max((demand for demand in held if demand < lowest), default=0)
-    capacities = np.exp(priors.CACHE_CAPACITIES)
-    capacities = capacities[(capacities > highest) & ((capacities < lowest) | (lowest == math.inf))]
-    return (
-        capacities[(draws * len(capacities)).astype(int)]
-        if len(capacities)
-        else own_capacities(highest, [lowest], draws)
-    )
-
-
-def own_capacities(held: float, overloaded: list[float], draws: Floats) -> Floats:
-    """For each uniform draw, a capacity between the highest load that held (0 if none did) and the overloaded ones."""
-    high = min(overloaded)
-    low = held or high / priors.FALL
-    # That load was expected to hold, so the capacity likely lies near it, until a second overload says otherwise.
-    return np.asarray(high * (low / high) ** (draws**2 if len(overloaded) == 1 else draws))

@@ -33,10 +33,9 @@ class GaussianProcess:
         self._whiten, self._white = np.linalg.inv(root[:count, :count]).T, root[count, :count]
 
     def posterior(self, cross: Sequence[Floats], own: Sequence[Floats]) -> tuple[Floats, Floats]:
-        """The mean and the covariance, or the variances if `own` holds vectors. Terms of noise are left off."""
+        """The mean and the covariance. Terms of noise, which come last, are left off."""
         weights, prior = _weighted(cross, self.scales) @ self._whiten, _weighted(own, self.scales)
-        known = weights @ weights.T if prior.ndim == 2 else np.einsum("ij,ij->i", weights, weights)
-        return weights @ self._white, prior - known
+        return weights @ self._white, prior - weights @ weights.T
 
 
 def _weighted(terms: Sequence[Floats], scales: Sequence[float]) -> Floats:

@@ -8,27 +8,51 @@ from functools import partial
 from autotune.bench.base import Bench
 from autotune.records import MEMORY_CAUSES, Blame, Config, Stop, Trial
 from autotune.search.domain import Candidate
-from autotune.search.model import priors
 from autotune.search.params import config_of
 from autotune.search.sampler import Opening, Sampler
 from autotune.store.journal import Journal
 from autotune.study.budget import Budget, OutOfTime
-from autotune.study.checkpoint_trials import first_launches, is_rejected, may_calibrate, owed_layouts
-from autotune.study.finalists import Finalists, challengers
-from autotune.study.runner import Runner
 from autotune.study.setup import Setup
+from autotune.study.trials.checkpoints import first_launches, is_rejected, may_calibrate, owed_layouts
+from autotune.study.trials.finalists import Finalists, challengers
+from autotune.study.trials.runner import Runner
 
 _FAILURES_WITHOUT_A_START = 6
+_LARGE_GAIN = 0.05  # With this much still to be expected of a launch, the search has not done its work.
 
 
 class Search:
     def __init__(
         self, bench: Bench, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler, runner: Runner
     ) -> None:
-        self._wave_began = -math.inf
         self._finalists = Finalists(journal, sampler)
         self._bench, self._setup, self._journal, self._budget = bench, setup, journal, budget
         self._sampler, self._runner, self._domain = sampler, runner, setup.domain
+
+    @property
+    def had_rivals(self) -> bool:
+        """Whether the baseline has been held against anything, on an earlier night too, or there is nothing else."""
+        was_broken = any(trial.blame is Blame.ENVIRONMENT for trial in self._journal.trials)
+        is_alone = self._journal.manifest.searched == "exhausted" and not was_broken
+        return self._journal.result().candidates > 0 or self._setup.prior is not None or is_alone
+
+    @property
+    def has_led_somewhere(self) -> bool:
+        """Whether a resumed study may go on with its confirmation."""
+        journal = self._journal
+        return bool(challengers(journal)) or (journal.manifest.searched != "budget" and bool(journal.confirmations))
+
+    def untried(self) -> list[str]:
+        """The settings that still promise much, as `name=value`. A nightly job has other nights for them."""
+        if self._setup.prior or self._runner.examiner.standard is None:
+            return []
+        gains, tried = self._sampler.read(self._journal.study).gains(self._allowed), self._journal.trials
+        promising = sorted((each for each in gains if gains[each] > _LARGE_GAIN), key=lambda each: -gains[each])
+        settings = (pair for each in promising for pair in each.config.knobs.items())
+        new = (
+            f"{name}={value}" for name, value in settings if all(each.config.knobs.get(name) != value for each in tried)
+        )
+        return list(dict.fromkeys(new))
 
     async def calibrate(self) -> Stop | None:
         """Runs the baseline until it has fixed the standard. If it never does, this says why.
@@ -92,7 +116,7 @@ class Search:
         if checkpoint := self._next_checkpoint():
             return runner.new_trial(checkpoint.config, "candidate") if checkpoint.gpus <= room else "no_gpu"
 
-        owed = [config for config in self._ablations() if self._domain.candidate(config).gpus <= room]
+        owed = [config for config in self._finalists.ablations() if self._domain.candidate(config).gpus <= room]
         owed = [config for config in owed if not runner.will_reach(config)]
         # They come last, unless that would leave them no time.
         is_late = not self._budget.allows((len(owed) + 1) * self._budget.launch_s(), runner.reserve_s)
@@ -104,69 +128,36 @@ class Search:
         return "converged" if self._has_untried() else "exhausted"
 
     def _follow_up(self, launched: Config) -> Trial | None:
-        """The next trial for a running engine, unless its GPUs are better spent on a launch."""
+        """The next trial for a running engine: other scheduler limits, where they are worth their few seconds."""
         runner, budget = self._runner, self._budget
-        reaches = partial(runner.live.reaches, launched)
-        if self._is_full() or not budget.allows(budget.live_change_s, runner.reserve_s) or self._next_default():
-            return None
-        if self._setup.spec.trials and self._next_checkpoint():  # Those few trials go to what the user named first.
+        variants = runner.live.variants(launched)
+        # Where --trials will run out before the time does, a quick trial costs as much as any other.
+        is_rationed = budget.allows(self._trials_left * budget.launch_s(), runner.reserve_s)
+        # A rival must still fit after it.
+        reserve_s = runner.reserve_s + (0 if challengers(self._journal) else budget.launch_s())
+        if is_rationed or not budget.allows(budget.live_change_s, reserve_s) or self._is_full() or self._next_default():
             return None
         if again := next(
-            (trial for trial in runner.waiting if trial.role == "candidate" and reaches(trial.config)), None
+            (each for each in runner.waiting if each.role == "candidate" and each.config in variants), None
         ):
             return again
-        can_launch = budget.allows_launch(runner.reserve_s)
-        # The first launch of a rival must still fit after this change.
-        is_last_call = can_launch and not budget.allows(budget.live_change_s + 2 * budget.launch_s(), runner.reserve_s)
-        # Where --trials will run out before the time does, a quick trial costs as much as any other.
-        is_thrifty = not is_last_call and not budget.allows(self._trials_left * budget.launch_s(), runner.reserve_s)
-
-        def allowed(candidate: Candidate) -> bool:
-            return (
-                self._allowed(candidate)
-                if reaches(candidate.config)
-                else can_launch and self._needs_a_launch(candidate)
-            )
-
-        def price(candidate: Candidate) -> float:
-            is_cheap = reaches(candidate.config) and is_thrifty
-            return budget.live_change_s / budget.launch_s() if is_cheap else self._launch_price(candidate)
-
-        def place(proposals: Sequence[Candidate]) -> Candidate | None:
-            return proposals[0] if reaches(proposals[0].config) else None
-
-        if sampled := self._ask(Opening(allowed, self._must_try(), place, price)):
+        if sampled := self._ask(Opening(self._allowed, price=lambda _: budget.live_change_s, among=variants)):
             return sampled
-        unmeasured = self._sampler.read(self._journal.study).unmeasured_budgets() if is_thrifty else []
-        owed = [] if is_last_call else list(filter(reaches, [*self._ablations(), *unmeasured]))
+        owed = [config for config in self._finalists.ablations() if config in variants]
         return runner.new_trial(owed[0], "candidate") if owed else None
 
-    def _ablations(self) -> list[Config]:
-        return self._finalists.ablations()
-
     def _launch_price(self, candidate: Candidate) -> float:
-        """By how long it would hold the search up, with a cold launch as 1. Beside a new wave, that is little."""
+        """The seconds for which it would hold the search up. Beside others that have just begun, that is less."""
         budget, ceiling = self._budget, self._runner.live.ceiling(candidate.config)
-        seconds = budget.launch_s(budget.is_warm(self._domain.compile_key(ceiling)))
-        return max((seconds - self._wave_left_s) / budget.launch_s(), priors.LEAST_PRICE)
-
-    @property
-    def _wave_left_s(self) -> float:
-        is_under_way = any(trial.state == "running" for trial in self._runner.running)
-        return max(self._wave_began + self._budget.launch_s() - self._budget.now, 0) if is_under_way else 0
+        starting = (each for each in self._runner.running if each.startup is None and each.live_on is None)
+        has_company = any(budget.now - each.started_s < budget.start_s() / 4 for each in starting)
+        return budget.launch_s(budget.is_warm(self._domain.compile_key(ceiling))) / (2 if has_company else 1)
 
     async def _start(self, trial: Trial) -> None:
-        """A launch that joins a wave does not prolong it, or there would always be one to join."""
-        if self._wave_left_s < self._budget.launch_s() / 2:
-            self._wave_began = self._budget.now
         await self._runner.start(trial, self._follow_up)
 
     def _needs_a_launch(self, candidate: Candidate) -> bool:
-        """In the first wave, a second launch of a small favourite shares its probes, and tells luck from merit."""
-        examiner = self._runner.examiner
-        first = None if examiner.standard else examiner.calibrator
-        may_double = first is not None and candidate.gpus <= first.gpus_per_replica
-        return self._allowed(candidate) and (may_double or not self._runner.will_reach(candidate.config))
+        return self._allowed(candidate) and not self._runner.will_reach(candidate.config)
 
     def _next_calibrator(self) -> Trial | Stop:
         """The baseline; or if none starts, the most promising candidate, lossless if possible."""
@@ -182,7 +173,7 @@ class Search:
             return open_defaults[0]
         if earlier and earlier.blame is Blame.ENVIRONMENT:
             return "environment" if self._bench.replicas(earlier.gpus_per_replica) else "no_gpu"
-        if sum(trial.blame is Blame.CONFIGURATION for trial in journal.trials) >= _FAILURES_WITHOUT_A_START:
+        if sum(trial.blame not in (None, Blame.ENVIRONMENT) for trial in journal.trials) >= _FAILURES_WITHOUT_A_START:
             return "exhausted"
         if default:
             return "trials" if self._is_full() else self._new_default(default)

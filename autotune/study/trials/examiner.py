@@ -1,39 +1,42 @@
-"""One trial on a running replica: check its label, hold it against the standard, and search its load."""
+"""One trial on a running replica: check its label, hold it against the standard, and measure its capacity."""
 
 import asyncio
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from autotune.bench.base import Replica
+from autotune.measure.client.pooling import Measurement
 from autotune.measure.client.prober import LaunchError, request_failure
-from autotune.records import Config, Knobs, Probe, Trial
-from autotune.search.goal import Goal
-from autotune.search.sampler import Sampler
+from autotune.measure.client.window import Plan
+from autotune.measure.gauge import Gauge
+from autotune.records import Config, Knobs, Startup, Trial
 from autotune.spec.limits import format_limits
 from autotune.store.journal import Journal
+from autotune.study.appraiser import Appraiser
 from autotune.study.budget import Budget
-from autotune.study.label import check_label, listed, own_choices
-from autotune.study.plans import probe_plan
 from autotune.study.setup import Setup
-from autotune.study.speculation import refuse_if_flattered
-from autotune.study.standard import Standard, make_reference, needs_reference
+from autotune.study.trials.label import check_label, listed, own_choices
+from autotune.study.trials.speculation import refuse_if_flattered
+from autotune.study.trials.standard import Standard, make_reference, needs_reference
 
-_LEAST_PROBES = 2
-_CPU_RATE_STEP = 2
+_MOST_PROBES = 6
+# A trial only has to be ranked, so its error matters less than that of the promise does.
+_RANKING_SHARE = 0.3
+_OUT_OF_REACH = 3  # In standard errors.
 
 
 class Examiner:
     """Holds the standard. No trial is probed before that is fixed, but for the one that fixes it."""
 
     def __init__(
-        self, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler, save: Callable[[Trial], None]
+        self, setup: Setup, journal: Journal, budget: Budget, appraiser: Appraiser, save: Callable[[Trial], None]
     ) -> None:
-        self._setup, self._journal, self._budget, self._sampler, self._save = setup, journal, budget, sampler, save
+        self._setup, self._journal, self._budget, self._appraiser, self._save = setup, journal, budget, appraiser, save
         self._fixed = asyncio.Event()
-        self._unloaded_rate = 0.0
+        # The calibrator's probe with one user.
+        self._alone: tuple[Plan, Measurement] | None = None
         self.standard: Standard | None = None
         # The trial that is to fix the standard.
         self.calibrator: Trial | None = None
@@ -41,12 +44,8 @@ class Examiner:
             self.fix(stored)
 
     def fix(self, standard: Standard) -> None:
-        self.standard, self._sampler.optimizer.goal = standard, standard.goal
+        self.standard, self._appraiser.optimizer.forecast.goal = standard, standard.goal
         self._fixed.set()
-
-    @property
-    def goal(self) -> Goal:
-        return self._sampler.optimizer.goal
 
     async def admit(self, trial: Trial, replica: Replica, launched: Config) -> None:
         """Starts the engine, and raises `LaunchError` unless it is fit to be measured."""
@@ -56,6 +55,8 @@ class Examiner:
         finally:
             trial.command, trial.starting_s = replica.command, trial.starting_s + self._budget.now - began
         self._budget.started(self._budget.now - began, domain.compile_key(launched))
+        if trial is self.calibrator and (warning := self._budget.shortfall()) and self._setup.spec.trials != 1:
+            self._journal.listener.warned(warning)
         check_label(replace(trial, config=launched), trial.startup, domain, self._journal.manifest.context)
         if changed := own_choices(launched, trial.startup):
             self._journal.remark(
@@ -85,38 +86,38 @@ class Examiner:
             await replica.adjust(limits)
         self._budget.adjusted(self._budget.now - began)
 
-    async def search_load(self, trial: Trial, replica: Replica, reserve_s: Callable[[], float]) -> None:
-        """Probes until the optimizer has no more use for it, or the time is needed elsewhere."""
-        while (load := self._next_load(trial, reserve_s)) is not None:
+    async def measure(
+        self, trial: Trial, replica: Replica, startup: Startup | None, reserve_s: Callable[[], float]
+    ) -> None:
+        """Probes until its capacity is known well enough to rank it, or the time is needed elsewhere."""
+        gauge = self._appraiser.gauge(trial.config, startup, [trial])
+        if self._alone and trial is self.calibrator:
+            self._record(trial, gauge, *self._alone)
+            self._alone = None
+        for _ in range(_MOST_PROBES):
+            if trial.probes and not self._budget.allows_probe(reserve_s() if gauge.has_measured else 0):
+                break
+            if self._is_out_of_reach(trial) or not gauge.is_worth_more(_RANKING_SHARE):
+                break
+            plan = gauge.plan()
             try:
-                self._record(trial, await self._probe(trial, replica, load, self._setup.spec.pattern))
+                self._record(trial, gauge, plan, await self._probe(trial, replica, plan))
             except LaunchError as error:
-                trial.crashed_at = [*trial.crashed_at, load] if error.finding.is_crash else trial.crashed_at
+                trial.crashed_at = [*trial.crashed_at, plan.load] if error.finding.is_crash else trial.crashed_at
                 raise
-        broken = [probe for probe in trial.probes if probe.requests_failed and "timed out" not in probe.errors]
-        if broken and len(broken) == len(trial.probes) and not self.goal.best(broken, trial.replicas):
-            raise LaunchError(request_failure(next(iter(broken[-1].errors))))
+        if trial.capacity is None:
+            raise LaunchError(self._appraiser.failure(trial))
 
-    def _next_load(self, trial: Trial, reserve_s: Callable[[], float]) -> float | None:
-        has_enough = len(trial.probes) >= _LEAST_PROBES and self.goal.best(trial.probes, trial.replicas)
-        if trial.probes and not self._budget.allows_probe(reserve_s() if has_enough else 0):
-            return None
-        optimizer = self._sampler.read(self._journal.study)
-        load = optimizer.next_load(trial.config, thorough=trial is self._journal.baseline)
-        return load and min(load, self._most_rate()) if self._climbs_rates else load
-
-    @property
-    def _climbs_rates(self) -> bool:
-        """A processor's speed is a guess, and a rate far over it piles up requests for minutes."""
-        return self._setup.on_cpu and self.goal.open_loop and not self.goal.load
-
-    def _most_rate(self) -> float:
-        held = (probe.load for each in self._journal.trials for probe in each.probes if self.goal.meets(probe))
-        return float(f"{max(self._unloaded_rate, _CPU_RATE_STEP * max(held, default=0)) or math.inf:.3g}")
+    def _is_out_of_reach(self, trial: Trial) -> bool:
+        scores = [
+            each.capacity.score for each in self._journal.trials if each.capacity and each.score and each is not trial
+        ]
+        own = trial.capacity.score if trial.capacity else None
+        return own is not None and own.value + _OUT_OF_REACH * own.error < max((each.low for each in scores), default=0)
 
     async def _calibrate(self, trial: Trial, replica: Replica) -> None:
         """Nothing is stored until all of it is known, so a launch that is lost half-way leaves no half standard."""
-        goal, reference = self.goal, self._journal.manifest.reference
+        goal, reference = self._appraiser.goal, self._journal.manifest.reference
         if reference is None and needs_reference(self._setup, trial):
             with self._timed(trial):
                 reference = await make_reference(self._setup, replica)
@@ -129,32 +130,27 @@ class Examiner:
                     f"Nothing started at full precision, so answers were compared with those of trial {trial.number}, "
                     "which lowers precision itself."
                 )
-        is_wanted = goal.limits is None or self._climbs_rates
-        unloaded = await self._probe(trial, replica, 1, "closed") if is_wanted else None
-        self._unloaded_rate = unloaded.requests_per_s if unloaded else 0
-        limits = self._journal.manifest.limits
-        if unloaded and goal.limits is None:
-            if not unloaded.requests_ok:
+        candidate, limits = self._setup.domain.candidate(trial.config), self._journal.manifest.limits
+        # Where the roofline is a guess, so would be the first load, and requests might pile up.
+        if goal.limits is None or (candidate.steps.is_rough and not goal.load):
+            plan = self._appraiser.gauge(trial.config, trial.startup, []).plan_alone()
+            self._alone = plan, await self._probe(trial, replica, plan)
+        if self._alone and goal.limits is None:
+            if not (unloaded := self._alone[1].probe).requests_ok:
                 raise LaunchError(request_failure(next(iter(unloaded.errors), "timed out")))
             goal = goal.derived_from(unloaded)
             limits = format_limits(list(goal.limits or ()))
         self._journal.fix_standard(trial, limits, reference)
-        self.fix(
-            Standard(goal, self._setup.domain.candidate(trial.config), reference, self._setup.spec.quality_tolerance)
-        )
-        if unloaded and not goal.open_loop and not self._setup.domain.lengths.think_s:
-            self._record(trial, unloaded)
+        self.fix(Standard(goal, candidate, reference, self._setup.spec.quality_tolerance))
         self._save(trial)
 
-    async def _probe(self, trial: Trial, replica: Replica, load: float, arrivals: str) -> Probe:
-        earlier = [probe for each in (self._journal.baseline, trial) if each for probe in each.probes]
-        plan = probe_plan(self.goal, load, arrivals, self._budget.window_s, earlier, 0, replica.probes)
+    async def _probe(self, trial: Trial, replica: Replica, plan: Plan) -> Measurement:
         began = self._budget.now
         with self._timed(trial):
-            measurement = await replica.probe(plan)
+            measurement = await replica.probe(self._appraiser.fitted(plan, trial, replica.probes))
         self._budget.probed(self._budget.now - began)
         refuse_if_flattered(self._setup, trial, measurement.probe)
-        return self._setup.domain.held_to_gap(trial.config, measurement.probe)
+        return measurement
 
     @contextmanager
     def _timed(self, trial: Trial) -> Iterator[None]:
@@ -164,10 +160,12 @@ class Examiner:
         finally:
             trial.probing_s += self._budget.now - began
 
-    def _record(self, trial: Trial, probe: Probe) -> None:
-        trial.probes = [*trial.probes, probe]
-        self._save(trial)
-        self._journal.listener.probed(trial)
+    def _record(self, trial: Trial, gauge: Gauge, plan: Plan, measurement: Measurement) -> None:
+        gauge.tell(plan, measurement.probe, [measurement])
+        if plan.arrivals == self._appraiser.goal.arrivals:
+            self._appraiser.record(trial, gauge, measurement.probe)
+            self._save(trial)
+            self._journal.listener.probed(trial)
 
 
 def true_config(trial: Trial) -> Config:

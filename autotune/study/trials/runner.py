@@ -11,21 +11,22 @@ from msgspec.structs import replace
 from autotune.bench.base import Bench, NoRoom, Replica
 from autotune.errors import AutotuneError
 from autotune.measure.client.prober import LaunchError
-from autotune.records import INSTALL_CAUSES, MEMORY_CAUSES, OUT_OF_TIME, Blame, Cause, Config, Finding, Probe, Trial
-from autotune.search.sampler import Sampler
+from autotune.records import INSTALL_CAUSES, MEMORY_CAUSES, OUT_OF_TIME, Blame, Cause, Config, Finding, Trial
 from autotune.store.folder import Folder
 from autotune.store.journal import Journal
-from autotune.study.bottleneck import bottleneck
+from autotune.study.appraiser import Appraiser
 from autotune.study.budget import Budget
-from autotune.study.checkpoint_trials import own_fault
-from autotune.study.finalists import challengers
-from autotune.study.live import LiveLimits
 from autotune.study.setup import Setup
-from autotune.study.trial import Examiner, true_config
+from autotune.study.trials.bottleneck import bottleneck
+from autotune.study.trials.checkpoints import own_fault
+from autotune.study.trials.examiner import Examiner, true_config
+from autotune.study.trials.finalists import challengers
+from autotune.study.trials.live import LiveLimits
 
 # All is held against the baseline, so it gets more launches than a candidate does.
 _ATTEMPTS, _BASELINE_ATTEMPTS = 3, 6
 _CLOSE = 0.95
+_VAGUE_CAUSES = Cause.UNKNOWN, Cause.CRASH, Cause.BROKEN_INSTALL, Cause.BAD_FLAG
 _NO_ROOM = Finding(Cause.GPU_BUSY, "Too few of the study's GPUs are still free for it.", "Free them, and run again.")
 # Given what an engine was started with, the next trial for it to take on live.
 FollowUp = Callable[[Config], Trial | None]
@@ -34,9 +35,10 @@ FollowUp = Callable[[Config], Trial | None]
 class Runner:
     """On leaving, whatever still runs is stopped and stays open, for a resumed study to run again."""
 
-    def __init__(self, bench: Bench, setup: Setup, journal: Journal, budget: Budget, sampler: Sampler) -> None:
+    def __init__(self, bench: Bench, setup: Setup, journal: Journal, budget: Budget, appraiser: Appraiser) -> None:
         self._bench, self._setup, self._journal, self._budget = bench, setup, journal, budget
-        self.examiner = Examiner(setup, journal, budget, sampler, self._save)
+        self.examiner = Examiner(setup, journal, budget, appraiser, self._save)
+        self._appraiser = appraiser
         # Trials that an interruption or a mishap cut off, to be run again under their numbers.
         self.waiting = [trial for trial in journal.trials if trial.state == "running"]
         self.live = LiveLimits(bench, setup.domain, journal.remark)
@@ -116,7 +118,7 @@ class Runner:
         await self.recall()
         while self.waiting:
             trial = self.waiting.pop()
-            self._conclude(trial, None if trial.probes and not trial.crashed_at else OUT_OF_TIME)
+            self._conclude(trial, None if trial.capacity and not trial.crashed_at else OUT_OF_TIME)
 
     async def _run(self, trial: Trial, launched: Config, follow_up: FollowUp) -> None:
         """The trial, and then whichever others its engine can take on live."""
@@ -137,7 +139,7 @@ class Runner:
                 while True:
                     if trial is not first or launched != trial.config:
                         await self.examiner.adjust(trial, replica, self.live.of(trial.config))
-                    await self.examiner.search_load(trial, replica, lambda: self.reserve_s)
+                    await self.examiner.measure(trial, replica, first.startup, lambda: self.reserve_s)
                     self._conclude(trial, None)
                     if not launch.live or (following := follow_up(launched)) is None:
                         break
@@ -176,12 +178,7 @@ class Runner:
             return was_live
         has_served = any(each.startup and each.config.engine == launched.engine for each in self._journal.trials)
         by_memory = launched != trial.config and failure.cause in MEMORY_CAUSES
-        by_scheduler = not has_served and failure.cause in (
-            Cause.UNKNOWN,
-            Cause.CRASH,
-            Cause.BROKEN_INSTALL,
-            Cause.BAD_FLAG,
-        )
+        by_scheduler = not has_served and failure.cause in _VAGUE_CAUSES
         if was_live and (by_memory or by_scheduler):
             self._plain.add(trial.number)
         return was_live and (by_memory or by_scheduler)
@@ -194,15 +191,15 @@ class Runner:
         died = failure.is_crash and (trial.startup is not None or trial.live_on is not None)
         if not (died and is_baseline):
             return died and len(trial.crashed_at) < 2 and attempts < _ATTEMPTS
-        if trial.crashed_at and trial.crashed_at.count(load := trial.crashed_at[-1]) > 1:
-            trial.probes = [*trial.probes, Probe(load, overloaded=True, notes=["The engine died twice at this load."])]
         return attempts < _BASELINE_ATTEMPTS
 
     def _conclude(self, trial: Trial, failure: Finding | None) -> None:
-        if failure and (failure.blame is Blame.MODEL or (trial.role == "default" and failure.cause in INSTALL_CAUSES)):
+        # Only an engine's own defaults can show that it cannot serve the model. A candidate may lack a draft, say.
+        if failure and trial.role == "default" and (failure.blame is Blame.MODEL or failure.cause in INSTALL_CAUSES):
             self._drop_engine(trial, failure)
         if failure:
             trial.state, trial.failure = "failed", failure
+            trial.score = trial.best = trial.promise = None
         else:
             self._score(trial)
         trial.config = true_config(trial)
@@ -221,17 +218,12 @@ class Runner:
         self._journal.drop_engine(engine, reason)
 
     def _score(self, trial: Trial) -> None:
-        goal = self.examiner.goal
-        trial.best = goal.best(trial.probes, trial.replicas)
-        trial.score = goal.score(trial.best, trial.replicas) if trial.best else None
         leading = max(each.score or 0 for each in self._journal.trials)
         beaten = (trial.score or 0) < _CLOSE * leading and trial is not self._journal.baseline
         trial.state = "dropped" if beaten else "complete"
         if shown := trial.best or min(trial.probes, key=lambda probe: probe.load, default=None):
-            held = goal.is_near_a_limit(shown) or any(
-                probe.load > shown.load or not goal.meets(probe) for probe in trial.probes
-            )
-            trial.bottleneck = bottleneck(shown, self._setup.domain.candidate(trial.config), held_by_limits=held)
+            is_searched = not self._appraiser.goal.load
+            trial.bottleneck = bottleneck(shown, self._setup.domain.candidate(trial.config), held_by_limits=is_searched)
 
     def _save(self, trial: Trial) -> None:
         trial.ended_s = self._budget.now

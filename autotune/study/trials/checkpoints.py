@@ -1,14 +1,17 @@
 """Each checkpoint that the user named gets a launch, or the study says why not."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from autotune.records import Blame, Cause, Config, Finding, Trial
 from autotune.search.domain import Candidate, Domain
 from autotune.search.optimizer import Allowed, Optimizer
-from autotune.store.journal import Journal
 from autotune.study.checkpoints import left_out
+
+if TYPE_CHECKING:  # `plan` uses this module, and should not wait for a database library to load.
+    from autotune.store.journal import Journal
 
 
 def owed_layouts(domain: Domain, trials: Sequence[Trial], allowed: Allowed) -> list[Candidate]:
@@ -49,7 +52,7 @@ def own_fault(config: Config, failure: Finding) -> Finding:
     return replace(failure, cause=Cause.BAD_CHECKPOINT if config.checkpoint else Cause.BAD_IMAGE)
 
 
-def flag_checkpoints(domain: Domain, journal: Journal) -> None:
+def flag_checkpoints(domain: Domain, journal: "Journal") -> None:
     """Names each that was not measured. What an earlier run of the study said of them is out of date."""
     manifest = journal.manifest
     for name in manifest.checkpoints:

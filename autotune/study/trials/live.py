@@ -1,5 +1,6 @@
 """One launch, many configurations: which of them a running engine can take on by lowering its limits."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -38,6 +39,13 @@ class LiveLimits:
             name in unbounded or _height(config.knobs.get(name)) <= _height(top) for name, top in limits.items()
         )
         return is_under and config.knobs | limits == ceiling.knobs | limits
+
+    def variants(self, ceiling: Config) -> list[Config]:
+        """All that a launch of this configuration can take on."""
+        knobs = self._domain.spaces[ceiling.engine].knobs
+        values = {name: knobs[name].values for name in self.of(ceiling)}
+        every = (dict(zip(values, each, strict=True)) for each in itertools.product(*values.values()))
+        return [config for changes in every if self.reaches(ceiling, config := self._domain.changed(ceiling, changes))]
 
     def give_up(self, engine: str, why: str) -> None:
         if engine not in self._given_up:

@@ -1,0 +1,132 @@
+"""Finds the capacity of one launch: each probe is at the load that the ones before it suggest."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from autotune.capacity.estimate import estimate
+from autotune.capacity.load import LONG, Terms, alone_s, best_point, point_at
+from autotune.capacity.requests import Observed
+from autotune.capacity.steps import StepPrior
+from autotune.estimates import PROMISE_Z, WORTH_PER_S, Capacity
+from autotune.measure.client.pooling import Measurement
+from autotune.measure.client.window import Plan
+from autotune.records import Probe
+from autotune.sizing.roofline import Floats
+from autotune.spec.limits import Statistic
+
+_FIRST_WINDOW_SHARE, _TAIL_SHARE = 1 / 3, 0.25
+_LEAST_IN_FLIGHT = 0.3  # A lower load than this would show too few requests.
+_LONGEST_STEP = 4  # The most that a load may rise over those that held, or fall under all that were tried.
+_NEAR = 1.15
+_FRESH_FITS = 2
+_BEYOND, _ENOUGH_REQUESTS = 3, 300
+
+
+@dataclass
+class Gauge:
+    prior: StepPrior
+    # The factors that other launches suggest.
+    expected: Floats
+    terms: Terms
+    # How much a launch's speed varies by chance.
+    noise: float
+    # The longest window of a probe.
+    window_s: float
+    # Of its first probe, if an earlier launch tells that.
+    first_load: float | None = None
+    # It may begin with those of an earlier attempt, which still show what load is too high.
+    probes: list[Probe] = field(default_factory=list)
+    capacity: Capacity | None = None
+    _observed: list[Observed] = field(default_factory=list)
+    _probed_s: float = 0.0
+
+    def plan(self) -> Plan:
+        """Windows begin short, since the first probe is at a guessed load, and then grow."""
+        model = self.capacity.model if self.capacity else self.prior.model(self.expected)
+        load, terms = self._next_load(), self.terms
+        in_flight = 0 if terms.is_closed else min(point_at(model, terms, load).in_flight, model.batch)
+        window_s = min(max(self._probed_s, _FIRST_WINDOW_SHARE * self.window_s), self.window_s)
+        return replace(self._plan(load, terms.arrivals, window_s), in_flight=round(in_flight))
+
+    def plan_alone(self) -> Plan:
+        """One user, which no engine is too slow for."""
+        return self._plan(1, "closed", _FIRST_WINDOW_SHARE * self.window_s)
+
+    def tell(self, plan: Plan, probe: Probe, measurements: Sequence[Measurement], size: int = LONG) -> None:
+        """`probe` is that of all the replicas together, and there is a measurement for each."""
+        self.probes += [probe] if plan.arrivals == self.terms.arrivals else []
+        self._probed_s += probe.window_s
+        observed = [each.observed for each in measurements if each.observed and not probe.is_too_high]
+        self._observed += observed
+        if drafted := [
+            each.telemetry.tokens_per_step for each in [*self.probes, probe] if each.telemetry.tokens_per_step
+        ]:
+            scheduler = self.prior.scheduler.changed(tokens_per_step=statistics.fmean(drafted))
+            self.prior = replace(self.prior, scheduler=scheduler)
+        if self._observed:
+            terms = replace(self.terms, most_load=self._most_load)
+            is_settled = self.capacity and self.capacity.reproduced and len(self.probes) > _FRESH_FITS
+            start = np.array(self.capacity.factors) if self.capacity and is_settled else None
+            start = self.expected if self.first_load and not self.capacity else start
+            self.capacity = estimate(
+                self.prior, self.expected, terms, self._observed, self.noise, len(measurements), size, start
+            )
+
+    @property
+    def has_measured(self) -> bool:
+        return self.capacity is not None and highest_sent(self.probes) > 0
+
+    def is_worth_more(self, share: float = 1, least_requests: int = 0) -> bool:
+        """Whether probing for as long again would raise the promise enough, of which this `share` counts."""
+        if self.capacity is None or not self.has_measured:
+            return not self.probes or self._next_load() < min(each.load for each in self.probes)
+        capacity, loads = self.capacity, [self._next_load(), self.probes[-1].load]
+        if max(loads) > _NEAR * min(loads) or capacity.requests < least_requests:
+            return True
+        if not capacity.score.value:
+            return capacity.score.error > 0
+        halved = math.hypot(capacity.measurement_error / math.sqrt(2), capacity.luck)
+        return share * PROMISE_Z * (capacity.score.error - halved) / capacity.score.value > WORTH_PER_S * self._probed_s
+
+    @property
+    def _most_load(self) -> float:
+        """Half-way between the loads that were served and one at which requests failed."""
+        failed = min((each.load for each in self.probes if each.is_too_high), default=math.inf)
+        served = highest_sent([each for each in self.probes if each.load < failed])
+        return math.sqrt(served * failed) if served else failed / _LONGEST_STEP
+
+    def _next_load(self) -> float:
+        """About where the promise will be."""
+        terms, capacity = self.terms, self.capacity
+        if terms.load:
+            return terms.load
+        model = capacity.model if capacity else self.prior.model(self.expected)
+        load = capacity.nearest_load if capacity else self.first_load or best_point(model, terms).load
+        if capacity and not terms.is_closed:
+            load *= math.exp(-min(capacity.load.relative_error, math.log(_NEAR)) / 2)
+        # A probe far over the capacity shows a flood, and little of what a low load would do.
+        load = max(load, min(each.load for each in self.probes) / _LONGEST_STEP) if self.probes else load
+        load = min(load, self._most_load, self.prior.is_rough * _LONGEST_STEP * highest_sent(self.probes) or math.inf)
+        if terms.is_closed:
+            return max(min(round(load), math.floor(min(self._most_load, 1e9))), 1)
+        return float(f"{max(load, _LEAST_IN_FLIGHT / alone_s(model, terms.requests)):.3g}")
+
+    def _plan(self, load: float, arrivals: str, window_s: float) -> Plan:
+        judged = tuple(self.terms.statistics)
+        return Plan(
+            load, arrivals, window_s=window_s, least_s=window_s, tail_s=_TAIL_SHARE * window_s, statistics=judged
+        )
+
+
+def least_requests(judged: Sequence[Statistic]) -> int:
+    """A promise should rest on enough real requests for a few of them to lie beyond each percentile."""
+    return min(_BEYOND * max((each.requests_needed for each in judged), default=1), _ENOUGH_REQUESTS)
+
+
+def highest_sent(probes: Sequence[Probe]) -> float:
+    """The highest load at which requests were served, or 0."""
+    return max((each.load for each in probes if not each.is_too_high), default=0)

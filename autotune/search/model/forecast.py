@@ -1,0 +1,84 @@
+"""What the simulation expects of a configuration, with the step times that the measured ones have shown."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from autotune.capacity.load import Point, Terms, best_point
+from autotune.capacity.steps import FACTORS
+from autotune.estimates import Capacity, EngineModel
+from autotune.search.domain import Candidate, Domain
+from autotune.search.goal import Goal
+from autotune.search.model import priors
+from autotune.sizing.roofline import Floats
+
+_ROUNDING = 0.04  # Factors move in steps of this size, so that a small correction does not repeat every simulation.
+
+
+class Forecast:
+    def __init__(self, domain: Domain, goal: Goal) -> None:
+        self.domain, self.goal = domain, goal
+        self._measured: list[tuple[list[object], Capacity]] = []
+        self._terms: dict[int, Terms] = {}
+        self._points: dict[tuple[bytes, int, object], Point] = {}
+        # The last load that was found for each number of replicas, which is where the next search for one begins.
+        self._guesses: dict[int, float] = {}
+
+    def learn(self, measured: Sequence[tuple[Candidate, Capacity]]) -> None:
+        self._measured = [(_kin(candidate), capacity) for candidate, capacity in measured]
+
+    def factors(self, candidate: Candidate) -> Floats:
+        """Each from the launches that agree with it in what decides that factor, or else from all."""
+        factors = np.zeros(len(FACTORS))
+        for place, mine in enumerate(_kin(candidate) if self._measured else []):
+            alike = [capacity for kin, capacity in self._measured if kin[place] == mine]
+            sources = alike or [capacity for _, capacity in self._measured]
+            weights = [1 / (each.factor_errors[place] ** 2 + priors.FACTOR_SCALE**2) for each in sources]
+            factors[place] = sum(w * each.factors[place] for w, each in zip(weights, sources, strict=True)) / sum(
+                weights
+            )
+        return np.round(factors / _ROUNDING) * _ROUNDING
+
+    def terms(self, candidate: Candidate) -> Terms:
+        """What one of its replicas is asked to serve."""
+        goal, replicas = self.goal, candidate.replicas
+        if replicas not in self._terms:
+            requests, gaps = self.domain.traffic(replicas)
+            load = goal.share(replicas) or None
+            self._terms[replicas] = Terms(requests, goal.arrivals, (), gaps, load, goal.latency)
+        return replace(self._terms[replicas], limits=(*(goal.limits or ()), *self.domain.own_limits(candidate)))
+
+    def scale(self, candidate: Candidate, watts: float | None = None) -> float:
+        """From the score of one replica's `Point` to that of the deployment."""
+        if self.goal.latency:
+            return 1
+        tokens = self.domain.lengths.output_tokens
+        is_energy = self.goal.objective == "energy"
+        return tokens / (watts or priors.WATTS * candidate.gpus) if is_energy else tokens * candidate.replicas
+
+    def merit(self, candidate: Candidate, model: EngineModel | None = None) -> float:
+        """The logarithm of its score. One that holds no load ranks by how far it is from the limits."""
+        model, terms = model or candidate.steps.model(self.factors(candidate)), self.terms(candidate)
+        if (key := (msgspec.msgpack.encode(model), candidate.replicas, terms.limits)) not in self._points:
+            point = self._points[key] = best_point(model, terms, guess=self._guesses.get(candidate.replicas))
+            self._guesses |= {candidate.replicas: point.load} if point.holds else {}
+        point = self._points[key]
+        score = point.score(terms) * self.scale(candidate)
+        return math.log(score) - priors.BREACH_POWER * math.log(max(point.excess, 1))
+
+
+def _kin(candidate: Candidate) -> list[object]:
+    """For each factor, what two configurations must have in common to share it."""
+    shape, config = candidate.fit.shape, candidate.config
+    engine, dtype = (config.engine, config.image), shape.dtype if candidate.setting.card.is_cpu else shape.value_bytes
+    weights = engine, config.checkpoint, shape.weight_bits, dtype, shape.pp, shape.dp
+    deciding = {
+        "weights": weights,
+        "compute": weights,
+        "kv_cache": (engine, shape.kv_dtype, dtype, shape.dcp),
+        "interconnect": (engine, shape.tp > 1, shape.dp > 1),
+    }
+    return [deciding.get(name, engine) for name in FACTORS]

@@ -1,0 +1,1 @@
+"""The search: trials of configurations on single replicas, side by side."""

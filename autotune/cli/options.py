@@ -39,11 +39,12 @@ EngineVersion = Annotated[str | None, _option("The engine's release, as in 0.32.
 Baseline = Annotated[
     str | None,
     _option(
-        "What you run today: a command, a script, a Compose file, a Kubernetes manifest or a unit.",
+        "What you run today: a command, script, unit, Compose file, manifest, Helm values or Kustomize folder.",
         "FILE|TEXT",
         "Search",
     ),
 ]
+Chart = Annotated[str | None, _option("The Helm chart for which --baseline has values.", "CHART", "Search")]
 Checkpoint = Annotated[
     list[str] | None,
     _option("Another checkpoint of the model to try, such as FP8. May be repeated.", "MODEL", "Search"),

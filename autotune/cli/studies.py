@@ -78,42 +78,6 @@ def report(
     write(render(result, format), output or result.study / FORMATS[format])
 
 
-def export(
-    study: o.Study,
-    format: Annotated[
-        str,
-        Option(
-            help="shell, json, yaml, docker, compose, k8s, systemd, sbatch, or patch: a diff of the --baseline file."
-        ),
-    ] = "shell",
-    trial: Annotated[int | None, Option(help="Export this trial instead of the winner.", metavar="N")] = None,
-    load: Annotated[float | None, Option(help="One of the trial's probed loads, instead of its best.")] = None,
-    host: Annotated[str, Option(help="The address that clients connect to.")] = "127.0.0.1",
-    port: Annotated[int | None, Option(help="Default: the engine's own.", min=1, max=65000)] = None,
-    image: Annotated[str | None, Option(help="Default: the makers' image of the measured version.")] = None,
-    baseline: Annotated[str | None, Option(help="The file to patch, if it has moved.", metavar="FILE")] = None,
-    output: o.Output = None,
-    dir: o.Dir = Path("runs"),
-) -> None:
-    """Print the winner, ready to deploy.
-
-    autotune export STUDY
-    autotune export STUDY --format k8s --output k8s.yaml
-    autotune export STUDY --trial 7
-    """
-    from autotune.cli.output import write
-    from autotune.export import export
-    from autotune.jobs.export import chosen
-    from autotune.store import result as results
-
-    result = results.load(study, dir)
-    deployment = chosen(result, trial, load)
-    text = export(result, deployment, format.lower(), host=host, port=port, image=image, baseline=baseline)
-    if format.lower() == "patch" and (output or not sys.stdout.isatty()):  # git apply does not show its notes.
-        print(text.partition("\n--- a/")[0], file=sys.stderr)
-    write(text, output)
-
-
 def compare(
     before: o.Study,
     after: Annotated[list[str], Argument(help="One or more studies to hold against it.")],

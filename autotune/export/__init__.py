@@ -9,6 +9,7 @@ from autotune.export.apply import with_winner
 from autotune.export.containers import compose, docker
 from autotune.export.edited import Edited
 from autotune.export.kubernetes import kubernetes
+from autotune.export.overload import keda
 from autotune.export.recipe import Recipe
 from autotune.export.sbatch import sbatch
 from autotune.export.settings import engine_yaml, plain_json
@@ -26,7 +27,7 @@ _WRITERS: dict[str, tuple[Callable[[Recipe], str], str]] = {
     "systemd": (systemd, "serve.service"),
     "sbatch": (sbatch, "serve.sbatch"),
 }
-# The formats that every study has. A patch needs a baseline from a file.
+# The formats that every study has. An autoscaler needs a promise, and a patch a baseline from a file.
 FORMATS = tuple(_WRITERS)
 FILE_NAMES = {format: name for format, (_, name) in _WRITERS.items()}
 
@@ -52,10 +53,12 @@ def export(
             raise InputError("A patch keeps the file's own address. Drop --host and --port.")
         recipe = Recipe(result, deployment, asked_image=image)
         return with_winner(recipe, baseline, chart).patch(recipe.result_notes())
-    if baseline is not None:
-        raise InputError("--baseline names the file for a patch. Add --format patch, or drop it.")
+    if baseline or chart:
+        raise InputError("--baseline and --chart name the files for a patch. Add --format patch, or drop them.")
+    if format == "keda":
+        return keda(Recipe(result, deployment))
     if format not in _WRITERS:
-        raise InputError(f"Unknown export format {format!r}. {suggest(format, [*FORMATS, 'patch'])}")
+        raise InputError(f"Unknown export format {format!r}. {suggest(format, [*FORMATS, 'keda', 'patch'])}")
     write, _ = _WRITERS[format]
     return write(Recipe(result, deployment, host, port, image))
 

@@ -136,6 +136,8 @@ class _Plan:
             *([measured.name, measured.pinned] if measured else []),
         ]
         winners[MODEL] = [deployment.checkpoint]
+        shedding = as_read(self.recipe.engine, self.recipe.engine.queue_limit(self.recipe.installed.version, 1, 1))
+        winners |= {key: [now.get(key)] for key in shedding}  # An earlier --shed-load may have set it.
         folders = [Path(str(state[MODEL])) for state in (then, now)]
         if all(map(Path.is_absolute, folders)) and folders[0].name == folders[1].name and not folders[0].exists():
             then[MODEL] = now[MODEL]  # It has moved with the file.

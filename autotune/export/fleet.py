@@ -8,7 +8,7 @@ def demand_notes(deployment: Deployment, machines: list[int]) -> list[str]:
     if not (fleet := deployment.fleet):
         return []
     notes = [
-        f"The replicas, and with them the totals, are scaled to a demand of {fleet.demand:g} requests/s. "
+        f"The number of replicas is scaled to a demand of {fleet.demand:g} requests/s. "
         f"Spread it evenly, with at most {fleet.max_load_per_replica:.3g} requests/s for each replica."
     ]
     if len(machines) > 1:

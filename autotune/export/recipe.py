@@ -292,6 +292,8 @@ class Recipe:
             return "This trial failed, or broke the limits at every load."
         if deployment.promise:
             promised = promise_words(deployment.promise, self.result.manifest.spec.pattern, bool(limits))
+            if deployment.fleet:
+                promised = f"The study measured {self.result.trial(deployment.trial).replicas} of them. {promised}"
             return f"{promised} The limits: {limits}." if limits else promised
         items = "output tokens" if self.result.manifest.task == "generate" else "inputs"
         measured = (

@@ -1,6 +1,8 @@
 """`autotune export`: which of a study's deployments is meant."""
 
 from autotune.errors import NONE_FEASIBLE, AutotuneError, InputError
+from autotune.export.overload import shedding
+from autotune.export.recipe import Recipe
 from autotune.report.front import load_curve
 from autotune.store.result import Deployment, Result
 
@@ -9,7 +11,12 @@ class NothingToExport(AutotuneError):
     exit_code = NONE_FEASIBLE
 
 
-def chosen(result: Result, number: int | None, load: float | None) -> Deployment:
+def chosen(result: Result, number: int | None, load: float | None, shed_load: bool = False) -> Deployment:
+    deployment = _measured(result, number, load)
+    return shedding(Recipe(result, deployment)) if shed_load else deployment
+
+
+def _measured(result: Result, number: int | None, load: float | None) -> Deployment:
     """The winner, or any trial at its best load or at one that was probed."""
     if number is None:
         if result.winner is None:

@@ -19,8 +19,6 @@ class ClusterSpec(BaseModel):
     deadline: Annotated[str | None, Field(exclude=True)] = None
     # The Helm chart for which the baseline has values. `deployed` keeps it.
     chart: Annotated[str | None, Field(exclude=True)] = None
-    # The path or text that the baseline was read from, which holds its pod template.
-    baseline_source: Annotated[str | None, Field(exclude=True, repr=False)] = None
 
     def connect(self) -> "Api":
         from autotune.kube.api import Api

@@ -240,8 +240,8 @@ class StudySpec(TrafficSpec, ClusterSpec):
         if earlier and earlier.command == given:
             deployed = earlier
         else:
-            settings = settings | {"baseline_source": (source := baseline_source(str(given), settings))}
-            deployed = read_deployed(source)
+            inside, chart = _lower(settings.get("runtime")) == "host", settings.get("chart")
+            deployed = read_deployed(baseline_source(str(given), settings), inside=inside, chart=chart and str(chart))
         if not (model := settings.get("model") or deployed.model):
             raise InputError("The baseline names no model. Put it after the engine's own words, or add --model.")
         return settings | {"baseline": deployed.command, "deployed": deployed, "model": model}
@@ -360,7 +360,7 @@ def merged(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
 def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Paths in a file count from that file's folder."""
     settings = field_names(settings)
-    for name in ("workload", "space", "model", "tokenizer", "gpu_type"):
+    for name in ("workload", "space", "model", "tokenizer", "gpu_type", "chart"):
         value = settings.get(name)
         if isinstance(value, str) and value and _lower(value) not in list(PRESETS) and (folder / value).exists():
             settings[name] = str((folder / value).resolve())

@@ -117,7 +117,7 @@ def records(folder):
 def test_every_format_says_what_was_measured(tmp_path, format):
     result = samples.study(tmp_path, finished=False)
     text = export(result, result.winner, format)
-    wanted = ["0.33.0", result.manifest.model_revision, "VLLM_NO_USAGE_STATS", "384 users per replica, within"]
+    wanted = ["0.33.0", result.manifest.model_revision, "VLLM_NO_USAGE_STATS", "requests/s within the limits"]
     assert [part for part in [*wanted, "unfinished", "unconfirmed", "lossy"] if part not in text] == []
     assert FILE_NAMES[format]
 

@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+from autotune import StudySpec
 from autotune.errors import InputError
 from autotune.spec.deployed.read import read_deployed
 from tests.export.test_apply import TODAY
@@ -105,3 +106,10 @@ def test_a_missing_helm_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(InputError, match="takes helm to render"):
         read("model: a/b", "some/chart")
+
+
+@pytest.mark.real
+def test_a_study_file_names_the_chart_beside_it(tmp_path, tools):
+    saved(tmp_path, CHART | {"prod.yaml": "model: org/model", "study.yaml": "{baseline: prod.yaml, chart: chart}"})
+    spec = StudySpec.from_file(tmp_path / "study.yaml")
+    assert (spec.model, spec.stored()["deployed"]["chart"]) == ("org/model", str(tmp_path / "chart"))

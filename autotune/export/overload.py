@@ -13,7 +13,7 @@ from autotune.store.result import Deployment
 # An assumption: the fastest growth of traffic that the autoscaler must keep up with.
 _DOUBLING_S = 1800
 # From a rise in traffic to a new pod: the query's window, a scrape and the autoscaler's own period.
-_WINDOW_S, _NOTICING_S = 60, 45
+_WINDOW_S, _NOTICING_S = 120, 45
 # Kubernetes does not scale until a metric is this far above its threshold.
 _TOLERANCE = 1.1
 _PROMETHEUS = "http://prometheus-operated.monitoring.svc:9090"

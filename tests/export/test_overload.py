@@ -27,7 +27,7 @@ def thresholds(text):
 def test_the_autoscaler_acts_below_the_promise_and_sooner_for_a_slow_start(tmp_path):
     result, deployment = made(tmp_path, replicas=4)
     promise, rate = deployment.promise, deployment.requests_per_s / 4
-    quick, slow = (thresholds(export(result, replace(deployment, startup_s=s), "keda")) for s in (60, 1695))
+    quick, slow = (thresholds(export(result, replace(deployment, startup_s=s), "keda")) for s in (60, 1635))
     # Kubernetes scales at a tenth above a threshold. In the slow start's half hour, the traffic doubles.
     assert 0.9 * rate < 1.1 * quick[0] < rate and 1.1 * slow[0] == pytest.approx(rate / 2, rel=0.01)
     assert 1.1 * quick[1] == pytest.approx(promise.in_flight, rel=0.01)

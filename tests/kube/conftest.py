@@ -39,7 +39,9 @@ def teams(nodes, tmp_path):
     finally:
         for each in made:
             each.plane("DELETE", f"{each.path('jobs')}?propagationPolicy=Background")
-        print(*(f"{log}:\n{log.read_text()[-2000:]}" for log in nodes.folder.glob("*/*.log") if log.stat().st_size))
+        for log in nodes.folder.glob("*/*.log"):  # Shown if the test has failed.
+            print(log.read_text()[-2000:])
+            log.unlink()
         errors, nodes.errors = nodes.errors, []
         assert not errors, errors[0]
 

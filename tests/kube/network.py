@@ -19,7 +19,8 @@ class Network:
     def __init__(self, prefix):
         # The words that run a command as another tenant of this network would.
         self.prefix, self._numbers = prefix, itertools.count(2)
-        _ip(prefix, "link add pods type bridge", f"address add {GATEWAY}/24 dev pods", "link set pods up")
+        bridge = "link add pods address 02:00:00:00:00:01 type bridge"  # Or its address changes as pods come and go.
+        _ip(prefix, bridge, f"address add {GATEWAY}/24 dev pods", "link set pods up")
 
     def address(self):
         return f"{GATEWAY.rpartition('.')[0]}.{next(self._numbers)}"

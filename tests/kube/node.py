@@ -185,6 +185,7 @@ class _Pod:
         return [
             *("--init", "--pull=never", "--no-hosts", "--dns=none", "--http-proxy=false", "--log-driver=k8s-file"),
             "--pids-limit=-1",
+            "--hostname=localhost",
             f"--user={security.get('runAsUser', 0)}",
             f"--workdir={container.get('workingDir', '/')}",
             f"--entrypoint={json.dumps(container['command'])}",

@@ -96,7 +96,7 @@ class Team:
         pins = {name: value for name, value in PINNED.items() if name != "max-num-seqs"}
         study = {"baseline": "k8s:deployment/chat", "name": "study", "budget": "5m", "trials": 2, "set": pins}
         study |= {"slo": "ttft_p95=500ms,tpot_p95=100ms", "input_tokens": 32, "output_tokens": 12, "probe_time": "0.5s"}
-        return study | settings
+        return study | {"arrivals": "closed"} | settings
 
     def command(self, *flags, **settings):
         (self.lab.path / "study.yaml").write_text(json.dumps(self.study(**settings)))

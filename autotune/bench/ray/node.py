@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from autotune.bench.ray.start import FOR_ENGINES, OBJECT_STORE_BYTES, connected
 from autotune.measure.runtime.engine_ray import QUIET, write_bootstrap
 
 HEAD_PORT = 6379
-_STOP_S = 10
+_STOP_S = 5
 
 
 def address_of(head_ip: str) -> str:
@@ -42,11 +44,14 @@ def running_node(folder: Path, own_ip: str, head_ip: str | None, gpus: int) -> I
     try:
         yield node
     finally:
-        node.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            node.wait(_STOP_S)
+        # A raylet that is asked to stop tells the head at once. The head takes half a minute to miss a killed one.
+        with suppress(psutil.Error):
+            for raylet in (each for each in psutil.Process(node.pid).children() if head_ip and each.name() == "raylet"):
+                raylet.terminate()
+                raylet.wait(_STOP_S)
         with suppress(ProcessLookupError):
             os.killpg(node.pid, signal.SIGKILL)
+        node.wait()
 
 
 @contextmanager

@@ -125,7 +125,7 @@ flavour:
 def test_a_study_leaves_no_secret_in_its_folder_database_output_report_or_exports(lab):
     (lab.path / "serve.sh").write_text(DEPLOYMENT.format(model=lab.model))
     (lab.path / "engine.yaml").write_text(CONFIG)
-    planted = re.findall(r"planted-[\w-]+", DEPLOYMENT + CONFIG)
+    planted = re.findall(r"(?:AccountKey=)?planted-[\w-]+", DEPLOYMENT + CONFIG)
     given = [secret for secret in planted if secret != "planted-flag"]
     lab.engine("vllm", log=f"args: {given}")  # As engines do, it logs what it was given.
     study = lab.study(free=["max-num-seqs"], model=None, baseline="serve.sh", trials=2)
@@ -139,7 +139,7 @@ def test_a_study_leaves_no_secret_in_its_folder_database_output_report_or_export
     result = load(lab.path / "runs/study")
     said += [export(result, result.winner, form) for form in FORMATS if form != "patch"]
     stored = {file.name: file.read_bytes() for file in lab.path.glob("runs/**/*") if file.is_file()}
-    assert {"optuna.db", "study.json", "0.log"} <= stored.keys()
+    assert {"optuna.db", "study.json", "0001.log"} <= stored.keys()
     assert not [name for name, data in stored.items() if b"planted" in data]
     assert not [text for text in said if "planted" in text]
     assert lab.events() and all(secret in json.dumps(start) for start in lab.events() for secret in given)

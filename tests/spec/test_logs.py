@@ -2,20 +2,25 @@
 
 import itertools
 import json
+import re
 import statistics
 from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
 
+from autotune import load
 from autotune.errors import InputError
 from autotune.measure.client.session import sessions
 from autotune.measure.requests.served import for_adapters
 from autotune.measure.requests.workload import prepare, read_rows
+from autotune.report import render
 from autotune.spec.study import StudySpec, TrafficSpec
 from autotune.spec.traffic import selection
 from autotune.spec.workload import Rates
+from autotune.store.folder import Folder
 from autotune.study.request import Request
+from tests import samples
 
 ASKED = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 999}
 USAGE = {"usage": {"prompt_tokens": 9, "completion_tokens": 7}}
@@ -264,3 +269,11 @@ def test_one_damaged_image_is_left_out_and_counted(read):
     traffic = read([{"prompt": "a", "image": "data:image/png;base64,AAAA"}, *[USAGE] * 9])
     workload = prepare(TrafficSpec(workload="a.jsonl"), traffic, None)
     assert len(workload.items) == 9 and "1 of 10 requests were left out. A data URL" in workload.notes[-1]
+
+
+def test_a_study_says_how_many_replicas_its_log_needs(tmp_path):
+    result = samples.study(tmp_path)
+    replica = result.winner.requests_per_s / result.winner.replicas
+    samples.amend(result, rates=Rates(1000, 500, 1.5 * replica, 6.5 * replica))
+    Folder(tmp_path).save(result.manifest)
+    assert re.search("peak of .* needs 7 replicas, and its mean of .* needs 2", render(load(tmp_path), "markdown"))

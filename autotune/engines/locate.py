@@ -17,7 +17,7 @@ from autotune.engines.faults import read_faults
 from autotune.engines.help import Flags, read_help
 from autotune.engines.toolchain import Toolchain, find_toolchain
 from autotune.errors import AutotuneError
-from autotune.records import Installed
+from autotune.records import Cause, Installed
 from autotune.secrets import is_secret, redact
 
 ASK_TIMEOUT_S = 600
@@ -159,7 +159,7 @@ def flags_of(
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 cache.write_bytes(msgspec.json.encode(flags))
             return flags
-    if no_gpu := next((fault for fault in read_faults(answer.stderr, [engine]) if fault.cause == "no_gpu"), None):
+    if no_gpu := next((fault for fault in read_faults(answer.stderr, [engine]) if fault.cause == Cause.NO_GPU), None):
         raise AutotuneError(
             f"{executable} is built for a GPU. {no_gpu.remedy} "
             "To tune on the CPU, install a CPU build: see `autotune engine install --help`."

@@ -148,6 +148,8 @@ def test_a_night_follows_a_tag_that_has_moved_and_says_when_it_cannot(lab, podma
         podman("tag", STANDIN, name := f"{address}/engine:latest")
         stale, fresh = (ready(lab, name, pull=pull).found.installed.image for pull in (False, True))
     assert stale.pinned != fresh.pinned == f"{name}@{digest}"
+    assert ready(lab, name).found.installed.image == stale, "the machine's own tag has not moved"
+    assert ready(lab, name, pin=fresh).runtime.image_id in fresh.id
     assert "could not be pulled anew" in ready(lab, name, pull=True).notes[0]
     assert not ready(lab, STANDIN, pull=True).notes
 

@@ -21,7 +21,7 @@ from autotune.measure.requests.workload import Workload
 from autotune.measure.runtime.hub_cache import DOWNLOAD_FLAG
 from autotune.measure.runtime.runtimes import HostRuntime
 from autotune.measure.runtime.server import Order
-from autotune.records import Config, Knobs, Quality, Reference, Startup
+from autotune.records import Cause, Config, Knobs, Quality, Reference, Startup
 
 # A worker that is busy or gone is killed after this long, and its guard ends the engine.
 _STOP_S = 8
@@ -165,7 +165,7 @@ class _RayReplica:
             self._in_a_call = False
             if isinstance(error, GpusTaken):
                 bench.give_up(self.place, error.indices)
-            elif error.finding.cause == "node_lost":
+            elif error.finding.cause == Cause.NODE_LOST:
                 bench.lose(self.place)
             raise
         self._in_a_call = False

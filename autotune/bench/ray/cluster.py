@@ -16,7 +16,7 @@ from autotune.bench.ray.start import connected
 from autotune.bench.ray.worker import Agent, Inspection, Needs, inspect
 from autotune.errors import AutotuneError, InputError
 from autotune.measure.client.prober import LaunchError
-from autotune.records import Finding
+from autotune.records import Cause, Finding
 from autotune.sizing.cards import Card
 from autotune.sizing.hardware import NO_GPU, Gpu
 from autotune.sizing.hub import Source, download
@@ -124,12 +124,14 @@ class Cluster:
         except exceptions.RayTaskError as error:
             if isinstance(error.cause, OSError):
                 raise LaunchError(
-                    Finding("worker_lost", f"The worker failed: {error.cause}", "Check the node.")
+                    Finding(Cause.WORKER_LOST, f"The worker failed: {error.cause}", "Check the node.")
                 ) from None
             raise error.cause if isinstance(error.cause, LaunchError) else error from None
         except exceptions.RayError:
             lost = "node" if await self._is_lost(node) else "worker"
-            raise LaunchError(Finding(f"{lost}_lost", f"Ray lost the {lost}.", "Check the node's logs.")) from None
+            raise LaunchError(
+                Finding(Cause(f"{lost}_lost"), f"Ray lost the {lost}.", "Check the node's logs.")
+            ) from None
 
     async def answer(self, reference: Any, timeout_s: float) -> Any:
         """None if it is late, or its actor is gone."""

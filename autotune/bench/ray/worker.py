@@ -27,7 +27,7 @@ from autotune.measure.requests.workload import Workload
 from autotune.measure.runtime import hub_cache
 from autotune.measure.runtime.image import ReadyImage, WantedImage, make_ready
 from autotune.measure.runtime.server import Order, Server, wait_for_memory
-from autotune.records import Finding, Knobs, Quality, Reference, Startup
+from autotune.records import Cause, Finding, Knobs, Quality, Reference, Startup
 from autotune.sizing.hardware import Machine, survey
 from autotune.sizing.hub import Source, download
 from autotune.web import call
@@ -192,7 +192,7 @@ class Worker:
     def _check_dials(self) -> None:
         if self._is_adjusted and (dials := self._running().dials) and not dials.hold():
             raise LaunchError(
-                Finding("not_live", "The running engine ignored its new batch settings.", "Launch it anew.")
+                Finding(Cause.NOT_LIVE, "The running engine ignored its new batch settings.", "Launch it anew.")
             )
 
     def _check_still_serving(self) -> None:

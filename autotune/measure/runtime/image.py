@@ -61,7 +61,7 @@ class _Facts(msgspec.Struct):
 def make_ready(wanted: WantedImage, environment: Mapping[str, str], gpus: Sequence[Gpu]) -> ReadyImage:
     """A build for GPUs shows its help only if it sees one, so it is lent the first of `gpus`."""
     engine, client = ENGINES[wanted.engine], _client(wanted, environment)
-    stale = _pull_anew(client, wanted.name) if wanted.pull and not wanted.pin else []
+    wanted, stale = _pulled_anew(client, wanted) if wanted.pull and not wanted.pin else (wanted, [])
     described = _fetched(client, wanted)
     image, config = wanted.pin or _pinned(wanted.name, described), described["Config"]
     variables = dict(each.partition("=")[::2] for each in config.get("Env") or [])
@@ -126,15 +126,21 @@ def _client(wanted: WantedImage, environment: Mapping[str, str]) -> Client:
     )
 
 
-def _pull_anew(client: Client, name: str) -> list[str]:
-    """Returns a note if that failed. An image that was built on this machine has no registry to ask."""
-    digests = (_described(client, name) or {}).get("RepoDigests") or []
-    if "@" in name or all(each.startswith("localhost/") for each in digests):
-        return []
+def _pulled_anew(client: Client, wanted: WantedImage) -> tuple[WantedImage, list[str]]:
+    """Pinned to what its tag stands for now; or as it was, with a note. One that was built here has no registry."""
+    name, held = wanted.name, _described(client, wanted.name)
+    # Docker has no digest for such an image, and Podman files it under localhost.
+    if not held or "@" in name or _pinned(name, held).pinned.startswith(("sha256:", "localhost/")):
+        return wanted, []
     log.info(f"Pulling the image {name} anew.")
-    if (pulled := client.call("pull", "--quiet", name, timeout_s=None)).returncode == 0:
-        return []
-    return [f"{name} could not be pulled anew, so this machine's copy was measured: {_last_words(pulled.stderr)}."]
+    try:
+        pulled = client.call("pull", "--quiet", name, timeout_s=None)
+        if pulled.returncode == 0 and (described := _described(client, name)):
+            return replace(wanted, pin=_pinned(name, described)), []
+    finally:  # Production may start from this machine's tag, and must not be upgraded by a measurement.
+        client.call("tag", held["Id"], name)
+    why = _last_words(pulled.stderr)
+    return wanted, [f"{name} could not be pulled anew, so this machine's copy was measured: {why}."]
 
 
 def _fetched(client: Client, wanted: WantedImage) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from autotune import export, report
 from autotune.jobs.anew import refusal_to_go_on
 from autotune.jobs.compare import compare_all
 from autotune.store.folder import locked
+from tests import samples
 from tests.cli.test_main import invoke
 
 HERE = Path(__file__).parent
@@ -66,6 +67,7 @@ def test_a_study_opens_whole_and_every_command_reads_it(name, tmp_path):
     assert (manifest.pop("format"), now["format"]) == (1, 2)
     notes, remarks = manifest.pop("notes"), manifest.pop("remarks", [])
     assert (result.notes, result.warnings) == (notes, [note for note in notes if note not in remarks])
+    (manifest["outcome"] or {}).pop("loads", None)  # They become promises, which the next test checks.
     assert within(manifest, now)
     assert within({"arrivals": "closed", "objective": "goodput", "quality_tolerance": 0.05}, now["spec"])
     assert contents(autotune.load(folder)) == contents(result)
@@ -78,6 +80,18 @@ def test_a_study_opens_whole_and_every_command_reads_it(name, tmp_path):
     compared = compare_all([result, result], {})
     assert compared.verdict == ("no_clear_change" if finished else "not_comparable")
     assert ("cannot go on" in result.outcome.reason) != finished
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_its_figures_are_those_that_release_99ae378_gave(name, tmp_path):
+    result = autotune.load(copied(name, tmp_path / "study", tmp_path))
+    samples.amend(result, {"demand": 2000})
+    for side, then in json.loads((HERE / "99ae378/figures.json").read_text())[name].items():
+        now = result.to_dict()[side]
+        assert now["fleet"]["max_load_per_replica"] == pytest.approx(then.pop("most"))
+        # Energy is now that of one probe, where it was the mean speed over one probe's power.
+        assert now["tokens_per_joule"] == pytest.approx(then.pop("tokens_per_joule"), rel=0.01)
+        assert {key: now[key] for key in then} == pytest.approx(then)
 
 
 def test_a_study_of_a_kubernetes_manifest_still_patches_it(tmp_path):

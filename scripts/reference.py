@@ -24,7 +24,7 @@ from pydantic import BaseModel
 from typer.main import get_command
 
 from autotune import errors
-from autotune.cli.help import Command
+from autotune.cli.help import CliCommand
 from autotune.cli.main import app
 from autotune.doctor.diagnosis import Diagnosis
 from autotune.engines.fault_kinds import KINDS, UNKNOWN
@@ -90,9 +90,9 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join([f"| {lines[0]} |", "|---" * len(header) + "|", *(f"| {line} |" for line in lines[1:])])
 
 
-def _commands(group: Any, words: str) -> Iterator[tuple[str, Command]]:
+def _commands(group: Any, words: str) -> Iterator[tuple[str, CliCommand]]:
     for name, each in group.commands.items():
-        yield from [(f"{words} {name}", each)] if isinstance(each, Command) else _commands(each, f"{words} {name}")
+        yield from [(f"{words} {name}", each)] if isinstance(each, CliCommand) else _commands(each, f"{words} {name}")
 
 
 def _flags() -> Iterator[str]:

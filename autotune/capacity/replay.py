@@ -85,14 +85,14 @@ class Replay:
 
 
 @dataclass(frozen=True)
-class Fit:
+class Posterior:
     """The posterior of a launch's factors, by Laplace's approximation."""
 
     factors: Floats
     covariance: Floats
 
 
-def fit(prior: StepPrior, expected: Floats, replays: Sequence[Replay], noise: float, start: Floats | None) -> Fit:
+def fit(prior: StepPrior, expected: Floats, replays: Sequence[Replay], noise: float, start: Floats | None) -> Posterior:
     """`expected` are the factors beforehand, and `noise` is how much a launch's speed varies by chance.
 
     `start` is an earlier fit that only needs refining.
@@ -129,7 +129,7 @@ def fit(prior: StepPrior, expected: Floats, replays: Sequence[Replay], noise: fl
     factors = solved(factors, scatters(factors)).x
     scales = scatters(factors)
     jacobian = slopes(factors, scales)
-    return Fit(factors, np.asarray(np.linalg.inv(jacobian.T @ jacobian), dtype=float))
+    return Posterior(factors, np.asarray(np.linalg.inv(jacobian.T @ jacobian), dtype=float))
 
 
 def corrections(

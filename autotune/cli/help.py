@@ -9,7 +9,7 @@ from typer.core import TyperArgument, TyperCommand, TyperOption
 COMMON = "Common options"
 
 
-class Command(TyperCommand):
+class CliCommand(TyperCommand):
     """The options that a command's examples use are its common ones."""
 
     def format_help(self, ctx: Any, formatter: Any) -> None:

@@ -10,26 +10,26 @@ from typer import Exit, Option, Typer
 
 from autotune import __version__
 from autotune.cli import engines, exports, servers, studies, tuning
-from autotune.cli.help import Command
+from autotune.cli.help import CliCommand
 from autotune.cli.log import keep_talking
 from autotune.errors import FAILED, INTERRUPTED, AutotuneError
 from autotune.secrets import redact
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(cls=Command)(tuning.run)
-app.command(cls=Command)(tuning.plan)
-app.command(cls=Command)(servers.bench)
-app.command(cls=Command)(servers.doctor)
-app.command("list", cls=Command)(studies.list_studies)
-app.command(cls=Command)(studies.show)
-app.command(cls=Command)(studies.report)
-app.command(cls=Command)(exports.export)
-app.command(cls=Command)(exports.apply)
-app.command(cls=Command)(studies.compare)
-app.command(cls=Command)(tuning.nightly)
+app.command(cls=CliCommand)(tuning.run)
+app.command(cls=CliCommand)(tuning.plan)
+app.command(cls=CliCommand)(servers.bench)
+app.command(cls=CliCommand)(servers.doctor)
+app.command("list", cls=CliCommand)(studies.list_studies)
+app.command(cls=CliCommand)(studies.show)
+app.command(cls=CliCommand)(studies.report)
+app.command(cls=CliCommand)(exports.export)
+app.command(cls=CliCommand)(exports.apply)
+app.command(cls=CliCommand)(studies.compare)
+app.command(cls=CliCommand)(tuning.nightly)
 engine_app = Typer(no_args_is_help=True, help="Find and install engines.")
-engine_app.command("list", cls=Command)(engines.list_engines)
-engine_app.command(cls=Command)(engines.install)
+engine_app.command("list", cls=CliCommand)(engines.list_engines)
+engine_app.command(cls=CliCommand)(engines.install)
 app.add_typer(engine_app, name="engine")
 
 

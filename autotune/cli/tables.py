@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from autotune.cli.output import print_json, show
-from autotune.jobs.fleet import Estimate
+from autotune.jobs.fleet import PlannedFleet
 from autotune.jobs.planned import Advice, PlannedLaunch
 from autotune.jobs.understood import Understood
 from autotune.records import CHECKPOINT
@@ -51,7 +51,7 @@ def _advice(plan: Advice) -> list[RenderableType]:
 
 
 def _fleet(plan: Advice) -> list[RenderableType]:
-    def row(each: Estimate) -> dict[str, str]:
+    def row(each: PlannedFleet) -> dict[str, str]:
         latencies = {statistic_name(Statistic.parse(name)): ms for name, ms in each.latencies_ms.items()}
         return {
             "Card": each.gpu,

@@ -26,7 +26,7 @@ _MARGINAL = 0.85  # The roofline's latencies are often off by the rest.
 _ERRORS = {False: (0.7, 1.3), True: (0.5, 1.9)}
 
 
-class Estimate(Struct):
+class PlannedFleet(Struct):
     gpu: str
     # 0 on the CPU, where each replica takes a machine.
     gpus: int
@@ -91,7 +91,7 @@ class Sizer:
         capacity = self.capacity(candidate, size)
         return self._demand.replicas(capacity) * candidate.gpus if capacity else None
 
-    def estimate(self, price: float | None) -> Estimate | str:
+    def estimate(self, price: float | None) -> PlannedFleet | str:
         """The layout that takes the fewest GPUs, or why there is none.
 
         A purchase should not rest on a lever that only a study can prove, so those come in only if nothing else
@@ -109,7 +109,7 @@ class Sizer:
         self.weigh_quantized(estimate, filter(None, [smaller]))
         return estimate
 
-    def weigh_quantized(self, estimate: Estimate, candidates: Iterable[Candidate]) -> None:
+    def weigh_quantized(self, estimate: PlannedFleet, candidates: Iterable[Candidate]) -> None:
         counts = [self.gpus(each) for each in candidates if self._domain.is_lossy(each) and not estimate.lossy]
         fewest = min(filter(None, [*counts, estimate.gpus_if_quantized]), default=estimate.gpus)
         estimate.gpus_if_quantized = fewest if fewest < estimate.gpus else None
@@ -170,7 +170,7 @@ class Sizer:
             return f"a lone request would miss {limit} in its best layout, taking {ratio:.2f} times as long"
         return f"a lone request would only just meet {limit}, and requests that overlap would miss it"
 
-    def _sized(self, candidate: Candidate, price: float | None) -> Estimate:
+    def _sized(self, candidate: Candidate, price: float | None) -> PlannedFleet:
         demand, space = self._demand, self._domain.spaces[candidate.config.engine]
         terms, best = self._best(candidate, LONG)
         replicas, size = demand.replicas(best.requests_per_s), 0 if self.card.is_cpu else candidate.gpus
@@ -182,7 +182,7 @@ class Sizer:
         # The capacity lies between two simulated loads. Right at it, the lower one stands for the demand.
         point = point if point.holds else replace(point, latencies_ms=point.latencies_ms | best.latencies_ms)
         low, high = _ERRORS[self._setting.model.expert_count > 0]
-        return Estimate(
+        return PlannedFleet(
             gpu=self.card.name,
             gpus=replicas * size,
             replicas=replicas,
@@ -211,7 +211,7 @@ class Sizer:
 
 @dataclass(frozen=True)
 class Ranking:
-    fleet: list[Estimate] = field(default_factory=list)
+    fleet: list[PlannedFleet] = field(default_factory=list)
     cannot_serve: dict[str, str] = field(default_factory=dict)
     accuracy: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -224,7 +224,7 @@ def rank(sizers: list[Sizer], spec: StudySpec) -> Ranking:
         if not find_card(name) and name.casefold() not in (card.name.casefold() for card in cards):
             raise InputError(f"gpu_price: {name!r} is no card. Name one of: {', '.join(card.name for card in cards)}.")
     found = {sizer.card.name: sizer.estimate(price_of(sizer.card.name, spec.gpu_price)) for sizer in sizers}
-    fleet = [each for each in found.values() if isinstance(each, Estimate)]
+    fleet = [each for each in found.values() if isinstance(each, PlannedFleet)]
     fleet.sort(key=lambda each: (each.price_per_hour or math.inf, each.gpus, -each.max_requests_per_s))
     reasons = {name: each for name, each in found.items() if isinstance(each, str)}
     return Ranking(fleet, reasons, sizers[0].accuracy, list(_notes(fleet, cards, spec)))
@@ -238,7 +238,7 @@ def lifted_limits(domain: Domain, candidate: Candidate) -> str:
     return " ".join(knobs_to_argv(lifted))
 
 
-def _notes(fleet: list[Estimate], cards: list[Card], spec: StudySpec) -> Iterator[str]:
+def _notes(fleet: list[PlannedFleet], cards: list[Card], spec: StudySpec) -> Iterator[str]:
     if not spec.slo and spec.objective != "throughput":
         yield f"With no --slo, the limits are those that a study would derive on {cards[0].name}. Give your own."
     if not fleet:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from autotune.jobs.fleet import Estimate
+from autotune.jobs.fleet import PlannedFleet
 from autotune.jobs.understood import Understood
 from autotune.measure.requests.workload import Workload
 from autotune.records import Knobs, Task, Value
@@ -107,7 +107,7 @@ class Advice(Struct):
     spare: int = 0
     arrivals: str = "poisson"
     # For each card that can serve the demand, cheapest first; and why each of the others cannot.
-    fleet: list[Estimate] | None = None
+    fleet: list[PlannedFleet] | None = None
     cannot_serve: dict[str, str] = {}
     # How far off such estimates have been, in words.
     fleet_accuracy: str | None = None

@@ -20,7 +20,7 @@ from autotune.kube.api import Object
 from autotune.kube.link import Ending, Link
 from autotune.kube.objects import Objects
 from autotune.kube.pod.places import INPUTS, STUDIES
-from autotune.kube.session import Session
+from autotune.kube.session import RemoteRun
 from autotune.kube.template import Template, template_of
 from autotune.secrets import is_secret, redact
 from autotune.spec.limits import parse_seconds
@@ -90,7 +90,7 @@ def night(job: StudySpec, history: History, budget_s: float, accept: bool) -> Ni
     raise _failure(ending)
 
 
-def _study_session(spec: StudySpec) -> Session:
+def _study_session(spec: StudySpec) -> RemoteRun:
     template = template_of(spec)
     settings, inputs = _settings(spec, template)
     order = {"command": "run", "settings": settings | {"name": spec.folder.name, "dir": str(STUDIES)}, "flags": []}
@@ -100,7 +100,7 @@ def _study_session(spec: StudySpec) -> Session:
 
 def _session(
     spec: StudySpec, template: Template, order: dict[str, Any], inputs: dict[str, Path], folder: Path, identity: str
-) -> Session:
+) -> RemoteRun:
     """A run is attached to only if it has the same `identity`."""
     slug = re.sub(r"[^a-z0-9]+", "-", folder.name.lower())[:24].strip("-") or "study"
     name = f"autotune-{slug}-{hashlib.sha256(folder.name.encode()).hexdigest()[:4]}"
@@ -116,7 +116,7 @@ def _session(
     if template.left_out:
         log.info(f"The study's pods leave out, of the baseline's: {', '.join(template.left_out)}.")
     api = spec.connect()
-    return Session(api, objects, given, Link(api, template.name, inputs, folder))
+    return RemoteRun(api, objects, given, Link(api, template.name, inputs, folder))
 
 
 def _gpus(spec: StudySpec, template: Template) -> int:

@@ -30,7 +30,7 @@ _TICK_S, _CHECK_S, _RECONNECT_S, _STOP_S, _REMOVAL_S = 0.5, 2, 120, 25, 60
 log = structlog.get_logger()
 
 
-class Session:
+class RemoteRun:
     def __init__(self, api: Api, objects: Objects, given: dict[str, bytes], link: Link) -> None:
         """`given` are the files of the run's Secret."""
         self._api, self._given, self._link = api, given, link

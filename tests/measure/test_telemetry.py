@@ -2,16 +2,16 @@ import pytest
 
 from autotune.engines import ENGINES
 from autotune.measure.client.endpoint import Endpoint
-from autotune.measure.client.telemetry import POWER_WINDOW_S, Sampler, _Moment, scrape
+from autotune.measure.client.telemetry import POWER_WINDOW_S, Monitor, _Moment, scrape
 from autotune.sizing.hardware import Reading
 
 
 def sampled(window_s):
     """A GPU goes from 100 to 700 W as the window opens, and NVML gives the mean of the last second."""
-    sampler = Sampler(Endpoint("", "m"), gpus=[0])
+    monitor = Monitor(Endpoint("", "m"), gpus=[0])
     for at in (0, 0.125, 0.375, 0.875, 1.875, 2.875, 3.875):
-        sampler._moments.append(_Moment(at, [Reading(0.9, 0.5, 70, 100 + 600 * min(at, 1), 1, [], [])], {}, 0.1))
-    return sampler.over(0, window_s)
+        monitor._moments.append(_Moment(at, [Reading(0.9, 0.5, 70, 100 + 600 * min(at, 1), 1, [], [])], {}, 0.1))
+    return monitor.over(0, window_s)
 
 
 def test_power_leaves_out_the_readings_that_still_hold_idle_time():
@@ -46,15 +46,15 @@ sglang:spec_accept_length{dp_rank="1"} 3
 )
 def test_acceptance_is_read_from_each_engines_metrics(engine, page, expected, monkeypatch):
     monkeypatch.setattr("autotune.measure.client.telemetry.call", lambda *_, **__: (200, page))
-    sampler = Sampler(Endpoint("", "m", engine))
-    sampler._moments += [_Moment(0, [], {}, 0), *(_Moment(at, [], scrape("", ENGINES[engine]), 0) for at in (1, 2))]
-    seen = sampler.over(0, 2)
+    monitor = Monitor(Endpoint("", "m", engine))
+    monitor._moments += [_Moment(0, [], {}, 0), *(_Moment(at, [], scrape("", ENGINES[engine]), 0) for at in (1, 2))]
+    seen = monitor.over(0, 2)
     assert (seen.acceptance, seen.tokens_per_step) == expected
 
 
 def test_lmdeploys_queue_is_read_whole_and_only_once_its_gauges_have_moved(monkeypatch):
     page = "lmdeploy:num_requests_waiting 1\nlmdeploy:num_api_requests_waiting 40\n"
     monkeypatch.setattr("autotune.measure.client.telemetry.call", lambda *_, **__: (200, page))
-    sampler, now = Sampler(Endpoint("", "m", "lmdeploy")), scrape("", ENGINES["lmdeploy"])
-    sampler._moments += [_Moment(at, [], now if at >= 10 else {"waiting": 500}, 0) for at in range(16)]
-    assert (sampler.over(0, 15).waiting, sampler.over(0, 8).waiting) == (41, None)
+    monitor, now = Monitor(Endpoint("", "m", "lmdeploy")), scrape("", ENGINES["lmdeploy"])
+    monitor._moments += [_Moment(at, [], now if at >= 10 else {"waiting": 500}, 0) for at in range(16)]
+    assert (monitor.over(0, 15).waiting, monitor.over(0, 8).waiting) == (41, None)

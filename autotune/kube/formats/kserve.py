@@ -54,7 +54,7 @@ def render(text: str, folder: Path | None, notes: list[str]) -> list[Object]:
     rendered = [each for each in objects if each.get("kind") not in (*SERVICES, *SHARED)]
     for each in objects:
         if each.get("kind") in SERVICES:
-            service = _Service(each, objects, folder, notes)
+            service = _InferenceService(each, objects, folder, notes)
             rendered += service.predictor() if each["kind"] == "InferenceService" else service.llm()
     if not any(each.get("kind") in SERVICES or at(each, "spec", "template") for each in objects):
         raise InputError("A runtime is only half of a service's command. Give the file that has the InferenceService.")
@@ -78,7 +78,7 @@ def defaults(text: str) -> Iterator[tuple[Address, Object]]:
 
 
 @dataclass
-class _Service:
+class _InferenceService:
     service: Object
     objects: list[Object]
     folder: Path | None

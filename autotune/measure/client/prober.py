@@ -14,7 +14,7 @@ from autotune.measure.client.load import drive, drive_spread
 from autotune.measure.client.pooling import Measurement
 from autotune.measure.client.session import Session, sessions
 from autotune.measure.client.summary import CLIENT_BOUND, summarise
-from autotune.measure.client.telemetry import Sampler, scrape
+from autotune.measure.client.telemetry import Monitor, scrape
 from autotune.measure.client.window import Plan, Run
 from autotune.measure.requests.workload import Workload
 from autotune.records import Finding, Probe
@@ -116,7 +116,7 @@ class Prober:
 
     def _once(self, plan: Plan) -> tuple[Run, Probe]:
         spread = plan.fixed and min(self.processes, plan.requests or 2**10) > 1
-        with Sampler(self.endpoint, self.gpus, self.own_pids) as sampler:
+        with Monitor(self.endpoint, self.gpus, self.own_pids) as monitor:
             if spread:
                 run = drive_spread(self.endpoint, self.workload, plan, self.processes)
             else:
@@ -124,7 +124,7 @@ class Prober:
                 run = drive(self.endpoint, self.workload, plan, self.alive)
         # A conversation that is joined midway misses the prefix cache, as none in production would.
         counted_from = run.opened if self.workload.has_conversations and not plan.requests else 0
-        return run, summarise(run, sampler.over(run.opened, run.closed, counted_from))
+        return run, summarise(run, monitor.over(run.opened, run.closed, counted_from))
 
     def settle(self) -> None:
         """Wait until the engine has let go of the last probe's cancelled requests, or stops making progress."""

@@ -58,7 +58,7 @@ class _Moment:
     host_busy: float
 
 
-class Sampler:
+class Monitor:
     def __init__(
         self, endpoint: Endpoint, gpus: Sequence[int | str] = (), own_pids: Callable[[], set[int]] = set
     ) -> None:

@@ -7,17 +7,22 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from autotune.bench.loop import simulate
 from autotune.errors import InputError
-from autotune.jobs import notify
+from autotune.jobs import champion, notify
 from autotune.jobs.nightly import nightly
 from autotune.measure.runtime.server import free_port
 from autotune.spec.nightly import Notify, read_nightly
-from autotune.store.folder import locked
+from autotune.store.folder import Folder, locked
 from autotune.store.history import History, Night, prune_logs
+from autotune.store.journal import Journal
 from autotune.store.result import load
 from autotune.study.images import wanted_images
+from autotune.study.prepare import Prepared
 from autotune.study.request import Request
+from benchmarks import simulation
 from tests.standin.lab import is_running, until
+from tests.standin.world import Scripted, by_flavour, setup_of
 from tests.store.test_migrations import copied
 
 SECRET = "/services/T0000/B0000/s3cr3t-of-the-hook"
@@ -72,11 +77,11 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webh
     assert "flavour: unset -> fast" in first["not_deployed"] and "is not the champion" in webhook.texts[1]
     assert metrics(lab.path / "nightly", "study").items() >= {"new_champion": 1, "champion_not_deployed": 1}.items()
     assert (broken["status"], first["status"]) == ("failed", "first_champion")
-    champion = lab.path / "nightly/study/champion/serve.sh"
-    exported = champion.read_text()
+    script = lab.path / "nightly/study/champion/serve.sh"
+    exported = script.read_text()
     assert "--flavour fast" in exported
 
-    job["baseline"] = shlex.join(json.loads(champion.with_name("deployment.json").read_text())["command"])
+    job["baseline"] = shlex.join(json.loads(script.with_name("deployment.json").read_text())["command"])
     file.write_text(json.dumps({"budget": "10m", "jobs": [{"name": "broken"}, job]}))
     (second,) = lab.json("nightly", file, "--job", "study")["jobs"]
     assert (second["status"], second["not_deployed"], len(webhook.texts)) == ("no_change", [], 2)
@@ -87,7 +92,7 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webh
     lab.engine("vllm", **slower, version="0.34.0", rules=[{"when": {"flavour": "fast"}, "speed": 1.2}])
     (third,) = lab.json("nightly", file, code=4)["jobs"]
     assert (third["status"], third["what_changed"]) == ("regression", ["vllm: 0.33.0 -> 0.34.0"])
-    assert champion.read_text() == exported
+    assert script.read_text() == exported
     (told,) = webhook.texts[2:]
     assert told.startswith("autotune, job study: regression.") and "vllm: 0.33.0 -&gt; 0.34.0" in told
     assert not holds(lab.path / "nightly", SECRET)
@@ -112,6 +117,51 @@ def test_a_champion_of_an_earlier_release_is_measured_anew_and_is_no_regression(
     assert "measured anew" in night["detail"]
     result = load(lab.path / "nightly/chat/nights" / night["study"])
     assert (result.manifest.spec.pattern, result.baseline.knobs["flavour"]) == ("poisson", "c")
+
+
+@pytest.fixture
+def simulated_night(tmp_path, webhook, monkeypatch):
+    """Runs a night of the job `chat` on the simulated bench, where each flavour has the given speed."""
+    job = {"name": "chat", "model": "model", "budget": "1h"}
+    (file := tmp_path / "nightly.yaml").write_text(json.dumps({"jobs": [job], "notify": {"webhook": webhook.url}}))
+
+    def night(accept=False, **speeds):
+        def run_study(spec, tonight):
+            setup = setup_of({"flavour": ["fast"]})
+            prepared = tonight.recall(Prepared(setup, None, None, None, simulation.manifest_of(setup)))
+            journal = Journal(prepared.manifest)
+            result = simulate(simulation.study(prepared.setup, Scripted(by_flavour(**speeds)), journal))
+            for record in result.manifest, *result.trials, *result.confirmations:
+                Folder(spec.folder).save(record)
+            return load(spec.folder)
+
+        monkeypatch.setattr(champion, "run_study", run_study)
+        return nightly(file, accept)[0]
+
+    return night
+
+
+def test_people_hear_once_of_a_champion_and_once_of_a_regression(simulated_night, webhook):
+    nights = [simulated_night(fast=speed).status for speed in (1.6, 1.6, 1.25)]
+    assert nights == ["first_champion", "no_change", "regression"]
+    told = [text.partition(".")[0] for text in webhook.texts]
+    assert told == ["autotune, job chat: first champion", "autotune, job chat: regression"]
+    assert [simulated_night(accept, fast=1.25).status for accept in (True, False)] == ["no_change", "no_change"]
+
+
+def test_the_new_measure_is_no_regression_and_sets_the_standard_for_the_next_night(simulated_night, tmp_path):
+    history = copied("99ae378/nightly", tmp_path / "nightly/chat", tmp_path)
+    (file,) = history.glob("nights/*/study.json")
+    text = file.read_text().replace(f"{tmp_path}/model", "model").replace("tpot_p95=60ms", "tpot_p95=20ms")
+    file.write_text(json.dumps(json.loads(text) | {"context": None}))
+    for trial in history.glob("nights/*/*/*.json"):
+        trial.write_text(trial.read_text().replace('"c"', '"fast"'))
+    closed = load(file.parent).winner.output_tok_per_s
+
+    first = simulated_night(fast=1.3)
+    assert (first.status, first.champion) == ("no_change", first.study) and "measured anew" in first.detail
+    assert first.output_tok_per_s < 0.9 * closed
+    assert simulated_night(fast=1.05).status == "regression"
 
 
 def night_told(folder, **how):

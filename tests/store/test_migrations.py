@@ -90,7 +90,7 @@ def test_its_figures_are_those_that_release_99ae378_gave(name, tmp_path):
         now = result.to_dict()[side]
         assert now["fleet"]["max_load_per_replica"] == pytest.approx(then.pop("most"))
         # Energy is now that of one probe, where it was the mean speed over one probe's power.
-        assert now["tokens_per_joule"] == pytest.approx(then.pop("tokens_per_joule"), rel=0.01)
+        assert (now["tokens_per_joule"] or 0) == pytest.approx(then.pop("tokens_per_joule") or 0, rel=0.01)
         assert {key: now[key] for key in then} == pytest.approx(then)
 
 

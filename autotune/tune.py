@@ -12,7 +12,7 @@ from autotune.study.confirm.doubts import flag_doubts
 from autotune.study.confirm.outcome import Searched, outcome
 from autotune.study.confirm.race import Confirmation
 from autotune.study.confirm.relaunch import Relauncher
-from autotune.study.images import flag_images
+from autotune.study.prepare.images import flag_images
 from autotune.study.setup import Setup
 from autotune.study.trials.checkpoints import flag_checkpoints
 from autotune.study.trials.finalists import Finalists

@@ -42,7 +42,7 @@ from autotune.sizing.cards import card_of_type
 from autotune.sizing.model import read_model
 from autotune.spec.study import StudySpec
 from autotune.store.result import Result
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 from autotune.study.setup import Setup
 
 COLD_S, WARM_S, LIVE_CHANGE_S, LAUNCH_NOISE = 100, 70, 2, 0.02

@@ -10,7 +10,7 @@ from autotune.records import Finding
 from autotune.sizing.cards import Card
 from autotune.sizing.hardware import FAR, Gpu, Machine, Reading
 from autotune.spec.deployed.record import Deployed
-from autotune.study.preflight import may_bridge
+from autotune.study.prepare.preflight import may_bridge
 
 # A sound card copies at 80 to 90% of its data sheet, and multiplies at 60 to 80%.
 _LEAST_BANDWIDTH = 0.6

@@ -17,7 +17,7 @@ from autotune.store.folder import Folder
 from autotune.store.history import History, Night
 from autotune.store.manifest import Manifest
 from autotune.store.result import Result, load
-from autotune.study.prepare import Prepared
+from autotune.study.prepare.prepared import Prepared
 from autotune.study.setup import Prior
 
 _NIGHTS_RECALLED = 5

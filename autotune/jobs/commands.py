@@ -11,7 +11,7 @@ from autotune.secrets import reference, shell_line, shell_word, variable_for
 from autotune.sizing.cards import Card, price_of
 from autotune.spec.command import flags_to_knobs, knobs_to_argv
 from autotune.spec.study import StudySpec
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 
 
 def launch_command(request: Request, domain: Domain, candidate: Candidate) -> str:

@@ -16,9 +16,9 @@ from autotune.search.domain import Domain
 from autotune.spec.nightly import NightlySpec
 from autotune.spec.study import StudySpec
 from autotune.store.folder import Folder
-from autotune.study.images import wanted_images
-from autotune.study.prepare import Begun, prepare
-from autotune.study.request import Request
+from autotune.study.prepare.images import wanted_images
+from autotune.study.prepare.prepared import Begun, prepare
+from autotune.study.prepare.request import Request
 
 # vLLM took 62 to 200 s to start an 8B model on an H200, and about a minute of probes followed each start.
 _START_S, _PROBES_S = 110, 60

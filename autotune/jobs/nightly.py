@@ -18,7 +18,7 @@ from autotune.spec.nightly import read_nightly
 from autotune.spec.study import StudySpec
 from autotune.store.folder import locked, write_atomically
 from autotune.store.history import History, Night, prune_logs
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 
 _LEAST_JOB_S = 10
 log = structlog.get_logger()

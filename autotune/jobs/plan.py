@@ -22,7 +22,7 @@ from autotune.sizing.model import read_model
 from autotune.spec.limits import format_limits
 from autotune.spec.space import members
 from autotune.spec.study import StudySpec
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 
 _MANY_GPUS = 64
 

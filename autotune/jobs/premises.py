@@ -15,10 +15,10 @@ from autotune.sizing.checkpoint import Checkpoint
 from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hub import describe, locate
 from autotune.sizing.model import Model
-from autotune.study.checkpoints import read_checkpoints
-from autotune.study.images import wanted_images, with_images
-from autotune.study.request import Request
-from autotune.study.traffic import workload_of
+from autotune.study.prepare.checkpoints import read_checkpoints
+from autotune.study.prepare.images import wanted_images, with_images
+from autotune.study.prepare.request import Request
+from autotune.study.prepare.traffic import workload_of
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from autotune.errors import AutotuneError, InputError
 from autotune.records import CHECKPOINT, IMAGE, Value
 from autotune.search.domain import Domain
 from autotune.spec.space import ENV
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 
 # Nearer than any two real flags that begin alike, such as data-parallel-size and data-parallel-size-local.
 _A_SLIP = 0.9

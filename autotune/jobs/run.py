@@ -34,8 +34,8 @@ from autotune.store.manifest import Manifest
 from autotune.store.result import Result, load
 from autotune.store.stored import StoredJournal, stored_manifest
 from autotune.study.budget import Budget
-from autotune.study.prepare import Begun, Prepared, baseline_cache, prepare, unusable
-from autotune.study.request import Request
+from autotune.study.prepare.prepared import Begun, Prepared, baseline_cache, prepare, unusable
+from autotune.study.prepare.request import Request
 from autotune.study.setup import Setup
 from autotune.tune import sampler_for, tune
 

@@ -16,8 +16,8 @@ from autotune.sizing.cards import card_of_type
 from autotune.sizing.model import read_model
 from autotune.sizing.roofline import Lengths
 from autotune.spec.study import StudySpec
-from autotune.study.images import wanted_images, with_rivals
-from autotune.study.request import Request
+from autotune.study.prepare.images import wanted_images, with_rivals
+from autotune.study.prepare.request import Request
 from tests.containers.journey import tune_patch_and_serve
 from tests.podman import BASE, STANDIN, with_declared_gpus
 from tests.standin.lab import CONFIG, until

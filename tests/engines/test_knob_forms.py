@@ -13,7 +13,7 @@ from autotune.records import Installed
 from autotune.spec.command import parse_command
 from autotune.spec.space import parse_pins, parse_space
 from autotune.spec.study import StudySpec
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 from tests.engines.sampling import EXPERTS, LATENT, setting
 
 VLLM, SGLANG = ENGINES["vllm"], ENGINES["sglang"]

@@ -17,9 +17,9 @@ from autotune.store.folder import Folder, locked
 from autotune.store.history import History, Night, prune_logs
 from autotune.store.journal import Journal
 from autotune.store.result import load
-from autotune.study.images import wanted_images
-from autotune.study.prepare import Prepared
-from autotune.study.request import Request
+from autotune.study.prepare.images import wanted_images
+from autotune.study.prepare.prepared import Prepared
+from autotune.study.prepare.request import Request
 from benchmarks import simulation
 from tests.standin.lab import is_running, until
 from tests.standin.world import Scripted, by_flavour, setup_of

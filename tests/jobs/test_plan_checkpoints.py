@@ -16,8 +16,8 @@ from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hub import Source
 from autotune.sizing.model import read_model
 from autotune.spec.study import StudySpec
-from autotune.study.checkpoints import read_checkpoints
-from autotune.study.prepare import Begun
+from autotune.study.prepare.checkpoints import read_checkpoints
+from autotune.study.prepare.prepared import Begun
 from benchmarks.simulation import manifest_of
 from tests.measure.test_composer import tokens_in
 from tests.standin.lab import CONFIG, write_model

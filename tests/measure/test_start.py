@@ -16,8 +16,8 @@ from autotune.records import Installed
 from autotune.sizing.hub import download, locate
 from autotune.spec.deployed.record import Container, Mount
 from autotune.spec.study import StudySpec
-from autotune.study.prepare import baseline_cache
-from autotune.study.request import Request
+from autotune.study.prepare.prepared import baseline_cache
+from autotune.study.prepare.request import Request
 from tests.standin.lab import write_model
 
 

@@ -15,7 +15,7 @@ from autotune.sizing import hardware
 from autotune.sizing.cards import card_of_type
 from autotune.sizing.model import read_model
 from autotune.sizing.roofline import Lengths, load_curve
-from autotune.study.preflight import check_host
+from autotune.study.prepare.preflight import check_host
 from tests.standin.lab import CONFIG, ROOT
 
 

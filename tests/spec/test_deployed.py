@@ -19,7 +19,7 @@ from autotune.spec.deployed.launchers import LAUNCHERS
 from autotune.spec.deployed.read import read_deployed
 from autotune.spec.deployed.record import Mount
 from autotune.spec.nightly import read_nightly
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 from tests.spec.deployments import ALL, SCRIPTS
 
 

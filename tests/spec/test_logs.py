@@ -19,7 +19,7 @@ from autotune.spec.study import StudySpec, TrafficSpec
 from autotune.spec.traffic import selection
 from autotune.spec.workload import Rates
 from autotune.store.folder import Folder
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 from tests import samples
 
 ASKED = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 999}

@@ -14,7 +14,7 @@ from autotune.secrets import Vault, is_secret, is_secret_flag, redact, revealed,
 from autotune.spec.command import flags_to_knobs
 from autotune.spec.deployed.read import read_deployed
 from autotune.spec.study import StudySpec
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 
 SECRET = "pLanted-7x"
 NAMES = (

@@ -9,8 +9,8 @@ from autotune.records import Installed
 from autotune.sizing.hardware import Machine
 from autotune.sizing.model import read_model
 from autotune.spec.study import StudySpec
-from autotune.study import preflight
-from autotune.study.request import Request
+from autotune.study.prepare import preflight
+from autotune.study.prepare.request import Request
 from tests.standin.lab import CONFIG
 
 MACHINE = Machine("host", (0,), 64, shm_free_gib=32, open_files=65536, driver="535.104", cuda=(12, 2))

@@ -11,7 +11,7 @@ from autotune.engines import ENGINES, toolchain
 from autotune.engines.locate import Found
 from autotune.engines.toolchain import Toolchain, find_toolchain
 from autotune.records import Image, Installed
-from autotune.study.preflight import check_toolchain, unusable
+from autotune.study.prepare.preflight import check_toolchain, unusable
 from tests.study.test_preflight import MACHINE
 
 

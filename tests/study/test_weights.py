@@ -7,9 +7,9 @@ from autotune.engines import ENGINES
 from autotune.engines.space import Overrides, build_space
 from autotune.sizing.hub import Source
 from autotune.spec.study import StudySpec
-from autotune.study.prepare import Begun, prepare
-from autotune.study.request import Request
-from autotune.study.weights import as_loaded
+from autotune.study.prepare.prepared import Begun, prepare
+from autotune.study.prepare.request import Request
+from autotune.study.prepare.weights import as_loaded
 from tests.engines.sampling import setting
 from tests.sizing.test_hardware import declare  # noqa: F401
 

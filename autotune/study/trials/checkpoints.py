@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from autotune.records import Blame, Cause, Config, Finding, Trial
 from autotune.search.domain import Candidate, Domain
 from autotune.search.optimizer import Allowed, Optimizer
-from autotune.study.checkpoints import left_out
+from autotune.study.prepare.checkpoints import left_out
 
 if TYPE_CHECKING:  # `plan` uses this module, and should not wait for a database library to load.
     from autotune.store.journal import Journal

@@ -14,7 +14,7 @@ from autotune.spec.deployed.record import Container
 from autotune.spec.nightly import JobSpec
 from autotune.spec.space import Knob
 from autotune.store.journal import Journal
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 
 _NAME = re.compile(r"[A-Za-z0-9][\w./:@-]*", re.ASCII)
 

@@ -28,13 +28,13 @@ from autotune.sizing.derivatives import Derivatives
 from autotune.sizing.hub import Source, describe, locate
 from autotune.spec.study import StudySpec
 from autotune.store.manifest import Manifest, Note
-from autotune.study import preflight
-from autotune.study.checkpoints import left_out, read_checkpoints
-from autotune.study.images import image_left_out, wanted_images, with_rivals
-from autotune.study.request import Request
+from autotune.study.prepare import preflight
+from autotune.study.prepare.checkpoints import left_out, read_checkpoints
+from autotune.study.prepare.images import image_left_out, wanted_images, with_rivals
+from autotune.study.prepare.request import Request
+from autotune.study.prepare.traffic import workload_of
+from autotune.study.prepare.weights import as_loaded
 from autotune.study.setup import Setup
-from autotune.study.traffic import workload_of
-from autotune.study.weights import as_loaded
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from autotune.measure.requests.workload import Workload, prepare
 from autotune.sizing.model import Model
 from autotune.spec.presets import PRESETS
 from autotune.spec.workload import Traffic
-from autotune.study.request import Request
+from autotune.study.prepare.request import Request
 
 
 def workload_of(request: Request, traffic: Traffic, tokens: Tokens | None, model: Model) -> Workload:

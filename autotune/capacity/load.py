@@ -13,8 +13,8 @@ from autotune.spec.limits import Limit, Statistic
 
 # The length of a run, in requests: to rank configurations, and to promise a figure.
 SHORT, LONG = 2048, 16384
-# A run is longer where more are in flight than this, so that it spans enough lives of a request.
-_CROWD = 100
+# Where many are in flight a run is longer, so that even a short one spans this many lives of a request.
+_LIVES, _LONGEST = 20, 2**17
 _WARM_UP, _DRAIN = 0.15, 0.05  # The shares of a run that do not count.
 _MOST_BACKLOG = 0.01  # A queue that is this share of the whole run long is still growing.
 _LEAST_IN_FLIGHT, _MOST_USERS = 0.02, 20_000
@@ -88,7 +88,9 @@ def point_at(
 ) -> Point:
     # A request under load takes about three times as long as it does alone.
     crowd = load if terms.is_closed else min(3 * load * alone_s(model, terms.requests), model.batch)
-    requests, due = terms.draw(size * 2 ** math.ceil(math.log2(max(crowd / _CROWD, 1))))
+    # A closed loop has no luck of arrivals to average out, so a short run will do.
+    length = max(SHORT, _LIVES * crowd / 2) if terms.is_closed else min(size * max(_LIVES * crowd / SHORT, 1), _LONGEST)
+    requests, due = terms.draw(2 ** math.ceil(math.log2(length)))
     if terms.is_closed:  # Each user begins at another point of an answer, or all would move in waves.
         due, outputs = np.zeros(round(load)), requests.outputs.copy()
         outputs[: len(due)] = np.ceil(outputs[: len(due)] * (np.arange(len(due)) + 0.5) / len(due))

@@ -42,6 +42,13 @@ class Dimension:
     values: list[Value]
     # How far it may move the capacity beyond what the simulation says of it.
     prior_scale: float
+    # The values that get a launch whatever is expected of them.
+    required: Sequence[Value] = ()
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the simulation knows nothing of what the knob does."""
+        return bool(self.required)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +116,7 @@ class Domain:
         self._corrections: dict[tuple[str, int], float] = {}
         self._acceptances: dict[object, float] = {}
         self.dimensions = [Dimension("", "engine", list(self.spaces), priors.ENGINE_SCALE)] + [
-            Dimension(space.engine.name, name, knob.values, _prior_scale(space, name))
+            Dimension(space.engine.name, name, knob.values, _prior_scale(space, name), _required(space, name))
             for space in spaces
             for name, knob in space.knobs.items()
         ]
@@ -269,6 +276,9 @@ class Domain:
         space = self.spaces[config.engine]
         return len(space.differences(config, space.start))
 
+    def opaque_choices(self, candidate: Candidate) -> list[int]:
+        return [int(code) for each, code in zip(self.dimensions, candidate.codes, strict=True) if each.is_opaque]
+
     def compile_key(self, config: Config) -> str:
         compiled = self.spaces[config.engine].engine.compiled_knobs
         return repr([config.engine, config.checkpoint, config.image, *map(config.knobs.get, compiled)])
@@ -287,6 +297,17 @@ def _role(space: Space, knob: str) -> str:
     """A lever whose values the user chose counts as a knob of the user's own."""
     role = next((role for role, name in space.engine.roles.items() if name == knob), "")
     return "" if knob in space.added and role in priors.LEVER_SCALES else role
+
+
+def _required(space: Space, knob: str) -> list[Value]:
+    """One value of a knob that the simulation does not know may double the speed. Of numbers, the extremes tell."""
+    role, values = _role(space, knob), space.knobs[knob].values
+    if (knob in space.added and not role) or (knob == "dtype" and space.setting.card.is_cpu):
+        between = sorted(value for value in values if isinstance(value, int | float))[1:-1]
+        return [value for value in values if value not in between]
+    is_unmodelled = {"conversations", "images"} & {*space.knobs[knob].needs} or _is_flat(space)
+    has_default = knob not in space.added and knob != "dtype" and role != "tp"
+    return [value for value in values if value != space.start[knob]][-1:] if is_unmodelled and has_default else []
 
 
 def _prior_scale(space: Space, knob: str) -> float:

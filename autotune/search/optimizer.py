@@ -101,7 +101,10 @@ class Optimizer:
             + np.exp(-(ahead**2) / 2) / math.sqrt(2 * math.pi)
         )
         failures = Failures.of(self.domain, self._trials.values())
-        return {each: gain * failures.chance(each) for each, gain in zip(untried, gains[len(known) :], strict=True)}
+        owed = self._owed_values()
+        bonuses = [priors.REQUIRED_GAIN * any(each.codes[at] == code for at, code in owed) for each in untried]
+        gains = gains[len(known) :] + bonuses
+        return {each: gain * failures.chance(each) for each, gain in zip(untried, gains, strict=True)}
 
     def proposals(
         self,
@@ -123,6 +126,15 @@ class Optimizer:
         """Every configuration, or as many at random as a moment allows."""
         scattered = (self.domain.at_random(self._rng) for _ in range(_SCAN))
         return map(self.domain.candidate, self.domain.everything() if self.domain.size <= _SCAN else scattered)
+
+    def _owed_values(self) -> list[tuple[int, int]]:
+        """The required values that no launch has had, on an earlier night either: each as its dimension and its code."""
+        fresh = (trial for trial, staleness in self._recalled if staleness <= priors.FRESH)
+        had = [self.domain.candidate(each.config).codes for each in [*self._trials.values(), *fresh]]
+        required = (
+            (at, each.values.index(value)) for at, each in enumerate(self.domain.dimensions) for value in each.required
+        )
+        return [(at, code) for at, code in required if all(codes[at] != code for codes in had)]
 
     def _is_awaited(self, candidate: Candidate) -> bool:
         trial = self._trials.get(candidate.key)

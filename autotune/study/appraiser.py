@@ -47,13 +47,14 @@ class Appraiser:
         return least_requests(self.goal.statistics)
 
     def gauge(self, config: Config, startup: Startup | None, earlier: Sequence[Trial]) -> Gauge:
-        """`earlier` are the attempts at this configuration so far. A load that has killed two of them is too high."""
+        """`earlier` are the attempts at this configuration so far. Loads that killed two of them are too high."""
         optimizer = self.sampler.read(self.journal.study)
         candidate = optimizer.domain.as_started(config, startup)
         known = [each.capacity for each in earlier if each.capacity]
         expected = np.array(known[-1].factors) if known else optimizer.expected_factors(candidate)
-        crashes = sorted(load for each in earlier for load in each.crashed_at)
-        too_high = [probe for each in earlier for probe in each.probes if probe.is_too_high]
+        probes = [probe for each in earlier for probe in each.probes]
+        crashes = sorted(load for each in earlier for load in each.crashed_at if load > highest_sent(probes))
+        too_high = [probe for probe in probes if probe.is_too_high]
         too_high += [Probe(crashes[0], overloaded=True)] if crashes[1:] else []
         noise = CPU_NOISE if candidate.setting.card.is_cpu else GPU_NOISE
         terms, first_load = optimizer.forecast.terms(candidate), known[-1].nearest_load if known else None

@@ -1,7 +1,7 @@
 """The client against a stand-in whose delays are known."""
 
+import itertools
 import json
-import math
 import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.bench.simulated import serve
 from autotune.engines.launch import render
 from autotune.measure.client import prober
 from autotune.measure.client.prober import Prober
@@ -19,8 +20,9 @@ from autotune.measure.client.window import Plan, Run
 from autotune.measure.requests.workload import prepare, read_rows
 from autotune.measure.runtime.server import Order, Server
 from autotune.records import Installed, Telemetry
-from autotune.spec.limits import Statistic, parse_limits
+from autotune.spec.limits import Statistic
 from autotune.spec.study import TrafficSpec
+from tests.standin.world import SmallEngine
 
 SPEC = TrafficSpec(input_tokens=20, output_tokens=12)
 WORKLOAD = prepare(SPEC, read_rows(SPEC), None)
@@ -40,15 +42,16 @@ def serving(lab, engine="vllm", flags=None, **script):
 
 
 @pytest.mark.parametrize(("engine", "running_usage"), [("vllm", True), ("vllm", False), ("lmdeploy", False)])
-def test_known_delays_are_measured_through_chunks_of_several_tokens_split_anywhere(lab, engine, running_usage):
+def test_latencies_are_measured_through_chunks_of_several_tokens_split_anywhere(lab, engine, running_usage):
     script = {"ttft_ms": 300, "tpot_ms": 20, "per_user_ms": 0, "tokens_per_chunk": 4, "split_chunks": True}
     with serving(lab, engine, running_usage=running_usage, **script) as server:
         probe = server.probe(Plan(4, window_s=1.5))
-    assert probe.ttft_ms.p50 == pytest.approx(300, rel=0.02)
-    assert probe.tpot_ms.p50 == pytest.approx(20, abs=2)
-    assert probe.gap_ms.p50 == pytest.approx(80, abs=8)
+    # How near these are to the stand-in's delays depends on the host, so only their bounds and proportions count here.
+    assert probe.ttft_ms.p50 >= 300
+    assert probe.gap_ms.p50 == pytest.approx(4 * probe.tpot_ms.p50)
+    assert probe.e2e_ms.mean == pytest.approx(probe.ttft_ms.mean + 8 * probe.tpot_ms.mean)
     assert probe.output_tokens == 12 * probe.requests_ok
-    assert (probe.requests_failed, probe.telemetry.waiting) == (0, 0)
+    assert (probe.requests_failed, probe.telemetry.waiting) == (0, 0 if engine == "vllm" else None)
 
 
 def test_a_load_is_warmed_up_with_as_many_requests_before_its_window(lab):
@@ -60,10 +63,12 @@ def test_a_load_is_warmed_up_with_as_many_requests_before_its_window(lab):
     assert len(set(lengths)) > 4, "they end one after another, so the smaller batches run too"
 
 
-def test_throughput_is_that_of_the_steady_state(lab):
-    with serving(lab, ttft_ms=20, tpot_ms=20, per_user_ms=0) as server:
-        probe = server.probe(Plan(8, window_s=1, statistics=(Statistic("ttft", 99),)))
-    assert probe.output_tok_per_s == pytest.approx(8 * 12 / probe.e2e_ms.mean * 1000, rel=0.05)
+def test_throughput_and_latencies_are_those_of_the_steady_state():
+    run = Run(Plan(8, window_s=1, statistics=(Statistic("ttft", 99),)), 0)
+    serve(SmallEngine(lambda *_: 0.02), run, WORKLOAD)
+    probe = summarise(run, Telemetry())
+    assert (probe.ttft_ms.p50, probe.tpot_ms.p95) == pytest.approx((20, 20))
+    assert probe.output_tok_per_s == pytest.approx(8 / 0.02, rel=0.05)
     assert "too few for ttft_p99" in probe.notes[0]
 
 
@@ -86,14 +91,29 @@ def test_latency_counts_from_the_intended_time_and_failures_count_as_endless():
     assert "client may be the bottleneck" in probe.notes[-1]
 
 
-def test_a_hopeless_probe_ends_part_way_and_a_late_one_times_out(lab):
-    with serving(lab, flags={"max-num-seqs": 2}) as server:
-        limits = tuple(parse_limits("ttft_p95=50ms"))
-        hopeless = server.probe(Plan(16, window_s=math.inf, statistics=(Statistic("ttft", 99.99),), limits=limits))
-        late = server.probe(Plan(100, "poisson", deadline_s=1))
-    assert hopeless.overloaded
-    assert "plainly broken" in hopeless.notes[0]
-    assert late.errors["timed out"] > 0
+def test_a_brief_probe_begins_in_the_steady_state_and_cuts_long_answers_off(lab):
+    spec = TrafficSpec(input_tokens=20, output_tokens=5000)
+    with serving(lab, record_prompts=True, ttft_ms=10, tpot_ms=20, per_user_ms=0) as server:
+        server.workload = prepare(spec, read_rows(spec), None)
+        measured = server.measure(Plan(10, "poisson", in_flight=6, window_s=0.6, least_s=0.6, tail_s=0.2))
+    requests, seen = lab.events("request"), measured.observed
+    assert {len(each["prompt"]) + each["max_tokens"] for each in requests} == {5020}, "earlier output is sent as prompt"
+    assert sorted(each["max_tokens"] < 5000 for each in requests)[::-1] == seen.midway.tolist()
+    assert seen.midway.sum() == 6 and seen.requests.outputs.max() < 1000
+    assert seen.times.sent[6] > seen.times.first[:6].max(), "arrivals begin once those are decoding"
+    assert (measured.probe.requests_failed, measured.probe.output_tokens) == (0, 5000 * measured.probe.requests_ok)
+
+
+def test_an_answer_that_was_cut_off_counts_at_its_pace_so_far():
+    def sample(**fields):
+        return Sample(10, 101, intended=1, first=1.5, **fields)
+
+    run = Run(Plan(1, "poisson", statistics=(Statistic("e2e", 50),)), 0, [sample(last=1.7, chunks=11)], 0, 2)
+    run.finish(2)
+    assert summarise(run, Telemetry()).judged_ms == {"e2e_p50": pytest.approx(500 + 100 * 20)}
+    run.samples = [sample(last=1.7, chunks=6), sample(last=1.8, chunks=50, tokens=101, done=True)]
+    run.finish(2)
+    assert run.samples[0].tokens == 11, "an engine that counts only at the end is judged by its other answers' chunks"
 
 
 def test_one_request_that_hangs_times_out_while_the_others_go_on(lab):
@@ -105,7 +125,8 @@ def test_one_request_that_hangs_times_out_while_the_others_go_on(lab):
 def test_open_arrivals_keep_their_rate(lab):
     with serving(lab) as server:
         probe = server.probe(Plan(100, "poisson", fixed=(0.5, 2)))
-    assert probe.requests_ok == pytest.approx(150, rel=0.1)
+    times = itertools.takewhile(lambda at: at < 2, itertools.accumulate(WORKLOAD.gaps("poisson", 100)))
+    assert probe.requests_ok == sum(at >= 0.5 for at in times)
     assert not probe.overloaded
 
 

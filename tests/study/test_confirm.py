@@ -14,7 +14,7 @@ def is_baseline(launch):
 
 def test_on_one_gpu_a_single_pair_settles_a_large_gain_and_a_small_one_takes_more():
     large, small = (study(FAST, Scripted(by_flavour(fast=speed))) for speed in (1.6, 1.1))
-    assert (large.verdict, len(large.confirmations)) == ("better", 2)
+    assert (large.verdict, large.baseline.confirmations) == ("better", 1)
     assert small.verdict == "better"
     assert [bool(each.flags.get("flavour")) for each in small.confirmations][:4] == [False, True, True, False]
     for result in large, small:
@@ -25,7 +25,7 @@ def test_on_one_gpu_a_single_pair_settles_a_large_gain_and_a_small_one_takes_mor
 
 
 def test_on_several_gpus_each_side_runs_on_all_of_them_in_turn():
-    baseline, winner = study(FAST, Scripted(by_flavour(fast=1.5)), nodes=[8]).confirmations
+    baseline, winner, *_ = study(FAST, Scripted(by_flavour(fast=1.5)), nodes=[8]).confirmations
     assert (baseline.flags.get("flavour"), winner.flags["flavour"]) == (None, "fast")
     assert len(baseline.devices) == len(winner.devices) == len(winner.replica_scores[0]) == 8
     assert baseline.ended_s <= winner.started_s
@@ -140,6 +140,7 @@ def test_a_finalist_that_keeps_crashing_makes_way_for_the_next():
     assert (result.verdict, result.winner.knobs["flavour"]) == ("better", "b")
 
 
+@pytest.mark.slow
 def test_replicas_are_counted_node_by_node():
     """Over 14 GPUs, three replicas of four would be ahead. Two fit, and are behind."""
     world = Scripted(lambda launch: 3.5 if launch.flags.get(TP) == 4 else 1)

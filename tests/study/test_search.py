@@ -13,15 +13,15 @@ FAST = {"flavour": ["fast"]}
 
 
 def test_a_budget_with_no_room_for_a_confirmation_is_still_spent_on_a_candidate():
-    result = study(FAST, Scripted(by_flavour(fast=1.65)), budget="8m")
+    result = study(FAST, Scripted(by_flavour(fast=1.65)), budget="7m")
     assert (result.verdict, result.candidates, result.winner.knobs["flavour"]) == ("unfinished", 1, "fast")
-    assert result.manifest.spent_s <= 480
+    assert result.manifest.spent_s <= 420
     assert "measured 1." in result.outcome.reason
     needed = result.outcome.reason.rpartition("--budget ")[2].rstrip(".")
     assert study(FAST, Scripted(by_flavour(fast=1.65)), budget=needed).verdict == "better"
 
 
-@pytest.mark.parametrize("budget", ["1m", "4m"])
+@pytest.mark.parametrize("budget", ["1m", "3m"])
 def test_a_study_that_tried_no_candidate_is_unfinished_and_says_what_it_needs(budget):
     result = study(FAST, Scripted(by_flavour(fast=2)), budget=budget)
     assert (result.verdict, result.candidates, result.outcome.stopped) == ("unfinished", 0, "budget")
@@ -31,8 +31,8 @@ def test_a_study_that_tried_no_candidate_is_unfinished_and_says_what_it_needs(bu
 
 def test_a_search_that_ran_out_of_time_before_a_promising_setting_is_unfinished_and_names_it():
     result = study(
-        {"flavour": ["a", "b", "c"], "mode": ["x"]},
-        Scripted(lambda launch: 3 if len(launch.flags) > 2 else 1, start_s=390),
+        {"flavour": ["a", "b", "c"], "mode": ["x", "y"]},
+        Scripted(lambda launch: 3 if launch.flags.get("flavour") == "z" else 1, start_s=390),
         budget="18m",
     )
     assert (result.verdict, result.candidates) == ("unfinished", 1)

@@ -21,21 +21,27 @@ _ROUNDING = 0.04  # Factors move in steps of this size, so that a small correcti
 class Forecast:
     def __init__(self, domain: Domain, goal: Goal) -> None:
         self.domain, self.goal = domain, goal
-        self._measured: list[tuple[list[object], Capacity]] = []
+        self._measured: list[tuple[list[int], list[object], Capacity]] = []
         self._terms: dict[int, Terms] = {}
         self._points: dict[tuple[bytes, int, object], Point] = {}
         # The last load that was found for each number of replicas, which is where the next search for one begins.
         self._guesses: dict[int, float] = {}
 
     def learn(self, measured: Sequence[tuple[Candidate, Capacity]]) -> None:
-        self._measured = [(_kin(candidate), capacity) for candidate, capacity in measured]
+        self._measured = [(self.domain.opaque_choices(each), _kin(each), capacity) for each, capacity in measured]
 
     def factors(self, candidate: Candidate) -> Floats:
-        """Each from the launches that agree with it in what decides that factor, or else from all."""
-        factors = np.zeros(len(FACTORS))
+        """Each from the launches that agree with it in what decides that factor, as far as there are any.
+
+        A knob that the simulation does not know may move any factor, so the launches must first agree in those.
+        """
+        factors, opaque = np.zeros(len(FACTORS)), self.domain.opaque_choices(candidate)
+        apart = [sum(map(int.__ne__, opaque, theirs)) for theirs, _, _ in self._measured]
+        nearest = self._measured[apart.index(min(apart))][0] if apart else None
+        related = [(kin, capacity) for theirs, kin, capacity in self._measured if theirs == nearest]
         for place, mine in enumerate(_kin(candidate) if self._measured else []):
-            alike = [capacity for kin, capacity in self._measured if kin[place] == mine]
-            sources = alike or [capacity for _, capacity in self._measured]
+            alike = [capacity for kin, capacity in related if kin[place] == mine]
+            sources = alike or [capacity for _, capacity in related]
             weights = [1 / (each.factor_errors[place] ** 2 + priors.FACTOR_SCALE**2) for each in sources]
             factors[place] = sum(w * each.factors[place] for w, each in zip(weights, sources, strict=True)) / sum(
                 weights

@@ -76,11 +76,19 @@ class Finalists:
         config = self._simplest(leader).config
         without = {name: self._undone(config, [name]) for name in sorted(self._changes(config))}
         possible = {name: other for name, other in without.items() if not self._domain.candidate(other).ruled_out}
-        doubtful = {name: other for name, other in possible.items() if not self._helps(config, other, priors.SURE)}
+        doubtful = {name: other for name, other in possible.items() if not self._surely_helps(config, other)}
         idle = [name for name, other in doubtful.items() if not self._helps(config, other, priors.LIKELY)]
         known = {trial.config.key for trial in self._journal.trials if trial.blame is not Blame.ENVIRONMENT}
         owed = {each.key: each for each in [self._undone(config, idle), *doubtful.values()]}
         return [each for key, each in owed.items() if key not in known and not self._domain.candidate(each).ruled_out]
+
+    def _surely_helps(self, config: Config, simpler: Config) -> bool:
+        """Beside a change that the simulation does not know, only a launch can show what a loss of precision buys."""
+        mine, plain, home = map(self._domain.candidate, (config, simpler, self._home(config.engine)))
+        is_confounded = self._domain.opaque_choices(mine) != self._domain.opaque_choices(home)
+        return not (
+            is_confounded and mine.arithmetic != plain.arithmetic and self._domain.is_lossy(mine)
+        ) and self._helps(config, simpler, priors.SURE)
 
     def _helps(self, config: Config, simpler: Config, deviations: float) -> bool:
         mean, deviation = self._optimizer.advantage(config, simpler)

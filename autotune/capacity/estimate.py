@@ -74,7 +74,7 @@ def estimate(
     errors = corrections(prior.model(fitted.factors), _around(alike, centre, _NEAR), terms.statistics, noise)[1]
     shifted = {name: model.corrections.get(name, 1) * math.exp(side * error) for name, error in errors.items()}
     variance += variance_from(model.changed(corrections=model.corrections | shifted))
-    variance += (_EXTRAPOLATION * math.log(best.load / centre) * figures(best)) ** 2
+    variance += (_EXTRAPOLATION * (max(best.load / centre, centre / best.load) - 1) * figures(best)) ** 2
     unlucky = prior.model(fitted.factors + side * noise * IS_A_TIME)
     luck = variance_from(unlucky.changed(corrections=model.corrections, corrected_at=centre))
     luck *= (1 + (replicas - 1) * _CLUSTER_CORRELATION) / replicas

@@ -16,7 +16,7 @@ SHORT, LONG = 2048, 16384
 # Where many are in flight a run is longer, so that even a short one spans this many lives of a request.
 _LIVES, _LONGEST = 20, 2**17
 _WARM_UP, _DRAIN = 0.15, 0.05  # The shares of a run that do not count.
-_MOST_BACKLOG = 0.01  # A queue that is this share of the whole run long is still growing.
+_MOST_BACKLOG = 0.003  # A wait that grows by this share of the whole run will not stop growing.
 _LEAST_IN_FLIGHT, _MOST_USERS = 0.02, 20_000
 _BRACKET = 1.05
 # Past saturation, more users only queue. So a load must give 1% more throughput for each doubling.
@@ -109,7 +109,8 @@ def point_at(
     if terms.is_closed:  # Little's law.
         rate = load / (life_s + float(requests.think_s[counted].mean()))
         return Point(load, rate * model.correction("rate", load), rate * life_s, latencies_ms, excess)
-    backlog_s = float(np.mean((times.first - times.sent)[-len(counted) // 4 :]))
+    earlier, *_, later = (float(each.mean()) for each in np.array_split(times.first - times.sent, 4))
+    backlog_s = later - earlier
     return Point(load, load, load * life_s, latencies_ms, max(excess, backlog_s / (_MOST_BACKLOG * count / load)))
 
 

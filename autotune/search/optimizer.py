@@ -128,7 +128,7 @@ class Optimizer:
         return map(self.domain.candidate, self.domain.everything() if self.domain.size <= _SCAN else scattered)
 
     def _owed_values(self) -> list[tuple[int, int]]:
-        """The required values that no launch has had, on an earlier night either: each as its dimension and its code."""
+        """The required values that no launch has had, on an earlier night either: as dimension and code."""
         fresh = (trial for trial, staleness in self._recalled if staleness <= priors.FRESH)
         had = [self.domain.candidate(each.config).codes for each in [*self._trials.values(), *fresh]]
         required = (

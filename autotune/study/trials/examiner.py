@@ -112,7 +112,7 @@ class Examiner:
         scores = [
             each.capacity.score for each in self._journal.trials if each.capacity and each.score and each is not trial
         ]
-        own = trial.capacity.score if trial.capacity else None
+        own = trial.capacity.score if trial.capacity and (trial.score or trial.probes[1:]) else None
         return own is not None and own.value + _OUT_OF_REACH * own.error < max((each.low for each in scores), default=0)
 
     async def _calibrate(self, trial: Trial, replica: Replica) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,7 @@ GPU_NOISE, CPU_NOISE = 0.02, 0.06
 # Replicas that are launched together share a machine and a moment, so four count as 2.3 (Kish 1965).
 _CLUSTER_CORRELATION = 0.25
 _RELEVANT, _NEAR = 2, 1.25  # Probes within these factors of a load fit the simulation there, and correct it.
+_STEADY = 0.03  # So much under its saturation, a queue comes down again.
 _EXTRAPOLATION = 0.2  # The error that the simulation adds, as a share of the way from a measured load to its answer.
 
 
@@ -46,6 +48,10 @@ def estimate(
         start,
     )
 
+    if all(limit.statistic.metric == "tpot" for limit in terms.limits):  # No limit would show a queue that only grows.
+        saturation = min(each.saturation(prior.model(fitted.factors)) for each in alike)
+        terms = replace(terms, most_load=min(terms.most_load, saturation / (1 + _STEADY)))
+
     def corrected(factors: Floats) -> EngineModel:
         model = prior.model(factors)
         ratios = corrections(model, near := _around(alike, centre, _NEAR), terms.statistics, noise)[0]
@@ -55,9 +61,12 @@ def estimate(
     def figures(point: Point) -> Floats:
         return np.array([point.load, point.requests_per_s, point.score(terms)]) if point.holds else np.zeros(3)
 
-    def variance_from(other: EngineModel) -> Floats:
+    def variance_from(other: EngineModel, slower: float = 0) -> Floats:
         """Of the figures, given a model that is one standard deviation off."""
-        return np.square(figures(best_point(other, terms, SHORT, rough.load)) - figures(rough))
+        return np.square(
+            figures(best_point(other, replace(terms, most_load=terms.most_load / (1 + slower)), SHORT, rough.load))
+            - figures(rough)
+        )
 
     # The probes that correct the simulation are those nearest to its answer.
     guess = best_point(corrected(fitted.factors), terms, SHORT, centre).load
@@ -76,7 +85,7 @@ def estimate(
     variance += variance_from(model.changed(corrections=model.corrections | shifted))
     variance += (_EXTRAPOLATION * (max(best.load / centre, centre / best.load) - 1) * figures(best)) ** 2
     unlucky = prior.model(fitted.factors + side * noise * IS_A_TIME)
-    luck = variance_from(unlucky.changed(corrections=model.corrections, corrected_at=centre))
+    luck = variance_from(unlucky.changed(corrections=model.corrections, corrected_at=centre), side * noise)
     luck *= (1 + (replicas - 1) * _CLUSTER_CORRELATION) / replicas
 
     load, rate, score = map(Estimate, figures(best).tolist(), np.sqrt(variance + luck).tolist())

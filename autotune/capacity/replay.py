@@ -29,6 +29,7 @@ _SCATTER, _PRIOR_BLOCKS = {"ttft": 3.0, "tpot": 1.0}, 3
 _NUDGE = 0.04  # Of a factor, for derivatives. A smaller one would only see requests move from one step to the next.
 _STARTS: list[dict[str, float]] = [{}, {"launching": 1.5}, {"cache": -2.5}]  # In standard deviations.
 _TAIL_LEAST = 8
+_UNEXPLAINED = 3  # A real wait this many times the simulated one.
 _OUTLIER = 2.0  # In standard deviations.
 _TTFT_REPRODUCED, _REPRODUCED = 0.5, 0.15  # How far the logarithm of a request's latency may be off.
 
@@ -73,6 +74,15 @@ class Replay:
         waited = 1000 * (seen.ended - seen.times.sent)
         real, replayed = (times.latencies_ms(metric, seen.requests.outputs) for times in (seen.times, simulated))
         return np.where(is_waiting, waited, real), np.where(is_waiting, np.minimum(replayed, waited), replayed)
+
+    def saturation(self, model: EngineModel) -> float:
+        """The rate at which the engine took requests on, if a queue built up that the simulation lacks. Else endless."""
+        later, seen = self.measured[len(self.measured) // 2 :], self.observed
+        real, replayed = (ms[later] for ms in self.pair(self.simulated(model), "ttft"))
+        if seen.is_closed or len(later) < _TAIL_LEAST or np.median(real) < _UNEXPLAINED * np.median(replayed):
+            return math.inf
+        since = seen.times.sent[later[0]]
+        return max(int((seen.times.first >= since).sum()), 1) / float(seen.ended - since)
 
     def residuals(self, model: EngineModel) -> list[Floats]:
         """For TTFT and TPOT, the logarithm of each block's real time over its simulated time."""

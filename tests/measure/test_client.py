@@ -141,7 +141,7 @@ def test_a_busy_client_spreads_over_processes(lab, monkeypatch):
 
 def test_bench_measures_a_server_with_a_key_and_a_command(lab):
     lengths = ["--input-tokens", 20, "--output-tokens", 5, "--requests", 6, "--concurrency", 2]
-    with serving(lab, "lmdeploy", api_key="a-long-secret", record_prompts=True) as server:
+    with serving(lab, api_key="a-long-secret", record_prompts=True) as server:
         assert "AUTOTUNE_API_KEY" in lab.autotune("bench", "--url", server.endpoint.url, code=1).stderr
         lab.environment["AUTOTUNE_API_KEY"] = "a-long-secret"
         measured = lab.json("bench", "--url", f"{server.endpoint.url}/v1", *lengths)

@@ -40,11 +40,11 @@ def setup_of(space, nodes=(1,), own=None, checkpoints=None, workload=WORKLOAD, *
 
 
 class SmallEngine:
-    """Continuous batching in a few lines: a step takes in one whole prompt, and gives every other request a token."""
+    """Continuous batching in a few lines: a step takes in a few whole prompts, and gives every other request a token."""
 
-    def __init__(self, step_s, batch=math.inf, most_in_flight=math.inf):
-        """`step_s` is given the time, the requests that decode, and the tokens of the prompt."""
-        self.step_s, self.batch, self.most_in_flight = step_s, batch, most_in_flight
+    def __init__(self, step_s, prompts=8, most_in_flight=math.inf):
+        """`step_s` is given the time, the requests that decode, and the tokens of the prompts."""
+        self.step_s, self.prompts, self.most_in_flight = step_s, prompts, most_in_flight
         self.now, self.steps, self.waiting, self.running = 0.0, 0, deque(), []
 
     def submit(self, sample):
@@ -58,13 +58,13 @@ class SmallEngine:
             if not (self.waiting or self.running):
                 self.now = until
                 break
-            new = self.waiting.popleft() if self.waiting and len(self.running) < self.batch else None
-            seconds = self.step_s(self.now, len(self.running), new.input_tokens if new else 0)
+            new = [self.waiting.popleft() for _ in range(min(len(self.waiting), self.prompts))]
+            seconds = self.step_s(self.now, len(self.running), sum(each.input_tokens for each in new))
             steps = 1 if new else max(min(self.running[0][0] - self.steps, math.ceil((until - self.now) / seconds)), 1)
             self.now, self.steps = self.now + steps * seconds, self.steps + steps
-            if new:
-                new.first = self.now
-                heapq.heappush(self.running, (self.steps + new.asked_tokens - 1, self.steps, new))
+            for each in new:
+                each.first = self.now
+                heapq.heappush(self.running, (self.steps + each.asked_tokens - 1, (self.steps, id(each)), each))
             ended = 0
             while self.running and self.running[0][0] <= self.steps:
                 sample, ended = heapq.heappop(self.running)[2], ended + 1
@@ -74,20 +74,20 @@ class SmallEngine:
         return 0
 
     def settle(self):
-        for _, began, sample in self.running:
+        for _, (began, _), sample in self.running:
             sample.last, sample.tokens, sample.chunks = self.now, *[self.steps - began + 1] * 2
 
 
 def step_s(speed, decodes, prompt_tokens):
     """A fixed time, and one for each token."""
-    return 0.008 / speed**0.25 + (1e-4 * decodes + 4e-5 * prompt_tokens) / speed
+    return 0.008 / speed**0.25 + (5e-5 * decodes + 2.4e-5 * prompt_tokens) / speed
 
 
 def long_run(speed, rate, workload=WORKLOAD, most_in_flight=math.inf):
     """The truth about one replica under Poisson arrivals: its p95 latencies in ms, and the share that it served."""
-    engine, rng, at = SmallEngine(lambda _, *work: step_s(speed, *work), 1024, most_in_flight), random.Random(0), 0
+    engine, rng, at = SmallEngine(lambda _, *work: step_s(speed, *work), 8, most_in_flight), random.Random(0), 0
     samples = []
-    for item in rng.choices(workload.items, k=6000):
+    for item in rng.choices(workload.items, k=12_000):
         at += rng.expovariate(rate)
         while engine.advance(at):
             pass

@@ -66,6 +66,14 @@ def test_an_engine_that_the_simulation_cannot_reproduce_is_measured_for_longer_a
     assert [any("did not reproduce" in each for each in found.warnings) for found in (plain, erratic)] == [False, True]
 
 
+def test_a_queue_that_no_limit_covers_and_the_simulation_does_not_foresee_still_bounds_the_promise():
+    class OneAtATime(Scripted):
+        def engine(self, launch):
+            return SmallEngine(lambda now, decodes, prompt: 0.05 if prompt else 0.004, prompts=1)
+
+    assert 17 < study({}, OneAtATime(), slo="tpot_p95=60ms").winner.requests_per_s < 20, "it takes on 20 a second"
+
+
 def test_long_answers_need_not_build_up_or_end():
     setup = setup_of({}, workload=preset_workload(256, 8000, 0.3))
     result = run_study(setup, Scripted())

@@ -24,6 +24,7 @@ from autotune.study.trials.standard import Standard, make_reference, needs_refer
 _MOST_PROBES = 6
 # A trial only has to be ranked, so its error matters less than that of the promise does.
 _RANKING_SHARE = 0.3
+_ROUGH = 0.15
 _OUT_OF_REACH = 3  # In standard errors.
 
 
@@ -113,6 +114,8 @@ class Examiner:
             each.capacity.score for each in self._journal.trials if each.capacity and each.score and each is not trial
         ]
         own = trial.capacity.score if trial.capacity and (trial.score or trial.probes[1:]) else None
+        if own and own.value and own.relative_error > _ROUGH and trial is self._journal.baseline:
+            return False  # Every gain is told against it.
         return own is not None and own.value + _OUT_OF_REACH * own.error < max((each.low for each in scores), default=0)
 
     async def _calibrate(self, trial: Trial, replica: Replica) -> None:

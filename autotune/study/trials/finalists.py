@@ -6,7 +6,7 @@ from autotune.records import Blame, Config, Trial
 from autotune.search.model import priors
 from autotune.search.sampler import Sampler
 from autotune.store.journal import Journal
-from autotune.study.confirm.verdict import LEAST_GAIN
+from autotune.study.confirm.verdict import LEAST_GAIN, log_ratio
 
 
 def challengers(journal: Journal, to_beat: float | None = None) -> list[Trial]:
@@ -15,6 +15,14 @@ def challengers(journal: Journal, to_beat: float | None = None) -> list[Trial]:
     to_beat = (baseline.score or 0 if baseline else 0) if to_beat is None else to_beat
     finished = (trial for trial in journal.trials if trial.state != "running" and trial is not baseline)
     return [trial for trial in finished if (trial.score or 0) > LEAST_GAIN * to_beat]
+
+
+def _measured_better(trial: Trial, simpler: Trial) -> bool:
+    """A loss of precision must show more than another change does."""
+    if not (trial.capacity and simpler.capacity):
+        return True
+    ratio = log_ratio(simpler.capacity.score, trial.capacity.score)
+    return ratio.value > priors.CHANGE_CHARGE + priors.LIKELY * ratio.error * (trial.lossy and not simpler.lossy)
 
 
 class Finalists:
@@ -65,7 +73,7 @@ class Finalists:
             if trial.config.engine == leader.config.engine
             and trial.config == self._undone(leader.config, dropped := mine - self._changes(trial.config))
             and dropped
-            and not self._helps(leader.config, trial.config, priors.LIKELY)
+            and not (_measured_better(leader, trial) and self._helps(leader.config, trial.config, priors.LIKELY))
         ]
         return min(
             [leader, *simpler], key=lambda each: (each.lossy, len(self._changes(each.config)), -(each.score or 0))

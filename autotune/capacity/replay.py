@@ -76,7 +76,7 @@ class Replay:
         return np.where(is_waiting, waited, real), np.where(is_waiting, np.minimum(replayed, waited), replayed)
 
     def saturation(self, model: EngineModel) -> float:
-        """The rate at which the engine took requests on, if a queue built up that the simulation lacks. Else endless."""
+        """The rate at which requests were taken on, if a queue built up that the simulation lacks. Else endless."""
         later, seen = self.measured[len(self.measured) // 2 :], self.observed
         real, replayed = (ms[later] for ms in self.pair(self.simulated(model), "ttft"))
         if seen.is_closed or len(later) < _TAIL_LEAST or np.median(real) < _UNEXPLAINED * np.median(replayed):

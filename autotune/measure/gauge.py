@@ -22,6 +22,7 @@ _FIRST_WINDOW_SHARE, _TAIL_SHARE = 1 / 3, 0.25
 _LEAST_IN_FLIGHT = 0.3  # A lower load than this would show too few requests.
 _LONGEST_STEP = 4  # The most that a load may rise over those that held, or fall under all that were tried.
 _NEAR = 1.15
+_FLOOD = 4  # No run of bad luck takes a latency to so many times its limit at a load that holds.
 _FRESH_FITS = 2
 _BEYOND, _ENOUGH_REQUESTS = 3, 300
 
@@ -94,10 +95,21 @@ class Gauge:
 
     @property
     def _most_load(self) -> float:
-        """Half-way between the loads that were served and one at which requests failed."""
+        """Half-way between the loads that were served and one at which requests failed, and under any that flooded."""
         failed = min((each.load for each in self.probes if each.is_too_high), default=math.inf)
         served = highest_sent([each for each in self.probes if each.load < failed])
-        return math.sqrt(served * failed) if served else failed / _LONGEST_STEP
+        kept = max((each.load for each in self.probes if self._excess(each) <= 1), default=0)
+        flooded = (each.load for each in self.probes if each.load > kept and _FLOOD < self._excess(each) < math.inf)
+        return min(
+            [math.sqrt(served * failed) if served else failed / _LONGEST_STEP, *(load / _NEAR for load in flooded)]
+        )
+
+    def _excess(self, probe: Probe) -> float:
+        """The largest ratio of a real latency to its limit. Endless if the probe had too few requests to tell."""
+        known = (limit for limit in self.terms.limits if probe.requests_ok >= limit.statistic.requests_needed)
+        return max(
+            ((probe.judged_ms.get(each.statistic.name) or math.inf) / each.max_ms for each in known), default=math.inf
+        )
 
     def _next_load(self) -> float:
         """About where the promise will be."""

@@ -40,7 +40,7 @@ def setup_of(space, nodes=(1,), own=None, checkpoints=None, workload=WORKLOAD, *
 
 
 class SmallEngine:
-    """Continuous batching in a few lines: a step takes in a few whole prompts, and gives every other request a token."""
+    """Continuous batching: a step takes in a few whole prompts, and gives every other request a token."""
 
     def __init__(self, step_s, prompts=8, most_in_flight=math.inf):
         """`step_s` is given the time, the requests that decode, and the tokens of the prompts."""

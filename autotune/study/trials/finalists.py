@@ -93,7 +93,7 @@ class Finalists:
     def _surely_helps(self, config: Config, simpler: Config) -> bool:
         """Beside a change that the simulation does not know, only a launch can show what a loss of precision buys."""
         mine, plain, home = map(self._domain.candidate, (config, simpler, self._home(config.engine)))
-        is_confounded = self._domain.opaque_choices(mine) != self._domain.opaque_choices(home)
+        is_confounded = self._domain.opaque_choices(mine) != self._domain.opaque_choices(home) or config.checkpoint
         return not (
             is_confounded and mine.arithmetic != plain.arithmetic and self._domain.is_lossy(mine)
         ) and self._helps(config, simpler, priors.SURE)

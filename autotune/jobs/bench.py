@@ -24,6 +24,7 @@ from autotune.jobs.understood import announce
 from autotune.measure.client.connection import most_connections
 from autotune.measure.client.endpoint import Endpoint, discover
 from autotune.measure.client.load import allow_many_files
+from autotune.measure.client.pooling import Measurement
 from autotune.measure.client.prober import LaunchError, Prober, request_failure
 from autotune.measure.client.window import Plan
 from autotune.measure.requests.served import asked_task, for_adapters, for_task
@@ -44,6 +45,7 @@ from autotune.spec.limits import Statistic, parse_limits, parse_seconds
 from autotune.spec.study import TrafficSpec
 
 _WINDOW_S, _MOST_PROBES = 30, 16
+_STILL_RISING = 1.2
 # By whether tokens are streamed.
 _SHOWN = {True: (Statistic("ttft", 95), Statistic("tpot", 95)), False: (Statistic("e2e", 95),)}
 log = structlog.get_logger()
@@ -116,21 +118,48 @@ def bench_capacity(
         )
         prior = StepPrior.guessed(replace(served, task=workload.task), workload.lengths)
         gauge = Gauge(prior, np.zeros(len(FACTORS)), terms, GPU_NOISE, _window_s(spec))
-        plan = gauge.plan_alone()
-        for draw in range(_MOST_PROBES):
+
+        def probe(plan: Plan, draw: int) -> tuple[Plan, Probe, list[Measurement]]:
             log.info(f"Probing at a load of {plan.load:g} ({'users' if plan.users else 'requests/s'}).")
             prober.settle()
             prober.warm_up_at(plan := replace(plan, salt=_new_salt(), draw=draw, stall_s=spec.stall_s))
             measurement = prober.measure(plan)
-            gauge.tell(plan, measurement.probe, [measurement])
+            return plan, measurement.probe, [measurement]
+
+        # Users who wait for their answers cannot flood a server. They show its batch cap, and the most that it serves.
+        ramp = [probe(gauge.plan_alone(), 0)]
+        while _has_room([each[1] for each in ramp], Goal(limits=terms.limits)):
+            ramp.append(probe(replace(ramp[-1][0], load=2 * ramp[-1][0].load), len(ramp)))
+        if batch := _batch_cap(ramp[0][1], ramp[-1][1]):
+            gauge.prior = replace(prior, scheduler=prior.scheduler.changed(batch=batch))
+        for told in {0: ramp[0], len(ramp) - 1: ramp[-1]}.values():
+            gauge.tell(*told)
+        most = ramp[-1][0].load if terms.is_closed else float(f"{max(each[1].requests_per_s for each in ramp):.3g}")
+        for draw in range(len(ramp), len(ramp) + _MOST_PROBES):
             if gauge.capacity is None:
-                raise LaunchError(request_failure(next(iter(measurement.probe.errors), "timed out")))
+                raise LaunchError(request_failure(next(iter(ramp[0][1].errors), "timed out")))
             if not gauge.is_worth_more(least_requests=least_requests(terms.statistics)):
                 break
             plan = gauge.plan()
+            plan = plan if plan.load <= most else replace(plan, load=most, in_flight=0)
+            gauge.tell(*probe(plan, draw))
     capacities = [gauge.capacity] if gauge.capacity and gauge.has_measured else []
     promise = promise_of(capacities, terms, highest_sent(gauge.probes), 1, are_fresh=False)
     return Gauged(terms.arrivals, spec.slo, promise, gauge.probes)
+
+
+def _has_room(ramp: list[Probe], goal: Goal) -> bool:
+    """Whether twice the users might be served faster within the limits."""
+    is_rising = len(ramp) < 2 or ramp[-1].requests_per_s > _STILL_RISING * ramp[-2].requests_per_s
+    return is_rising and goal.meets(ramp[-1]) and 2 * ramp[-1].load <= most_connections()
+
+
+def _batch_cap(alone: Probe, full: Probe) -> int | None:
+    """By Little's law, how many requests the server works on at once, if that is far fewer than it was sent."""
+    if not (full.tpot_ms.mean and full.e2e_ms.mean and full.ttft_ms.mean and alone.ttft_ms.mean):
+        return None
+    running = full.requests_per_s * (full.e2e_ms.mean - full.ttft_ms.mean + alone.ttft_ms.mean) / 1000
+    return max(round(running), 1) if running < full.load / _STILL_RISING else None
 
 
 def _new_salt() -> int:

@@ -37,6 +37,8 @@ def confirmed(result):
         result.confirmations.append(
             replace(result.trial(source), number=number, role="confirmation", devices=devices, **times)
         )
+    for trial in result.trial(0), result.trial(result.outcome.winner):
+        result.outcome.promises[trial.number] = replace(trial.promise, launches=2)
     return (
         "GPUs per replica",
         "2 relaunches",

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -49,11 +50,15 @@ def test_every_chart_shows_the_figures_of_the_table(request, name):
     rules = {shape["name"]: shape["y0"] for shape in figures["progress"][0]["layout"]["shapes"]}
     assert len(facts.contenders) == 2
     for place, (side, deployment) in enumerate(facts.contenders.items()):
-        drawn = [*front[side]["y"], *curve[side]["y"], rules[side]]
-        assert list(map(figure, drawn)) == 3 * [table["Output tokens/s"][place]]
-        assert figure(*front[side]["x"]) == table["p95 TPOT, ms (limit 20)"][place]
+        assert figure(*front[side]["y"]) == figure(rules[side]) == table["Output tokens/s"][place]
+        assert figure(*front[side]["x"]) == figure(*curve[side]["y"]) == table["p95 TPOT, ms (limit 20)"][place]
+        assert figure(*curve[side]["x"]) == table["Requests/s"][place]
         relaunches = result.relaunches(result.trial(deployment.trial))
-        assert len(front[f"{side}, relaunched"]["y"]) == sum(len(each.probes) for each in relaunches) > 0
+        assert (
+            len(front[f"{side}, relaunched"]["y"])
+            == sum(not p.overloaded for each in relaunches for p in each.probes)
+            > 0
+        )
         if deployment.confirmations > 1:
             assert len(table["Each relaunch, tokens/s"][place].split(" / ")) == deployment.confirmations
     ends = [each / result.baseline.output_tok_per_s for each in front["95% interval"]["y"]]
@@ -64,15 +69,15 @@ def test_a_figure_of_the_search_that_is_far_from_the_tables_is_explained(unlucky
     assert unlucky.trials[0].score < 0.6 * unlucky.baseline.output_tok_per_s
     said = f"In the search, trial 0 gave {figure(unlucky.trials[0].score)} tokens/s"
     assert all(said in text for text in (printed(unlucky), render(unlucky), render(unlucky, "md")))
-    assert "In the search, trial" not in printed(won)
+    assert f"In the search, trial {won.winner.trial}" not in printed(won)
 
 
 def test_a_baseline_that_drifted_is_a_warning_beside_the_verdict():
     world = Scripted(lambda launch: 1 if "flavour" in launch.flags or launch.nth else 0.4)
     result = study(FAST, world, objective="latency", concurrency=8)
     (warning,) = result.to_dict()["warnings"]
-    assert "drifted" in warning and f"Warning: {warning}" in printed(result)
-    assert "> **Warning:** At one" in render(result, "md").partition("## ")[0]
+    assert "speed changed" in warning and f"Warning: {warning}" in printed(result)
+    assert "> **Warning:** The baseline" in render(result, "md").partition("## ")[0]
 
 
 def test_the_diff_is_in_every_format(won):
@@ -134,8 +139,8 @@ def test_a_baseline_that_stays_has_no_diff(unlucky):
 
 
 def test_at_a_limit_the_load_is_never_called_too_little(tmp_path):
-    result = study(FAST, Scripted(), objective="latency", concurrency=4, slo="tpot_p95=8.84ms")
-    assert "too little load" not in [trial.bottleneck for trial in result.trials]
+    result = study(FAST, Scripted(), objective="latency", concurrency=4, slo="tpot_p95=9.2ms")
+    assert result.trials[0].bottleneck not in (None, "too little load")
     assert study(FAST, Scripted(), objective="latency", concurrency=4).trials[0].bottleneck == "too little load"
 
     stored = samples.study(tmp_path)
@@ -146,15 +151,18 @@ def test_at_a_limit_the_load_is_never_called_too_little(tmp_path):
 
 def test_if_nothing_meets_the_limits_the_nearest_miss_is_named():
     result = study(FAST, Scripted(by_flavour(fast=2)), slo="tpot_p95=5ms,ttft_p95=1s")
-    said = "Trial 1 came closest: at 1 user, p95 TPOT is 6.81 ms, over its limit of 5 ms."
+    said = r"Trial 1 came closest: at [\d.]+ requests/s, p95 TPOT is 6\.\d+ ms, over its limit of 5 ms"
     assert result.verdict == "none_feasible"
-    assert all(said in text for text in (printed(result), render(result), render(result, "md")))
+    assert all(re.search(said, text) for text in (printed(result), render(result), render(result, "md")))
 
 
 def test_a_gain_that_is_not_the_ratio_of_the_table_says_why(won):
-    assert "nearby loads" not in printed(won)
-    moved = replace(won.outcome, gain=replace(won.gain, ratio=won.gain.ratio * 0.95))
-    assert "nearby loads" in printed(dataclasses.replace(won, manifest=replace(won.manifest, outcome=moved)))
+    def with_gain(ratio):
+        moved = replace(won.outcome, gain=replace(won.gain, ratio=ratio))
+        return printed(dataclasses.replace(won, manifest=replace(won.manifest, outcome=moved)))
+
+    shown = won.winner.output_tok_per_s / won.baseline.output_tok_per_s
+    assert "a margin of its own" not in with_gain(shown) and "a margin of its own" in with_gain(0.9 * shown)
 
 
 def test_a_study_of_the_first_release_reads_like_any_other(tmp_path):

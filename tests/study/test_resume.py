@@ -67,6 +67,7 @@ def in_optuna(folder):
     return optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/optuna.db").trials
 
 
+@pytest.mark.slow
 @settings(max_examples=12, phases=[Phase.generate])
 @given(
     faults=st.dictionaries(st.integers(0, 40), st.sampled_from(CAUSES), max_size=8),

@@ -222,8 +222,8 @@ class Runner:
         beaten = (trial.score or 0) < _CLOSE * leading and trial is not self._journal.baseline
         trial.state = "dropped" if beaten else "complete"
         if shown := trial.best or min(trial.probes, key=lambda probe: probe.load, default=None):
-            is_searched = not self._appraiser.goal.load
-            trial.bottleneck = bottleneck(shown, self._setup.domain.candidate(trial.config), held_by_limits=is_searched)
+            is_held = not self._appraiser.goal.load or self._appraiser.goal.is_near_a_limit(shown)
+            trial.bottleneck = bottleneck(shown, self._setup.domain.candidate(trial.config), held_by_limits=is_held)
 
     def _save(self, trial: Trial) -> None:
         trial.ended_s = self._budget.now

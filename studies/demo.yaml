@@ -2,10 +2,10 @@
 name: demo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 gpus: 0
-budget: 15m
+budget: 18m
 input_tokens: 64
 output_tokens: 24
-probe_time: 6s
+probe_time: 24s
 # The baseline is poor on purpose, so that there is a gain to find on any processor. It serves one request at a time,
 # as a command does that was written to save memory.
 baseline: >

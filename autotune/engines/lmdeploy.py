@@ -177,7 +177,7 @@ class LMDeploy(Engine):
         return super().objection(knobs, setting)
 
     def unsafe(self, flags: Knobs) -> str | None:
-        if flags.get("backend") == "pytorch" and number(flags, "dp", 1) > 1:
+        if flags.get("backend") == "pytorch" and flags.get("dp") not in (None, 1):
             return (
                 "With --dp, LMDeploy's PyTorch backend takes the machine's first GPUs and serves on its network "
                 "address, so a trial cannot be kept apart from production. Tune it with --tp or --ep alone."

@@ -16,6 +16,7 @@ from autotune.engines.launch import render
 from autotune.engines.space import Overrides, build_space
 from autotune.errors import InputError
 from autotune.measure.runtime.hub_cache import may_fetch
+from autotune.measure.runtime.runtimes import Client, ContainerRuntime, Resources
 from autotune.records import Blame, Installed
 from autotune.sizing.cards import card_of_type
 from autotune.spec.client_request import Chat, ClientRequest
@@ -55,6 +56,8 @@ def test_kv_offload_is_given_its_shared_memory_and_offered_only_where_that_exist
     assert launch({}).shm_gib == 0
     assert launch({"kv-offloading-size": 125}).shm_gib == 125 + 16
     assert launch({"kv-offloading-size": 125, "data-parallel-size": 2}).shm_gib == 250 + 16
+    options, _ = ContainerRuntime(Client("docker", False, {}), "image").options([], {}, Resources(shm_gib=141))
+    assert f"--shm-size={141 << 30}" in options
     assert space_on(Host(ram_gib=250)).knobs["kv-offloading-size"].values == [125, None]
     assert space_on(Host(ram_gib=250, shm_gib=100)).knobs["kv-offloading-size"].values == [98, None]
     assert "kv-offloading-size" not in space_on(Host(ram_gib=250, shm_gib=2)).knobs

@@ -10,6 +10,7 @@ from autotune.engines import ENGINES
 from autotune.engines.isolation import check_isolation, isolated_environment, isolated_flags
 from autotune.engines.launch import render
 from autotune.errors import InputError
+from autotune.measure.client.prober import LaunchError
 from autotune.measure.runtime.server import Order, Server
 from autotune.records import Installed
 from tests.engines.sampling import sampled_flags
@@ -64,7 +65,10 @@ def test_nothing_that_is_tuned_is_left_out(engine):
 
 def test_ranks_that_would_serve_on_the_network_are_refused():
     with pytest.raises(InputError, match="serves on its network address"):
-        check_isolation(ENGINES["lmdeploy"], {"backend": "pytorch", "dp": 8, "ep": 8}, [])
+        check_isolation(ENGINES["lmdeploy"], flags := {"backend": "pytorch", "dp": 8, "ep": 8}, [])
+    installed = Installed("lmdeploy", "0.18.0")
+    with pytest.raises(LaunchError, match="not launched"):  # As a candidate that changes the backend of `--dp 8`.
+        Server(Order(render("lmdeploy", flags, "model", None, installed), installed, {}, 30), None)
 
 
 def test_a_connector_to_the_hosts_own_memory_stays_in_a_trial():

@@ -8,10 +8,13 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import functools
+import gc
 import importlib.abc
 import importlib.machinery
 import json
 import os
+import re
 import sys
 import traceback
 from unittest import mock
@@ -41,6 +44,7 @@ def each_launch(asked, check):
 
 def vllm(asked):
     on_card = cuda_platform()
+    from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -49,6 +53,7 @@ def vllm(asked):
     from vllm.entrypoints.pooling.scoring.protocol import RerankRequest
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.v1.attention.selector import get_attn_backend
 
     models = CompletionRequest, ChatCompletionRequest, EmbeddingCompletionRequest, RerankRequest
     accept(asked["requests"], dict(zip(ROUTES, models, strict=True)))
@@ -56,13 +61,19 @@ def vllm(asked):
     parser._search_keyword = "all"
 
     def check(argv, card):
-        on_card.update(card)
+        if on_card["name"] != card["name"]:
+            on_card.update(card)
+            forget_the_card()
         parsed = parser.parse_args(argv[2:])
         validate_parsed_serve_args(parsed)
         parsed.model = parsed.model_tag
         arguments = AsyncEngineArgs.from_cli_args(copy.deepcopy(parsed))
         arguments.fail_on_environ_validation = True
-        arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        model, heads = config.model_config, config.model_config.get_num_attention_heads(config.parallel_config)
+        with set_current_vllm_config(config):
+            cache = config.cache_config.cache_dtype
+            get_attn_backend(model.get_head_size(), model.dtype, cache, use_mla=model.use_mla, num_heads=heads)
         return vars(parsed)
 
     return parser.format_help(), each_launch(asked, check)
@@ -72,6 +83,8 @@ def cuda_platform():
     """Gives vLLM its own CUDA platform, on eight of the card that the returned dictionary describes."""
     card = {"name": "H100", "capability": 9.0, "memory_gib": 80}
     kernels = "_C_stable_libtorch _moe_C_stable_libtorch vllm_flash_attn._vllm_fa2_C vllm_flash_attn._vllm_fa3_C"
+    kernels += " _flashmla_C _flashmla_extension_C third_party.flashmla.flash_mla_interface"
+    sys.meta_path.append(StubKernels("flashinfer"))
     sys.modules |= {f"vllm.{name}": mock.MagicMock() for name in kernels.split()}
     import torch
 
@@ -87,10 +100,22 @@ def cuda_platform():
         get_device_name = staticmethod(lambda device_id=0: card["name"])
         get_device_total_memory = staticmethod(lambda device_id=0: int(card["memory_gib"] * 2**30))
         device_count = staticmethod(lambda: 8)
+        num_compute_units = staticmethod(lambda device_id=0: 132)
         is_integrated_gpu = staticmethod(lambda device_id=0: False)
 
     vllm.platforms.current_platform = Declared()
+    with mock.patch("torch.empty"):  # Its import takes a workspace on the GPU.
+        importlib.import_module("vllm.v1.attention.backends.mla.cutlass_mla")
     return card
+
+
+def forget_the_card():
+    """vLLM remembers what it has found out about the GPU."""
+    for each in gc.get_objects():
+        if type(each) is functools._lru_cache_wrapper and re.match(
+            r"vllm\.(v1\.att|platforms\.|utils\.fl)", each.__module__
+        ):
+            each.cache_clear()
 
 
 def lmdeploy(asked):
@@ -121,7 +146,7 @@ def lmdeploy(asked):
 def sglang(asked):
     import transformers  # noqa: F401  It must find torchvision missing before that is stubbed.
 
-    sys.meta_path.append(StubKernels())
+    sys.meta_path.append(StubKernels("torchvision", "sgl_kernel", "flashinfer"))
     from sglang.srt.entrypoints.openai import protocol
     from sglang.srt.server_args import ServerArgs
 
@@ -155,10 +180,13 @@ def as_if_on(card):
 
 
 class StubKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """SGLang imports these on the way to its parser and its checks, and they have no build for this torch."""
+    """An engine imports these packages on the way to its checks, and they have no build for this torch."""
+
+    def __init__(self, *packages):
+        self.packages = packages
 
     def find_spec(self, name, path, target=None):
-        stubbed = name.partition(".")[0] in ("torchvision", "sgl_kernel", "flashinfer")
+        stubbed = name.partition(".")[0] in self.packages
         return importlib.machinery.ModuleSpec(name, self, is_package=True) if stubbed else None
 
     def create_module(self, spec):

@@ -21,6 +21,7 @@ from autotune.measure.client.prober import Prober
 from autotune.measure.client.window import Plan
 from autotune.measure.runtime.server import Order, Server, launch_environment
 from autotune.records import Installed
+from autotune.sizing.cards import card_of_type
 from autotune.sizing.hub import download, locate
 from autotune.spec.client_request import SETTINGS, Chat, ClientRequest, Texts
 from autotune.spec.workload import Message, Picture
@@ -46,6 +47,12 @@ RELEASES = [
 SOUNDS_OUTWARD = re.compile(
     r"(^|-)(urls?|endpoints?|addr|address|port|ssl|proxy|dump|traces?|events|socket|dir|folder)$|ssl"
 )
+# Each passes its engine's parser, and fails a later check.
+WRONG = {
+    "vllm": {"attention-backend": "FLASHMLA"},
+    "lmdeploy": {"ep": 8},
+    "sglang": {"env:SGL_FORCE_SHUTDOWN": "1"},
+}
 STAY_INSIDE = {"download-dir", "port", "disable-access-log-for-endpoints", "disable-ssl-refresh"}
 SAMPLING = dict.fromkeys(SETTINGS, 1) | {"logit_bias": {"5": 1}, "response_format": {"type": "json_object"}}
 CALL = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
@@ -76,7 +83,7 @@ def validated(name, version, environment, overlay, folder, draw):
     drawn = list(draw({model_folder(folder / draft, config): config for draft, config in DRAFTS.items()}))
     model = cache(lambda changes: model_folder(Path(tempfile.mkdtemp(dir=folder)), CONFIG | json.loads(changes)))
     launches = []
-    for changes, card, flags in drawn:
+    for changes, card, flags in [*drawn, ({}, card_of_type("L40S"), WRONG[name])]:
         launch = render(name, flags | engine.tuning_flags, model(json.dumps(changes)), None, installed)
         variables = launch_environment(Order(launch, installed, {}, 0))
         launches.append({"argv": launch.argv(name), "environment": variables, "card": card.model_dump()})
@@ -85,6 +92,7 @@ def validated(name, version, environment, overlay, folder, draw):
     done = subprocess.run(command, input=json.dumps(asked), env=inherited, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr[-3000:]
     answer = json.loads(done.stdout.splitlines()[-1])
+    assert "error" in answer["results"].pop(), "the checks can fail"
     refused = {
         result["error"]: (changes.get("model_type"), card.name, flags)
         for (changes, card, flags), result in zip(drawn, answer["results"], strict=True)

@@ -29,7 +29,7 @@ from tests.standin.lab import ROOT
 
 SHORT = {"model": MODEL, "input_tokens": 32, "output_tokens": 8, "probe_time": "3s", "set": SMALL_VLLM}
 PEER_FLAGS = (
-    "--dataset-name random --random-input-len 300 --random-output-len 32 --ignore-eos --temperature 0 "
+    "--dataset-name random --random-input-len 300 --random-output-len 32 --ignore-eos "
     "--num-prompts 12 --max-concurrency 4 --save-result --result-filename peer.json"
 )
 
@@ -139,11 +139,11 @@ def test_the_quality_gate_passes_another_dtype_and_rejects_damaged_weights(lab):
 
         spec = TrafficSpec(input_tokens=16, output_tokens=4)
         with worker_on(lab, MODEL, spec, dtype="float32") as (worker, _, workload, tokens):
-            reference = quality.make_reference(worker, tokens, quality.quality_prompts(workload, tokens, 512), True)
+            reference = worker.reference(quality.quality_prompts(workload, tokens, 512), True)
         greedy = type(reference)(reference.prompts, reference.continuations, None, reference.own_disagreement)
         for model, dtype, passes in (MODEL, "bfloat16", True), (str(damaged), "float32", False):
             with worker_on(lab, model, spec, dtype=dtype) as (worker, *_):
-                found = [quality.check(worker, tokens, each, 0.05) for each in (reference, greedy)]
+                found = [worker.quality(each, 0.05) for each in (reference, greedy)]
             print(dtype, found)
             assert [(each.method, each.passed) for each in found] == [
                 ("log_likelihood", passes),

@@ -116,6 +116,8 @@ def wait_for_memory(gpus: tuple[Gpu, ...], timeout_s: float = _MEMORY_WAIT_S) ->
 class Server:
     def __init__(self, order: Order, log: IO[bytes]) -> None:
         self._order, self._engine, self._log = order, ENGINES[order.launch.engine], log
+        if reason := self._engine.unsafe(order.launch.flags):
+            raise LaunchError(Finding("bad_flag", "It was not launched.", reason))
         self._claim = ExitStack()
         port = claim_port(self._claim, self._engine.side_ports(order.launch.flags))
         self._url = f"http://{LOOPBACK}:{port}"

@@ -8,6 +8,8 @@ from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
+from pyarrow import Table
+from pyarrow.parquet import write_table
 
 from autotune import load
 from autotune.errors import InputError
@@ -71,6 +73,16 @@ def test_a_sample_has_the_whole_files_lengths_in_any_order(read, small_samples, 
     assert profile(kept) == pytest.approx(profile(lengths), rel=0.05)
     assert 900 < len(kept) < 1100
     assert f"A sample of {len(kept):,} of its 32,000 records" in said(traffic)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.parquet"])
+def test_a_json_list_and_parquet_are_sampled_too(tmp_path, small_samples, name):
+    records = [{"created": 1.7e9 + n, "usage": {"prompt_tokens": n + 1, "completion_tokens": 5}} for n in range(9000)]
+    file = tmp_path / name
+    file.write_text(json.dumps(records)) if name == "a.json" else write_table(Table.from_pylist(records), file)
+    traffic = read_rows(TrafficSpec(workload=str(file)))
+    assert statistics.fmean(row.input_tokens for row in traffic.rows) == pytest.approx(4500, rel=0.05)
+    assert (len(traffic.rows) < 1100, traffic.rates.mean_per_s) == (True, 1)
 
 
 @pytest.mark.parametrize(("longest", "is_kept"), [(2000, True), (900_000, False)])

@@ -34,7 +34,7 @@ def check_secrets(lab, *outputs):
 
 @pytest.mark.slow
 def test_a_script_is_tuned_and_given_back(lab, script):
-    study = lab.study(free=["max-num-seqs"], model=None, baseline="serve.sh", trials=2)
+    study = lab.study(free=["max-num-seqs"], space={"max-num-seqs": [1, 16]}, model=None, baseline="serve.sh", trials=2)
     done = lab.autotune("run", study, "--slo", "ttft_p95=100ms,tpot_p95=20ms")
     assert done.stderr.index("understood") < done.stderr.index("Hardware")
     first = lab.events()[0]

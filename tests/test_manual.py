@@ -90,7 +90,7 @@ def home(tmp_path_factory):
 def study(home):
     """A whole study on Ray, of a script whose batch cap is too low."""
     settings = {"model": None, "baseline": "serve.sh", "slo": "ttft_p95=300ms,tpot_p95=100ms", "arrivals": "closed"}
-    file = home.study(free=["max-num-seqs"], trials=2, **settings)
+    file = home.study(free=["max-num-seqs"], space={"max-num-seqs": [1, 16]}, trials=2, **settings)
     return home.json("run", file, "--demand", 50, "--gpu-price", 2.5)
 
 

@@ -143,14 +143,15 @@ def _front(facts: Facts) -> Json:
 
 
 def _interval(facts: Facts, statistic: Statistic) -> Json:
-    """The gain's, as the figures that its two ends make of the baseline's. Energy has no axis here."""
+    """The gain's, drawn around the rival's figure. Energy has no axis here."""
     gain, spots = facts.result.gain, list[Spot]()
     if gain and facts.compared and facts.result.objective != "energy":
-        baseline, rival = facts.compared
-        if (base := facts.score(baseline)) and rival.probe:
+        rival = facts.compared[1]
+        if (own := facts.score(rival)) and rival.probe:
+            promised = rival.promise.latencies_ms.get(statistic.name) if rival.promise else None
             for end in gain.low, gain.high:
-                ms = base / end if facts.result.latency else latency_ms(rival.probe, statistic)
-                speed = rival.output_tok_per_s if facts.result.latency else base * end
+                ms = own * gain.ratio / end if facts.result.latency else promised or latency_ms(rival.probe, statistic)
+                speed = rival.output_tok_per_s if facts.result.latency else own * end / gain.ratio
                 spots.append((ms, speed, f"{end:.2f}x the baseline"))
     cap = "line-ns-open" if facts.result.latency else "line-ew-open"
     return _marks("95% interval", spots, "lines+markers", color=_SLATE, symbol=cap, size=12)

@@ -28,6 +28,7 @@ def test_the_capacity_of_a_server_is_under_what_it_can_serve_at_all(bench):
     assert max(probe["load"] for probe in found["probes"]) < 100, "the server is never flooded"
 
 
+@pytest.mark.slow
 def test_a_server_that_holds_no_load_exits_3(bench):
     done = bench("--capacity", "--slo", "tpot_p95=1ms")
     assert done.exit_code == 3 and "even at a low load" in done.stdout
@@ -39,6 +40,7 @@ def test_a_capacity_needs_limits_and_no_load(bench, flags, said):
         bench("--capacity", *flags)
 
 
+@pytest.mark.slow
 def test_a_study_is_shown_under_other_limits_and_arrivals(tmp_path):
     result = study({"flavour": ["fast"]}, Scripted(by_flavour(fast=1.6)))
     for record in result.manifest, *result.trials, *result.confirmations:

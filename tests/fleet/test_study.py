@@ -3,9 +3,13 @@
 import math
 from dataclasses import replace
 
+import pytest
+
 from autotune.sizing.cards import cpu_card
 from benchmarks.simulation import run_study
 from tests.standin.world import Scripted, by_flavour, setup_of, study, true_capacity
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_fleet_is_measured_under_poisson_arrivals_and_stays_within_the_limits():

@@ -34,13 +34,14 @@ def narrated(space, world, **settings):
     return simulate(study(setup, world, journal))
 
 
+@pytest.mark.slow
 def test_each_event_is_one_line_with_the_time_left_the_leader_and_the_broken_limit(logged):
     def fails(launch, load):
         is_first = launch is launch.world.launches[0]
         return "out_of_memory" if launch.flags.get("flavour") == "bad" else "port_in_use" if is_first else None
 
-    world = Scripted(by_flavour(fast=1.6), fails=fails)
-    result = narrated({"flavour": ["fast", "bad"]}, world, slo=None, trials=3, budget="1h")
+    world = Scripted(by_flavour(fast=1.6, slow=0.4), fails=fails)
+    result = narrated({"flavour": ["fast", "bad", "slow"]}, world, slo=None, trials=4, budget="1h")
     lines = logged()
     text, launches = "\n".join(lines), result.trials + result.confirmations
     assert [line for line in lines if not LINE.fullmatch(line)] == []
@@ -54,6 +55,7 @@ def test_each_event_is_one_line_with_the_time_left_the_leader_and_the_broken_lim
     assert lines[-1].endswith(f"Leader: trial {result.winner.trial}, {result.gain.ratio:.2f}x the baseline.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

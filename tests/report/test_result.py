@@ -22,6 +22,7 @@ from autotune.report.words import figure
 from tests import samples
 from tests.standin.world import Scripted, by_flavour, study
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("result")]
 FAST = {"flavour": ["fast"]}
 
 
@@ -61,7 +62,7 @@ def test_every_chart_shows_the_figures_of_the_table(request, name):
         )
         if deployment.confirmations > 1:
             assert len(table["Each relaunch, tokens/s"][place].split(" / ")) == deployment.confirmations
-    ends = [each / result.baseline.output_tok_per_s for each in front["95% interval"]["y"]]
+    ends = [each * result.gain.ratio / facts.compared[1].output_tok_per_s for each in front["95% interval"]["y"]]
     assert ends == pytest.approx([result.gain.low, result.gain.high])
 
 

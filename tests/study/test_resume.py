@@ -22,6 +22,7 @@ from autotune.store.stored import StoredJournal
 from benchmarks.simulation import manifest_of, study
 from tests.standin.world import Scripted, by_flavour, setup_of
 
+pytestmark = pytest.mark.slow
 CAUSES = ["gpu_busy", "port_in_use", "worker_lost", "node_lost", "crash", "hang", "out_of_memory", "request_error"]
 
 
@@ -67,7 +68,6 @@ def in_optuna(folder):
     return optuna.load_study(study_name="study", storage=f"sqlite:///{folder}/optuna.db").trials
 
 
-@pytest.mark.slow
 @settings(max_examples=12, phases=[Phase.generate])
 @given(
     faults=st.dictionaries(st.integers(0, 40), st.sampled_from(CAUSES), max_size=8),

@@ -116,9 +116,11 @@ class Sample:
         """An answer that was cut off is taken to go on at its pace. One that has not begun has waited until `now`."""
         if metric == "ttft":
             return 1000 * ((self.first or now) - self.intended)
+        # With a single token so far, its pace is at best the time that it has waited for the next.
+        pace_ms = self.tpot_ms or (0 if self.done or not self.last else 1000 * max(now - self.last, 0))
         if metric == "tpot":
-            return self.tpot_ms or 0
-        rest_ms = 0 if self.done else max(self.asked_tokens - self.tokens, 0) * (self.tpot_ms or 0)
+            return pace_ms
+        rest_ms = 0 if self.done else max(self.asked_tokens - self.tokens, 0) * pace_ms
         e2e_ms = 1000 * ((self.last or now) - self.intended) + rest_ms
         return e2e_ms / (1 if metric == "e2e" else self.asked_tokens)
 

@@ -27,13 +27,15 @@ from autotune import errors
 from autotune.cli.help import CliCommand
 from autotune.cli.main import app
 from autotune.doctor.diagnosis import Diagnosis
+from autotune.doctor.log import SIGNS
+from autotune.doctor.slow_paths import PATHS
 from autotune.engines.fault_kinds import KINDS, UNKNOWN
 from autotune.engines.remedies import in_flags
 from autotune.jobs.compare import Comparison
 from autotune.jobs.dry_run import DryRun
 from autotune.jobs.planned import Advice
 from autotune.records import Blame, Cause, Probe, Trial
-from autotune.sizing.cards import _TABLE as CARDS
+from autotune.sizing.cards import CARDS
 from autotune.spec.study import StudySpec
 from autotune.store.history import Night
 from autotune.store.result import Deployment, Result
@@ -201,12 +203,13 @@ def _causes() -> Iterator[str]:
 
 
 def _named_causes() -> Iterator[str]:
+    yield from (each.cause for table in (PATHS, SIGNS) for each in table)
     for file in (ROOT / "autotune").rglob("*.py"):
-        yield from re.findall(r'\b(?:Finding|Sign|SlowPath)\(\s*"(\w+)"', file.read_text())
+        yield from re.findall(r'\b(?:Finding|Sign)\(\s*"(\w+)"', file.read_text())
 
 
 def _cards() -> Iterator[str]:
-    yield from ("## Cards", f"`--gpu-type` knows {', '.join(row[0] for row in CARDS)}.")
+    yield from ("## Cards", f"`--gpu-type` knows {', '.join(card.name for _, card in CARDS)}.")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,10 @@ import re
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.resources import files
 from typing import Literal
+
+from msgspec import Struct, yaml
 
 from autotune.doctor.slow_paths import is_slow_path_flag
 from autotune.engines.base import Engine, Setting
@@ -28,85 +31,28 @@ _PROMPTS_DOMINATE, _STARVED_TOK_PER_S = 200, 3
 _SHARED_STEPS = {"vllm": ", or set --long-prefill-token-threshold", "sglang": ", and add --enable-mixed-chunk"}
 
 
-@dataclass(frozen=True)
-class Sign:
+class Sign(Struct, frozen=True, forbid_unknown_fields=True):
     cause: str
-    pattern: str
-    # Names the engine's flags by their roles.
+    # Patterns, of which any may stand anywhere in the line.
+    wordings: tuple[str, ...]
+    # Names the engine's flags by their roles, as in {memory}.
     remedy: str
     severity: Literal["warning", "note"] = "warning"
+    # Whether it matters on the CPU too.
     on_cpu: bool = False
 
+    def matches(self, line: str) -> bool:
+        return any(re.search(wording, line) for wording in self.wordings)
 
-# A line belongs to the first sign that matches it.
-_SIGNS = (
-    Sign(
-        "slow_quantization_kernel",
-        r"so forcing (awq|gptq)|(awq|gptq) quantization is not fully optimized",
-        "Remove --quantization, so that the engine may choose Marlin kernels.",
-    ),
-    Sign(
-        "slow_quantization_kernel",
-        r"quantization is not fully optimized|slow and unoptimized|dequantize\w* .*on the fly"
-        r"|Falling back to (slow impl|Moe WNA16|unoptimized)",
-        "Use a checkpoint in a format that this GPU has fast kernels for: FP8, or 4-bit AWQ or GPTQ.",
-    ),
-    Sign(
-        "weight_only_quantization",
-        r"(not have native support for|lacks native) FP[48]",
-        "The weights save memory, but prompts and large batches are no faster than in 16 bits on this GPU.",
-        "note",
-    ),
-    Sign("eager_mode", r"Enforce eager set|[Cc]udagraph is disabled under eager", "Remove --enforce-eager."),
-    Sign(
-        "eager_mode",
-        r"(Cuda|CUDA) graph.* disabled because|Disabling CUDA Graphs|cudagraph_mode\W(\S+ )?(to )?NONE",
-        "Without CUDA graphs the host launches every kernel of every token. Change what the line names.",
-    ),
-    Sign(
-        "kv_cache_full",
-        r"is preempted by|KV cache pool is full|Decode out of memory happened|Preemptions: [1-9]",
-        f"Requests are being computed twice. {_MORE_CACHE}",
-        on_cpu=True,
-    ),
-    Sign(
-        "nccl_over_sockets",
-        r"via NET/Socket",
-        "NCCL uses plain TCP. If the nodes have InfiniBand or RoCE, give the container its devices and drivers.",
-    ),
-    Sign(
-        "slow_collectives",
-        r"lacks GPU P2P capability|can be spread out to 2\+ nodes",
-        "The GPUs exchange results through the host or the network. Try a smaller {tp}, and more replicas.",
-    ),
-    Sign(
-        "slow_attention_backend",
-        r"Using (\w+\.)?(TRITON_ATTN|FLEX_ATTENTION|FlexAttention|XFormers|XFORMERS) (attention )?backend"
-        r"|Setting attention backend to triton|precluded higher-priority backend",
-        "This kernel is usually slower than FlashAttention or FlashInfer. Unless the GPU or the model needs it, look "
-        "for the flag that forced it: {kv_dtype}, the block size or the attention backend.",
-    ),
-    Sign(
-        "no_overlap",
-        r"Async scheduling (will be|is) disabled |Overlap schedul\w+ is disabled",
-        "The GPU is idle while the host works between steps. Measure once without what the line names.",
-        "note",
-    ),
-    Sign(
-        "untuned_kernels",
-        r"Using default .*config\. Performance might be sub-optimal",
-        "The engine has no kernel settings tuned for this model on this GPU. Its repository has a script to make them.",
-        "note",
-    ),
-    Sign("slow_tokenizer", r"Using a slow tokenizer", "Use a checkpoint that has a tokenizer.json.", on_cpu=True),
-    Sign("debug_setting", r"VLLM_TRACE_FUNCTION is enabled", "Unset it.", on_cpu=True),
-    Sign("wsl", r"as WSL is detected", "Copies to the GPU are slower there. Run `wsl --update`, or use Linux.", "note"),
-)
+
+SIGNS = yaml.decode((files(__package__) / "signs.yaml").read_bytes(), type=list[Sign])
 # Any other warning in which the engine itself speaks of speed.
 _OTHER_SIGN = Sign(
     "slow_path",
-    r"(?i)(degrade\w*|reduced?|bad|low|lower|sub-?optimal|harm) (the )?performance|slow ?down|(be|is|run) slower"
-    r"|performance (degradation|regression|loss|m\w+ be (degraded|lower|affected|sub))",
+    (
+        r"(?i)(degrade\w*|reduced?|bad|low|lower|sub-?optimal|harm) (the )?performance|slow ?down|(be|is|run) slower",
+        r"(?i)performance (degradation|regression|loss|m\w+ be (degraded|lower|affected|sub))",
+    ),
     "The engine itself warns of a slower path. Change what the line names, if you can.",
     "note",
 )
@@ -150,8 +96,8 @@ def read_launch(head: str, engine: Engine) -> LoggedLaunch:
 def log_findings(log: Log, engine: Engine | None, on_cpu: bool) -> Iterator[Finding]:
     shown: dict[str, Finding] = {}
     for line in log.lines:
-        signs = (*_SIGNS, _OTHER_SIGN) if line.level != "INFO" else _SIGNS
-        sign = next((sign for sign in signs if re.search(sign.pattern, line.text)), None)
+        signs = [*SIGNS, _OTHER_SIGN] if line.level != "INFO" else SIGNS
+        sign = next((sign for sign in signs if sign.matches(line.text)), None)
         if sign and sign.cause not in shown and (sign.on_cpu or not on_cpu):
             shown[sign.cause] = Finding(sign.cause, evidence(line.text), in_flags(sign.remedy, engine), sign.severity)
     yield from shown.values()

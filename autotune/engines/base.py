@@ -177,7 +177,7 @@ class Engine(ABC):
     compiled_knobs: ClassVar[tuple[str, ...]] = ()
     # Its Prometheus names for the fields of `Telemetry`.
     metrics: ClassVar[dict[str, tuple[str, ...]]]
-    # Log lines of its own for the causes in fault_kinds.py, as patterns. That of slow_kernels captures their name.
+    # Log lines of its own for the causes in fault_kinds.yaml, as patterns. That of slow_kernels captures their name.
     faults: ClassVar[dict[str, str]] = {}
     # Besides its roles, the flags that its errors call by their names in Python.
     flags_in_errors: ClassVar[list[str]] = []

@@ -76,7 +76,7 @@ def _match(lines: list[Line], engines: list[Engine], ready: int) -> dict[Line, K
     kinds.sort(key=lambda kind: kind.rank is Rank.BROAD)
     first = {kind.cause: kind for kind in reversed(KINDS)}
     patterns = [(first[cause], f"(?i){own}") for engine in engines for cause, own in engine.faults.items()]
-    patterns += [(kind, wording) for kind in kinds for wording in kind.wordings.split(" | ")]
+    patterns += [(kind, wording) for kind in kinds for wording in kind.wordings]
     matched: dict[Line, Kind] = {}
     for kind, pattern in patterns:
         for line in _lines_with(pattern, texts[kind.rank], read[kind.rank]):

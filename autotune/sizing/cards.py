@@ -1,6 +1,8 @@
-"""What each kind of GPU can do, by its maker's data sheet."""
+"""What each kind of GPU can do, by its maker's data sheet. cards.csv lists them."""
 
+import csv
 import re
+from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +14,6 @@ from autotune.spec.prices import Prices
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 PCIE_GB_S = 32.0
-_USUAL_PER_NODE = 8
 
 
 class Card(BaseModel):
@@ -30,7 +31,7 @@ class Card(BaseModel):
     # The most GPUs that this link joins, if that is not all: a bridge. Between more, there is PCIe.
     link_gpus: Annotated[int, Field(ge=2)] | None = None
     # The most that one machine holds.
-    per_node: Annotated[int, Field(ge=1)] = _USUAL_PER_NODE
+    per_node: Annotated[int, Field(ge=1)] = 8
     # False where the speeds are a guess. Nothing is then ruled out.
     known: bool = True
 
@@ -51,59 +52,14 @@ class Card(BaseModel):
         return self.model_copy(update={"link_gb_s": link_gb_s, "link_gpus": None})
 
 
-# name, the words that a spelling must hold, GiB, GB/s, TFLOPS, capability, link GB/s. The first match wins.
-_TABLE = [
-    ("T4", "t4", 14.56, 320, 65, 7.5, 16),
-    ("V100S-32GB", "v100s", 31.74, 1134, 130, 7.0, 16),
-    ("V100-PCIe-16GB", "v100 pcie 16", 15.77, 900, 112, 7.0, 16),
-    ("V100-PCIe-32GB", "v100 pcie", 31.74, 900, 112, 7.0, 16),
-    ("V100-16GB", "v100 16", 15.77, 900, 125, 7.0, 150),
-    ("V100-32GB", "v100", 31.74, 900, 125, 7.0, 150),
-    ("A10", "a10", 22.06, 600, 125, 8.6, 32),
-    ("A10G", "a10g", 22.06, 600, 70, 8.6, 32),
-    ("A30", "a30", 23.5, 933, 165, 8.0, 32),
-    ("A40", "a40", 44.34, 696, 150, 8.6, 32),
-    ("RTX A6000", "a6000", 47.4, 768, 155, 8.6, 32),
-    ("A100-PCIe-40GB", "a100 pcie 40", 39.49, 1555, 312, 8.0, 32),
-    ("A100-PCIe-80GB", "a100 pcie", 79.25, 1935, 312, 8.0, 32),
-    ("A100-40GB", "a100 40", 39.49, 1555, 312, 8.0, 300),
-    ("A100-80GB", "a100", 79.25, 2039, 312, 8.0, 300),
-    ("A800-40GB", "a800 40", 39.49, 1555, 312, 8.0, 32),
-    ("A800-PCIe-80GB", "a800 pcie", 79.25, 1935, 312, 8.0, 32),
-    ("A800-80GB", "a800", 79.25, 2039, 312, 8.0, 200),
-    ("L4", "l4", 22.03, 300, 121, 8.9, 32),
-    ("L20", "l20", 44.39, 864, 119.5, 8.9, 32),
-    ("L40", "l40", 44.39, 864, 181, 8.9, 32),
-    ("L40S", "l40s", 44.39, 864, 362, 8.9, 32),
-    ("RTX 3090", "3090", 23.58, 936, 71, 8.6, 32),
-    ("RTX 4060 Laptop", "4060 laptop", 7.62, 256, 29, 8.9, 16),
-    ("RTX 4060", "4060", 7.62, 272, 30, 8.9, 16),
-    ("RTX 4090", "4090", 23.52, 1008, 165, 8.9, 32),
-    ("RTX 5090", "5090", 31.36, 1792, 210, 12.0, 64),
-    ("H20-141GB", "h20 3e", 139.81, 4800, 148, 9.0, 450),
-    ("H20", "h20", 95.0, 4000, 148, 9.0, 450),
-    ("H100-PCIe", "h100 pcie", 79.19, 2000, 756, 9.0, 64),
-    ("H100-NVL", "h100 nvl", 93.1, 3900, 835, 9.0, 300),
-    ("H100", "h100", 79.19, 3350, 989, 9.0, 450),
-    ("H800-PCIe", "h800 pcie", 79.19, 2000, 756, 9.0, 64),
-    ("H800-NVL", "h800 nvl", 93.1, 3900, 835, 9.0, 200),
-    ("H800", "h800", 79.19, 3350, 989, 9.0, 200),
-    ("H200-NVL", "h200 nvl", 139.81, 4800, 835, 9.0, 450),
-    ("H200", "h200", 139.81, 4800, 989, 9.0, 450),
-    ("GH200-144GB", "gh200 144", 142.5, 4900, 989, 9.0, 450),
-    ("GH200", "gh200", 94.5, 4000, 989, 9.0, 450),
-    ("B200", "b200", 178.35, 8000, 2250, 10.0, 900),
-    ("GB200", "gb200", 184.0, 8000, 2500, 10.0, 900),
-    ("B300", "b300", 267.69, 8000, 2250, 10.3, 900),
-    ("GB300", "gb300", 276.5, 8000, 2500, 10.3, 900),
-    ("GB10", "gb10", 119.7, 273, 125, 12.1, 25),
-    ("RTX PRO 6000 Server", "pro 6000 server", 94.97, 1597, 480, 12.0, 64),
-    ("RTX PRO 6000", "pro 6000", 94.97, 1792, 500, 12.0, 64),
-]
-# The most GPUs that a bridge joins.
-_BRIDGED = {"H100-NVL": 2, "H800-NVL": 2, "H200-NVL": 4}
-# Cards that are not sold eight to a machine.
-_PER_NODE = {"GH200": 1, "GH200-144GB": 2, "GB200": 4, "GB300": 4, "GB10": 1}
+def _read_cards() -> list[tuple[set[str], Card]]:
+    rows = csv.DictReader((files(__package__) / "cards.csv").read_text(encoding="utf-8").splitlines())
+    filled = ({field: cell for field, cell in row.items() if cell} for row in rows)
+    return [(set(row.pop("words").split()), Card.model_validate(row)) for row in filled]
+
+
+# Each card, after the words that a spelling of it must hold. The first match wins.
+CARDS = _read_cards()
 # These words mark another chip, so a spelling that holds one matches only a row that holds it too.
 _VARIANTS = {"laptop", "ti", "super", "mig", "nvl"}
 
@@ -112,19 +68,7 @@ def find_card(spelling: str) -> Card | None:
     text = re.sub(r"(\d)gi?b\b", r"\1", spelling.lower().replace("_", " ").replace("mobile", "laptop"))
     words = set(re.findall(r"[a-z0-9]+", re.sub(r"(rtx|pro|sxm\d?|pcie|laptop)", r" \1 ", text)))
     words |= {word.removesuffix("g") for word in words if re.fullmatch(r"\d+g", word)}
-    for name, needed, memory, bandwidth, tflops, capability, link in _TABLE:
-        if words >= set(needed.split()) >= words & _VARIANTS:
-            return Card(
-                name=name,
-                memory_gib=memory,
-                bandwidth_gb_s=bandwidth,
-                tflops=tflops,
-                capability=capability,
-                link_gb_s=link,
-                link_gpus=_BRIDGED.get(name),
-                per_node=_PER_NODE.get(name, _USUAL_PER_NODE),
-            )
-    return None
+    return next((card for needed, card in CARDS if words >= needed >= words & _VARIANTS), None)
 
 
 def card_of_type(gpu_type: str) -> Card:
@@ -137,8 +81,8 @@ def card_of_type(gpu_type: str) -> Card:
     if card := find_card(gpu_type):
         return card
     raise InputError(
-        f"Unknown GPU type {gpu_type!r}. {suggest(gpu_type.upper(), (row[0] for row in _TABLE))} For another card, "
-        "give a YAML file with name, memory_gib, bandwidth_gb_s, tflops and capability."
+        f"Unknown GPU type {gpu_type!r}. {suggest(gpu_type.upper(), (card.name for _, card in CARDS))} "
+        "For another card, give a YAML file with name, memory_gib, bandwidth_gb_s, tflops and capability."
     )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from autotune.cli import options as o
+from autotune.cli.output import print_json
 
 
 def list_engines(json: o.Json = False) -> None:
@@ -15,7 +16,6 @@ def list_engines(json: o.Json = False) -> None:
     autotune engine list
     autotune engine list --json
     """
-    from autotune.cli.output import print_json
     from autotune.engines import ENGINES
     from autotune.engines.locate import find_executable, version_of
 

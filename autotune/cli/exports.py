@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from autotune.cli import options as o
+from autotune.cli.output import write
 
 Trial = Annotated[int | None, Option(help="This trial instead of the winner.", metavar="N")]
 Baseline = Annotated[str | None, Option(help="Your file, if it has moved since the study.", metavar="FILE")]
@@ -38,7 +39,6 @@ def export(
     autotune export STUDY --format k8s --output k8s.yaml
     autotune export STUDY --trial 7
     """
-    from autotune.cli.output import write
     from autotune.export import export
     from autotune.jobs.export import chosen
     from autotune.store import result as results

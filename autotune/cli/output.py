@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from rich.console import Console, RenderableType
-from rich.text import Text
 
 from autotune.errors import AutotuneError
 
@@ -15,8 +13,11 @@ def print_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value, enc_hook=_plain), indent=2).decode())
 
 
-def show(*parts: RenderableType) -> None:
+def print_parts(*parts: object) -> None:
     """Lines of text are left for the terminal to wrap, so that a command can be copied."""
+    from rich.console import Console
+    from rich.text import Text
+
     console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 160)
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, str | Text))

@@ -1,18 +1,19 @@
 """The commands that look at one server."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Exit, Option
 
 from autotune.cli import options as o
 from autotune.cli.log import set_up_logging
+from autotune.cli.output import print_json, print_parts
 from autotune.errors import FAILED, NONE_FEASIBLE, InputError
 
 
+@o.settings(*o.WORKLOAD, "slo", "stall_timeout")
 def bench(
-    context_: typer.Context,
     url: Annotated[str | None, Option(help="A running server. Its API key is read from AUTOTUNE_API_KEY.")] = None,
     command: Annotated[
         str | None, Option(help="An engine's command, or a file that has it, to launch and measure.")
@@ -22,22 +23,8 @@ def bench(
         int | None, Option(help="Send this many, and measure ramp-up and drain too.", metavar="N")
     ] = None,
     capacity: Annotated[bool, Option("--capacity", help="Find the highest rate that it holds within --slo.")] = False,
-    concurrency: o.Concurrency = None,
-    rate: o.Rate = None,
-    arrivals: o.Arrivals = None,
-    workload: o.Workload = None,
-    columns: o.Columns = None,
-    input_tokens: o.InputTokens = None,
-    output_tokens: o.OutputTokens = None,
-    think_time: o.ThinkTime = None,
-    image_size: o.ImageSize = None,
-    images_per_request: o.ImagesPerRequest = None,
-    tokenizer: o.Tokenizer = None,
-    seed: o.Seed = None,
-    probe_time: o.ProbeTime = None,
-    slo: o.Slo = None,
-    stall_timeout: o.StallTimeout = None,
     json: o.Json = False,
+    **flags: Any,
 ) -> None:
     """Measure a running server, or a launch command, at one load or up to its capacity.
 
@@ -47,7 +34,6 @@ def bench(
     """
     from msgspec.structs import asdict
 
-    from autotune.cli.output import print_json, show
     from autotune.export.promise import promise_words
     from autotune.jobs.bench import bench, bench_capacity
     from autotune.report.summary import probe_summary
@@ -57,25 +43,22 @@ def bench(
     from autotune.spec.study import TrafficSpec
 
     set_up_logging()
-    spec = validate(TrafficSpec, o.given(context_.params, TrafficSpec.model_fields))
+    spec = validate(TrafficSpec, o.given(flags, TrafficSpec.model_fields))
     if capacity and requests is not None:
         raise InputError("--capacity chooses its own probes. Drop --requests.")
     if capacity:
         found = bench_capacity(spec, url, command, model)
-        said = (
-            promise_words(found.promise, found.arrivals)
-            if found.promise
-            else "It breaks the limits even at a low load."
-        )
-        print_json(found) if json else show(said)
+        said = found.promise and promise_words(found.promise, found.arrivals)
+        print_json(found) if json else print_parts(said or "It breaks the limits even at a low load.")
         raise Exit(0 if found.promise else NONE_FEASIBLE)
     probe, meets = bench(spec, url, command, model, requests)
     goal = Goal(limits=tuple(parse_limits(spec.slo or "")))
     fields = asdict(probe) | {"requests_per_s": probe.requests_per_s, "meets_limits": meets}
-    print_json(fields) if json else show(probe_summary(probe, goal))
+    print_json(fields) if json else print_parts(probe_summary(probe, goal))
     raise Exit(FAILED if not probe.requests_ok else NONE_FEASIBLE if meets is False else 0)
 
 
+@o.settings("model", "revision", "gpus", "gpu_type", "engine", "input_tokens", "output_tokens", "concurrency")
 def doctor(
     context_: typer.Context,
     command: Annotated[str | None, Option(help="A launch command, or a file that has it.")] = None,
@@ -88,19 +71,13 @@ def doctor(
         list[float] | None, Option("--speed-up", help="One comparison's ratio. Repeat it to judge noise.", metavar="X")
     ] = None,
     probe_device: Annotated[bool, Option(help="Skip the speed test of idle GPUs.")] = True,
-    model: o.Model = None,
-    revision: o.Revision = None,
-    gpus: o.Gpus = None,
-    gpu_type: o.GpuType = None,
-    engine: o.Engine = None,
+    *,
     engine_version: o.EngineVersion = None,
     pins: Annotated[
         list[str] | None, Option("--set", help="An engine flag. May be repeated.", metavar="KNOB=VALUE")
     ] = None,
-    input_tokens: o.InputTokens = None,
-    output_tokens: o.OutputTokens = None,
-    concurrency: o.Concurrency = None,
     json: o.Json = False,
+    **_: Any,
 ) -> None:
     """Explain why an engine is slow or does not start.
 
@@ -108,7 +85,6 @@ def doctor(
     autotune doctor --url http://127.0.0.1:8000
     autotune doctor --command deployment.yaml --gpu-type H100 --observed-tok-per-s 5 --concurrency 8
     """
-    from autotune.cli.output import print_json
     from autotune.doctor.diagnosis import describe
     from autotune.jobs.doctor import doctor
 

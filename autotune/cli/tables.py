@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from rich.console import RenderableType
 from rich.text import Text
 
-from autotune.cli.output import print_json, show
+from autotune.cli.output import print_json, print_parts
 from autotune.jobs.fleet import PlannedFleet
 from autotune.jobs.planned import Advice, PlannedLaunch
 from autotune.jobs.understood import Understood
 from autotune.records import CHECKPOINT
 from autotune.report.fleet import money
 from autotune.report.summary import table
-from autotune.report.words import MISSING, counted, figure, layout, pairs, statistic_name
+from autotune.report.words import MISSING, by_field, counted, figure, layout, pairs, statistic_name
 from autotune.spec.limits import Statistic, format_seconds
 
 if TYPE_CHECKING:  # These import the whole study, which a plan need not wait for.
@@ -66,18 +66,12 @@ def _fleet(plan: Advice) -> list[RenderableType]:
             "GPUs if quantized": f"{each.gpus_if_quantized:,}" if each.gpus_if_quantized else MISSING,
         }
 
-    columns = _filled(list(map(row, plan.fleet or [])))
+    columns = by_field(map(row, plan.fleet or []))
     parts: list[RenderableType] = ["", table(list(columns), zip(*columns.values(), strict=True))]
     lost = f"{counted(plan.spare, 'replica')} lost" if plan.spare else "no replica to spare (--spare adds some)"
     parts.append(Text(f"Latencies are at the demand, with {plan.arrivals} arrivals and {lost}. {plan.fleet_accuracy}"))
     refusals = [Text(f"{card} cannot serve it: {reason}.") for card, reason in plan.cannot_serve.items()]
     return [*(parts if columns else []), *refusals]
-
-
-def _filled(records: list[dict[str, str]]) -> dict[str, list[str]]:
-    """Each field that any of them has, with the values of all."""
-    fields = {name: [each[name] for each in records] for name in (records[0] if records else {})}
-    return {name: cells for name, cells in fields.items() if set(cells) != {MISSING}}
 
 
 def _hardware(plan: Advice) -> str:
@@ -152,8 +146,8 @@ def print_dry_run(found: "DryRun | dict[str, DryRun]", json: bool) -> None:
         print_json({"jobs": found} if isinstance(found, dict) else found)
         return
     for each in found.values() if isinstance(found, dict) else [found]:
-        show(*_dry_run(each), "")
-    show("This was a dry run: nothing was launched.")
+        print_parts(*_dry_run(each), "")
+    print_parts("This was a dry run: nothing was launched.")
 
 
 def _dry_run(run: "DryRun") -> list[RenderableType]:
@@ -195,7 +189,7 @@ def comparison_parts(found: "Comparison") -> list[RenderableType]:
             "Their price an hour": money(fleet.price_per_hour if fleet else None),
         }
 
-    rows = [[name, *cells] for name, cells in _filled(list(map(column, found.costs))).items()]
+    rows = [[name, *cells] for name, cells in by_field(map(column, found.costs)).items()]
     costs: list[RenderableType] = ["", table(["", *(each.study for each in found.costs)], rows)] if rows else []
     return [
         Text(f"{found.verdict}: {found.reason}"),

@@ -12,6 +12,7 @@ from typer import Argument, Exit, Option
 
 from autotune.cli import options as o
 from autotune.cli.log import set_up_logging
+from autotune.cli.output import print_json, print_parts
 from autotune.cli.studies import print_result
 from autotune.errors import FAILED, INTERRUPTED, NONE_FEASIBLE, REGRESSION, InputError
 
@@ -19,63 +20,12 @@ if TYPE_CHECKING:
     from autotune.spec.study import StudySpec
 
 StudyFile = Annotated[Path | None, Argument(help="A study file. Flags override it.", metavar="STUDY.yaml")]
+_CARDS = "A card such as H100, or a YAML file that describes one. With --demand, several."
+GpuTypes = Annotated[str | None, Option(help=_CARDS, metavar="TYPE,...", rich_help_panel="Model and hardware")]
 
 
-def run(
-    context_: typer.Context,
-    file: StudyFile = None,
-    model: o.Model = None,
-    revision: o.Revision = None,
-    gpus: o.Gpus = None,
-    gpu_type: o.GpuType = None,
-    engine: o.Engine = None,
-    engine_path: o.EnginePath = None,
-    image: o.Image = None,
-    runtime: o.Runtime = None,
-    budget: o.Budget = None,
-    trials: o.Trials = None,
-    baseline: o.Baseline = None,
-    chart: o.Chart = None,
-    checkpoint: o.Checkpoint = None,
-    draft: o.Draft = None,
-    set: o.Set = None,
-    space: o.Space = None,
-    sampler: o.Sampler = None,
-    lossless: o.Lossless = None,
-    objective: o.Objective = None,
-    slo: o.Slo = None,
-    latency: o.Latency = None,
-    context: o.Context = None,
-    quality_tolerance: o.QualityTolerance = None,
-    demand: o.Demand = None,
-    gpu_price: o.GpuPrice = None,
-    workload: o.Workload = None,
-    columns: o.Columns = None,
-    input_tokens: o.InputTokens = None,
-    output_tokens: o.OutputTokens = None,
-    think_time: o.ThinkTime = None,
-    image_size: o.ImageSize = None,
-    images_per_request: o.ImagesPerRequest = None,
-    arrivals: o.Arrivals = None,
-    concurrency: o.Concurrency = None,
-    rate: o.Rate = None,
-    tokenizer: o.Tokenizer = None,
-    seed: o.Seed = None,
-    probe_time: o.ProbeTime = None,
-    stall_timeout: o.StallTimeout = None,
-    name: o.Name = None,
-    dir: o.StudyDir = None,
-    storage: o.Storage = None,
-    ray_address: o.RayAddress = None,
-    prefetch: o.Prefetch = None,
-    kube: o.Kube = None,
-    namespace: o.Namespace = None,
-    kube_context: o.KubeContext = None,
-    kubeconfig: o.Kubeconfig = None,
-    deadline: o.Deadline = None,
-    dry_run: o.DryRun = False,
-    json: o.Json = False,
-) -> None:
+@o.settings(*o.ALL)
+def run(file: StudyFile = None, *, dry_run: o.DryRun = False, json: o.Json = False, **flags: Any) -> None:
     """Tune an engine, and print the winning command. Run it again to resume.
 
     autotune run --model Qwen/Qwen3-32B --gpus 8 --slo ttft_p95=1s,tpot_p95=50ms
@@ -83,7 +33,7 @@ def run(
     autotune run --kube --namespace serving --baseline k8s:deployment/chat --gpus 8
     """
     set_up_logging()
-    spec = _spec(file, context_.params)
+    spec = _spec(file, flags)
     if dry_run:
         return _dry_run(spec, json)
     if spec.kube:
@@ -104,42 +54,20 @@ def run(
     raise Exit(FAILED if result.was_cut_short else NONE_FEASIBLE if result.verdict == "none_feasible" else 0)
 
 
+@o.settings("model", "revision", "gpus", "engine", "image")
+@o.settings("baseline", "chart", "checkpoint", "draft", "set", "space", "lossless")
+@o.settings("objective", "slo", "demand", "gpu_price", "context")
+@o.settings(*(name for name in o.WORKLOAD if name not in ("concurrency", "rate", "seed", "probe_time")))
+@o.settings("namespace", "kube_context", "kubeconfig")
 def plan(
     context_: typer.Context,
     file: StudyFile = None,
-    model: o.Model = None,
-    revision: o.Revision = None,
-    gpus: o.Gpus = None,
-    gpu_type: o.GpuTypes = None,
-    namespace: o.Namespace = None,
-    kube_context: o.KubeContext = None,
-    kubeconfig: o.Kubeconfig = None,
-    engine: o.Engine = None,
+    *,
+    gpu_type: GpuTypes = None,
     engine_version: o.EngineVersion = None,
-    baseline: o.Baseline = None,
-    chart: o.Chart = None,
-    image: o.Image = None,
-    checkpoint: o.Checkpoint = None,
-    draft: o.Draft = None,
-    set: o.Set = None,
-    space: o.Space = None,
-    lossless: o.Lossless = None,
-    objective: o.Objective = None,
-    slo: o.Slo = None,
-    demand: o.Demand = None,
     spare: Annotated[int, Option(help="Replicas that the fleet may lose.", metavar="N", min=0, max=10_000)] = 0,
-    gpu_price: o.GpuPrice = None,
-    context: o.Context = None,
-    workload: o.Workload = None,
-    columns: o.Columns = None,
-    input_tokens: o.InputTokens = None,
-    output_tokens: o.OutputTokens = None,
-    think_time: o.ThinkTime = None,
-    image_size: o.ImageSize = None,
-    images_per_request: o.ImagesPerRequest = None,
-    arrivals: o.Arrivals = None,
-    tokenizer: o.Tokenizer = None,
     json: o.Json = False,
+    **_: Any,
 ) -> None:
     """Recommend a launch, or the cards and their number for a demand. Needs no GPU.
 
@@ -148,30 +76,23 @@ def plan(
     autotune plan --model Qwen/Qwen3-32B --gpu-type H100,L40S --demand 50 --spare 1 --slo ttft_p95=1s,tpot_p95=40ms
     """
     set_up_logging()
-    spec = _spec(file, context_.params)
-    from autotune.cli.output import print_json, show
+    spec = _spec(file, context_.params)  # Those are in the order in which they were typed.
+    from autotune.cli.tables import plan_parts
     from autotune.jobs.plan import plan
 
     made = plan(spec, engine_version, _for_run(file, context_.params, spec), spare)
-    if json:
-        return print_json(made)
-    from autotune.cli.tables import plan_parts
-
-    return show(*plan_parts(made))
+    print_json(made) if json else print_parts(*plan_parts(made))
 
 
+@o.settings(*o.KUBERNETES)
 def nightly(
-    context_: typer.Context,
     file: Annotated[Path, Argument(help="A YAML file that lists the jobs.")],
     accept: Annotated[bool, Option("--accept", help="Take tonight's speeds as the champions' new standard.")] = False,
     job: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this job. May be repeated.")] = None,
-    kube: o.Kube = None,
-    namespace: o.Namespace = None,
-    kube_context: o.KubeContext = None,
-    kubeconfig: o.Kubeconfig = None,
-    deadline: o.Deadline = None,
+    *,
     dry_run: o.DryRun = False,
     json: o.Json = False,
+    **flags: Any,
 ) -> None:
     """Tune a list of jobs unattended, and report gains and regressions.
 
@@ -179,17 +100,14 @@ def nightly(
     autotune nightly nightly.yaml
     autotune nightly nightly.yaml --job chat --accept
     """
-    from autotune.cli.output import print_json
-    from autotune.spec.cluster import ClusterSpec
-
     set_up_logging()
-    where = o.given(context_.params, ClusterSpec.model_fields)
+    where = o.given(flags, o.KUBERNETES)
     if dry_run:
         from autotune.jobs.dry_run import first_nights
         from autotune.spec.nightly import read_nightly
 
         return _dry_run(first_nights(read_nightly(file, job or (), **where)), json)
-    if kube:
+    if flags["kube"]:
         _detach_on_hangup()
     from autotune.jobs.nightly import nightly
 
@@ -226,7 +144,6 @@ def _dry_run(asked: "StudySpec | dict[str, StudySpec]", json: bool) -> None:
 def _print_objects(specs: list["StudySpec"], json: bool) -> None:
     import yaml
 
-    from autotune.cli.output import print_json
     from autotune.kube.remote import preview
 
     listed = {"apiVersion": "v1", "kind": "List", "items": [each for spec in specs for each in preview(spec)]}

@@ -1,6 +1,5 @@
 """`autotune compare`: whether one study's winner is faster than another's, or on other cards or weights cheaper."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -134,8 +133,7 @@ def _by_cost(old: Result, new: Result, price_ratio: float) -> Comparison:
 def _with(result: Result, settings: dict[str, Any]) -> Result:
     """A study keeps its own price where the new ones name none for its card."""
     price = price_of(result.manifest.device, settings.get("gpu_price")) or result.gpu_price
-    spec = result.manifest.spec.model_copy(update=settings | {"gpu_price": price})
-    return dataclasses.replace(result, manifest=replace(result.manifest, spec=spec))
+    return result.with_settings(**settings | {"gpu_price": price})
 
 
 def _other_traffic(old: Manifest, new: Manifest) -> list[str]:

@@ -9,7 +9,7 @@ from autotune.report.front import Tradeoff, latency_ms
 from autotune.report.limits import bottleneck_words
 from autotune.report.measures import Measures, measures_of
 from autotune.report.relaunches import challenger
-from autotune.report.words import MISSING, capitalised, counted, figure, in_units, statistic_name
+from autotune.report.words import MISSING, by_field, capitalised, counted, figure, in_units, statistic_name
 from autotune.spec.limits import Statistic
 from autotune.store.result import Deployment, Result
 
@@ -84,9 +84,7 @@ class ReportFigures:
 
     def side_by_side(self, deployments: dict[str, Deployment]) -> dict[str, list[str]]:
         """A row for each figure that any of them has."""
-        columns = [self._column(deployment) for deployment in deployments.values()]
-        table = {name: [column[name] for column in columns] for name in (columns[0] if columns else {})}
-        return {name: cells for name, cells in table.items() if set(cells) != {MISSING}}
+        return by_field(map(self._column, deployments.values()))
 
     def latency_title(self, statistic: Statistic) -> str:
         limit_ms = self.tradeoff.limit_ms(statistic)

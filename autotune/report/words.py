@@ -1,6 +1,7 @@
 """How a report writes numbers, settings, statistics and causes."""
 
 import math
+from collections.abc import Iterable
 
 from autotune.records import Finding, Knobs, Value
 from autotune.spec.limits import Statistic
@@ -40,6 +41,13 @@ def figure(value: float | None, digits: int = 3) -> str:
     if value is None or not math.isfinite(value):
         return MISSING
     return f"{value:,.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}" if value else "0"
+
+
+def by_field(records: Iterable[dict[str, str]]) -> dict[str, list[str]]:
+    """Each field with its value in every record, for a table. A field that all of them lack is left out."""
+    rows = list(records)
+    fields = {name: [row[name] for row in rows] for name in (rows[0] if rows else {})}
+    return {name: cells for name, cells in fields.items() if set(cells) != {MISSING}}
 
 
 def counted(number: float, noun: str, plural: str | None = None) -> str:

@@ -65,10 +65,6 @@ class Curve:
     ttft_ms: Floats
     # For each concurrency, the share of TPOT that each of PARTS takes.
     shares: Floats
-    # The share of the users that wait for a place in the batch.
-    queued: Floats
-    # The KV cache that all users would take, over what there is.
-    cache_demand: Floats
 
 
 def max_decode_tok_per_s(model: Model, card: Card, shape: Shape) -> float:
@@ -134,8 +130,6 @@ def load_curve(
         tpot_ms=1e3 * tpot,
         ttft_ms=1e3 * (REQUEST_S + prefill + waiting),
         shares=(parts / parts.sum(axis=0)).T,
-        queued=1 - running / per_rank,
-        cache_demand=per_rank / room,
     )
 
 

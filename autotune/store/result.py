@@ -185,6 +185,11 @@ class Result:
             return {"engine": (old.engine, new.engine)} | {name: (None, value) for name, value in new.flags.items()}
         return {name: (old.knobs.get(name), value) for name, value in new.knobs.items() if old.knobs.get(name) != value}
 
+    def with_settings(self, **settings: Any) -> "Result":
+        """The same measurements, read under other settings such as a demand or a price."""
+        spec = self.manifest.spec.model_copy(update=settings)
+        return replace(self, manifest=msgspec.structs.replace(self.manifest, spec=spec))
+
     def trial(self, number: int) -> Trial:
         if found := next((trial for trial in self.trials if trial.number == number), None):
             return found

@@ -52,7 +52,8 @@ def test_a_curve_stays_under_the_ceilings(lengths, changes):
 def test_past_a_full_batch_or_cache_users_only_queue(cap):
     estimate = curve(**cap)
     assert estimate.output_tok_per_s[5:] == pytest.approx(estimate.output_tok_per_s[5])
-    assert estimate.queued[4:7] == pytest.approx([0, 0, 0.5])
+    assert estimate.output_tok_per_s[4] < estimate.output_tok_per_s[5]
+    assert estimate.tpot_ms[6] == pytest.approx(estimate.tpot_ms[5])
     assert estimate.ttft_ms[6] > 5 * estimate.ttft_ms[5]
 
 

@@ -41,8 +41,8 @@ class Endpoint:
         path, body = ENGINES[self.engine].request(self.model, request)
         return path, msgspec.json.encode(body)
 
-    def post(self, path: str, body: dict[str, Any], timeout_s: float = 300) -> dict[str, Any] | None:
-        status, text = call(self.url + path, self.api_key, msgspec.json.encode(body), timeout_s)
+    def post(self, path: str, body: dict[str, Any]) -> dict[str, Any] | None:
+        status, text = call(self.url + path, self.api_key, msgspec.json.encode(body), timeout_s=300)
         return _json_object(text) if status == 200 else None
 
     def complete(self, requests: list[ClientRequest], timeout_s: float = 600) -> list[Sample]:

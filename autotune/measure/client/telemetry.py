@@ -104,14 +104,9 @@ class Monitor:
             running=_mean(each.get("running") for each in gauges),
             waiting=_mean(each.get("waiting") for each in gauges),
             kv_use=_mean(each.get("kv_use") for each in gauges),
-            preemptions=counted.get("preemptions"),
-            prefix_hit_tokens=counted.get("prefix_hit_tokens"),
-            prompt_tokens=counted.get("prompt_tokens"),
-            generated_tokens=counted.get("generated_tokens"),
-            draft_tokens=counted.get("draft_tokens"),
-            accepted_tokens=counted.get("accepted_tokens"),
             acceptance=acceptance,
             tokens_per_step=tokens_per_step,
+            **counted,
         )
 
     def _sample(self) -> None:

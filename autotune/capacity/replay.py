@@ -29,7 +29,8 @@ _SCATTER, _PRIOR_BLOCKS = {"ttft": 3.0, "tpot": 1.0}, 3
 _NUDGE = 0.04  # Of a factor, for derivatives. A smaller one would only see requests move from one step to the next.
 _STARTS: list[dict[str, float]] = [{}, {"launching": 1.5}, {"cache": -2.5}]  # In standard deviations.
 _TAIL_LEAST = 8
-_UNEXPLAINED = 3  # A real wait this many times the simulated one.
+# A queue shows as a wait that is this many times the simulated one, or that grows by this share of the time passed.
+_UNEXPLAINED, _GROWTH = 3, 0.1
 _OUTLIER = 2.0  # In standard deviations.
 _TTFT_REPRODUCED, _REPRODUCED = 0.5, 0.15  # How far the logarithm of a request's latency may be off.
 
@@ -76,12 +77,15 @@ class Replay:
         return np.where(is_waiting, waited, real), np.where(is_waiting, np.minimum(replayed, waited), replayed)
 
     def saturation(self, model: EngineModel) -> float:
-        """The rate at which requests were taken on, if a queue built up that the simulation lacks. Else endless."""
-        later, seen = self.measured[len(self.measured) // 2 :], self.observed
-        real, replayed = (ms[later] for ms in self.pair(self.simulated(model), "ttft"))
-        if seen.is_closed or len(later) < _TAIL_LEAST or np.median(real) < _UNEXPLAINED * np.median(replayed):
+        """The rate at which requests were taken on, if their wait grew or is unlike the simulated one. Else endless."""
+        seen, (earlier, later) = self.observed, np.array_split(self.measured, 2)
+        if seen.is_closed or len(later) < _TAIL_LEAST:
             return math.inf
-        since = seen.times.sent[later[0]]
+        real, replayed = self.pair(self.simulated(model), "ttft")
+        since, wait_ms = seen.times.sent[later[0]], np.median(real[later])
+        has_grown = wait_ms - np.median(real[earlier]) > _GROWTH * 1000 * (since - seen.opened)
+        if not has_grown and wait_ms < _UNEXPLAINED * np.median(replayed[later]):
+            return math.inf
         return max(int((seen.times.first >= since).sum()), 1) / float(seen.ended - since)
 
     def residuals(self, model: EngineModel) -> list[Floats]:

@@ -19,6 +19,7 @@ IS_A_TIME = np.array([name not in ("decode", "cache") for name in FACTORS], dtyp
 # The sizes of step, in tokens, between which the time is interpolated.
 KNOTS = 2.0 ** np.arange(21)
 _DECODES, _CHUNK = 64.0, 1024.0  # At these sizes the roofline is read for the cost of one more decode or token.
+_MOST = 12  # Of a factor. A fit may try anything on its way, and a step's time must stay a number.
 # How far the roofline may be off, as standard deviations of logarithms: all times together, and each factor by itself.
 _LEVEL, _ROUGH_LEVEL = 0.1, 1.2
 _OWN = np.array([0.2, 0.35, 0.3, 0.5, 0.4, 0.7, 0.8, 0.8, 0.08])
@@ -81,7 +82,7 @@ class StepPrior:
 
     def model(self, factors: Floats | None = None) -> EngineModel:
         *parts, launching, decode, request, cache = (
-            [1.0] * len(FACTORS) if factors is None else np.exp(factors).tolist()
+            [1.0] * len(FACTORS) if factors is None else np.exp(factors.clip(-_MOST, _MOST)).tolist()
         )
         *step_s, decode_s, cached_s, attended_s = (parts @ self.parts).tolist()
         return self.scheduler.changed(

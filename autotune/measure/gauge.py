@@ -22,7 +22,9 @@ _FIRST_WINDOW_SHARE, _TAIL_SHARE = 1 / 3, 0.25
 _LEAST_IN_FLIGHT = 0.3  # A lower load than this would show too few requests.
 _LONGEST_STEP = 4  # The most that a load may rise over those that held, or fall under all that were tried.
 _NEAR = 1.15
-_FLOOD = 4  # No run of bad luck takes a latency to so many times its limit at a load that holds.
+_AMPLE_REQUESTS, _AMPLE_LIVES = 400, 5  # A first window needs no more than this.
+# No luck moves a latency by this factor: under open arrivals, and in a closed loop.
+_PLAINLY = {False: 3, True: 1.25}
 _FRESH_FITS = 2
 _BEYOND, _ENOUGH_REQUESTS = 3, 300
 
@@ -49,9 +51,11 @@ class Gauge:
         """Windows begin short, since the first probe is at a guessed load, and then grow."""
         model = self.capacity.model if self.capacity else self.prior.model(self.expected)
         load, terms = self._next_load(), self.terms
-        in_flight = 0 if terms.is_closed else min(point_at(model, terms, load).in_flight, model.batch)
-        window_s = min(max(self._probed_s, _FIRST_WINDOW_SHARE * self.window_s), self.window_s)
-        return replace(self._plan(load, terms.arrivals, window_s), in_flight=round(in_flight))
+        point = point_at(model, terms, load)
+        ample_s = max(_AMPLE_REQUESTS, _AMPLE_LIVES * point.in_flight) / point.requests_per_s
+        window_s = min(max(self._probed_s, min(_FIRST_WINDOW_SHARE * self.window_s, ample_s)), self.window_s)
+        in_flight = 0 if terms.is_closed else round(min(point.in_flight, model.batch))
+        return replace(self._plan(load, terms.arrivals, window_s), in_flight=in_flight)
 
     def plan_alone(self) -> Plan:
         """One user, which no engine is too slow for."""
@@ -69,7 +73,7 @@ class Gauge:
             scheduler = self.prior.scheduler.changed(tokens_per_step=statistics.fmean(drafted))
             self.prior = replace(self.prior, scheduler=scheduler)
         if self._observed:
-            terms = replace(self.terms, most_load=self._most_load)
+            terms = replace(self.terms, most_load=self._bracket[1])
             is_settled = self.capacity and self.capacity.reproduced and len(self.probes) > _FRESH_FITS
             start = np.array(self.capacity.factors) if self.capacity and is_settled else None
             start = self.expected if self.first_load and not self.capacity else start
@@ -94,15 +98,19 @@ class Gauge:
         return share * PROMISE_Z * (capacity.score.error - halved) / capacity.score.value > WORTH_PER_S * self._probed_s
 
     @property
-    def _most_load(self) -> float:
-        """Half-way between the loads that were served and one at which requests failed, and under any that flooded."""
+    def _bracket(self) -> tuple[float, float]:
+        """Whatever the simulation says, the capacity lies between loads that plainly held and that plainly broke.
+
+        Where requests failed, it is taken to lie at most half-way there.
+        """
+        plainly = _PLAINLY[self.terms.is_closed]
         failed = min((each.load for each in self.probes if each.is_too_high), default=math.inf)
         served = highest_sent([each for each in self.probes if each.load < failed])
-        kept = max((each.load for each in self.probes if self._excess(each) <= 1), default=0)
-        flooded = (each.load for each in self.probes if each.load > kept and _FLOOD < self._excess(each) < math.inf)
-        return min(
-            [math.sqrt(served * failed) if served else failed / _LONGEST_STEP, *(load / _NEAR for load in flooded)]
-        )
+        judged = [(each.load, self._excess(each)) for each in self.probes if each.load < failed and self.terms.limits]
+        kept = max((load for load, excess in judged if excess <= 1), default=0)
+        broke = [load / _NEAR for load, excess in judged if load > kept and plainly < excess < math.inf]
+        most = min([math.sqrt(served * failed) if served else failed / _LONGEST_STEP, *broke])
+        return max((load for load, excess in judged if excess < 1 / plainly and load < most), default=0), most
 
     def _excess(self, probe: Probe) -> float:
         """The largest ratio of a real latency to its limit. Endless if the probe had too few requests to tell."""
@@ -122,9 +130,11 @@ class Gauge:
             load *= math.exp(-min(capacity.load.relative_error, math.log(_NEAR)) / 2)
         # A probe far over the capacity shows a flood, and little of what a low load would do.
         load = max(load, min(each.load for each in self.probes) / _LONGEST_STEP) if self.probes else load
-        load = min(load, self._most_load, self.prior.is_rough * _LONGEST_STEP * highest_sent(self.probes) or math.inf)
+        least, most = self._bracket
+        load = math.sqrt(least * most) if load < least and most < math.inf else load
+        load = min(load, most, self.prior.is_rough * _LONGEST_STEP * highest_sent(self.probes) or math.inf)
         if terms.is_closed:
-            return max(min(round(load), math.floor(min(self._most_load, 1e9))), 1)
+            return max(min(round(load), math.floor(min(most, 1e9))), 1)
         return float(f"{max(load, _LEAST_IN_FLIGHT / alone_s(model, terms.requests)):.3g}")
 
     def _plan(self, load: float, arrivals: str, window_s: float) -> Plan:

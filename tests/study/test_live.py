@@ -32,7 +32,7 @@ def test_limits_are_tried_on_one_launch_and_confirmed_on_plain_ones():
 
 
 def test_a_launch_starts_with_limits_that_leave_room_to_lower_them():
-    world = Scripted(lambda launch: launch.flags[CAP] ** 0.25, live_knobs=(CAP,))
+    world = Scripted(lambda launch: launch.flags[CAP] ** 0.1, live_knobs=(CAP,))
     result = study({CAP: [1, 4, 16, 64]}, world, own={CAP: 1}, sampler="grid")
     assert [launch.flags[CAP] for launch in world.launches.values() if launch.is_live] == [1, 64]
     assert world.launches[1].launched[CAP] == 64
@@ -60,7 +60,7 @@ def test_a_raised_limit_that_runs_out_of_memory_is_not_blamed_on_the_trial():
 
 def test_no_value_that_cannot_bind_is_in_the_winner():
     setup = setup_of(
-        {BUDGET: [2048, 8192, 16384], "flavour": ["a"]}, set={CAP: 18}, workload=preset_workload(64, 24, 0)
+        {BUDGET: [2048, 8192, 16384], "flavour": ["a"]}, set={CAP: 18}, workload=preset_workload(64, 200, 0)
     )
     assert run_study(setup, Scripted(by_flavour(a=2))).changes == {"flavour": (None, "a")}
 
@@ -78,6 +78,12 @@ def test_a_small_budget_buys_the_most_promising_bundle_and_its_confirmation():
     space = BUDGETS | {"quantization": ["fp8"], "kv-cache-dtype": ["auto", "fp8"]}
     result = study(space, Scripted(faster, live_knobs=(BUDGET,)), budget="12m")
     assert (result.verdict, result.changes.keys() - {BUDGET}) == ("better", {"quantization", "kv-cache-dtype"})
+
+
+def test_a_change_that_there_was_no_time_to_try_without_is_named():
+    space = {"flavour": ["fast"], "quantization": ["fp8"]}
+    result = study(space, Scripted(by_flavour(fast=2)), budget="10m")
+    assert result.changes.keys() == space.keys()
     assert any("before it could try the leader without" in note for note in result.notes)
 
 

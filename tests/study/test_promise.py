@@ -78,7 +78,7 @@ def test_long_answers_need_not_build_up_or_end():
     setup = setup_of({}, workload=preset_workload(256, 8000, 0.3))
     result = run_study(setup, Scripted())
     life_s = result.winner.probe.e2e_ms.mean / 1000
-    assert sum(each.probing_s for each in result.trials) < life_s
+    assert sum(each.probing_s for each in result.trials) < 2 * life_s
     assert 17 < long_run(1, result.winner.requests_per_s, setup.domain.workload)["tpot"] <= 21
 
 

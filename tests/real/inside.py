@@ -104,6 +104,7 @@ def cuda_platform():
         is_integrated_gpu = staticmethod(lambda device_id=0: False)
 
     vllm.platforms.current_platform = Declared()
+    importlib.import_module("vllm.vllm_flash_attn.flash_attn_interface").FA4_AVAILABLE = True  # The CPU build lacks it.
     with mock.patch("torch.empty"):  # Its import takes a workspace on the GPU.
         importlib.import_module("vllm.v1.attention.backends.mla.cutlass_mla")
     return card

@@ -30,7 +30,6 @@ from tests.measure.test_client import WORKLOAD
 from tests.real.engines import HOME, MODEL, QUIET
 from tests.standin.lab import CONFIG, write_model
 
-pytestmark = pytest.mark.real
 INSIDE = Path(__file__).with_name("inside.py")
 ENVIRONMENT = os.environ | QUIET | {"HF_HUB_OFFLINE": "1", "AUTOTUNE_HOME": str(HOME)}
 
@@ -110,6 +109,7 @@ def validated(name, version, environment, overlay, folder, draw):
     return [flags for *_, flags in drawn], [result["parsed"] for result in answer["results"]], known
 
 
+@pytest.mark.real
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("name", "version", "environment", "overlay"), RELEASES)
 def test_sampled_commands_pass_the_real_parser(name, version, environment, overlay, tmp_path):
@@ -137,6 +137,7 @@ def test_every_candidate_of_the_first_waves_passes_its_engines_checks(name, vers
     assert len(drawn) > 300
 
 
+@pytest.mark.real
 def test_lmdeploys_real_http_layer_serves_our_requests(tmp_path):
     engine, executable = ENGINES["lmdeploy"], tmp_path / "lmdeploy"
     executable.write_text(f'#!/bin/sh\nexec "{HOME}/parsers/bin/python" "{INSIDE}" "$@"\n')

@@ -1,4 +1,4 @@
-# autotune on top of an engine's image, in an environment of its own. docs/containers.md says where it was built.
+# autotune on top of an engine's image, in an environment of its own. docs/verified.md says what has run.
 #   docker build -t autotune .
 #   docker run --init --gpus all --ipc=host -e HF_TOKEN -v "$PWD/runs:/study/runs" \
 #     -v ~/.cache/huggingface:/root/.cache/huggingface autotune run --model Qwen/Qwen3-8B

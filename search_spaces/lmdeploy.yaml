@@ -1,4 +1,4 @@
-# The engine's own default is always added to a knob's values. docs/search-space.md describes the format.
+# The engine's own default is always added to a knob's values. docs/formats.md describes the format.
 # Speculation follows the model: see engines/lmdeploy.py.
 knobs:
   tp: [1, 2, 4, 8]

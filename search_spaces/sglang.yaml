@@ -1,4 +1,4 @@
-# The engine's own default is always added to a knob's values. docs/search-space.md describes the format.
+# The engine's own default is always added to a knob's values. docs/formats.md describes the format.
 # Speculation, backends and layouts follow the model, card and version: see engines/sglang_offers.py.
 knobs:
   tp-size: [1, 2, 4, 8, 16]

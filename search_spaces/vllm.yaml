@@ -1,4 +1,4 @@
-# The engine's own default is always added to a knob's values. docs/search-space.md describes the format.
+# The engine's own default is always added to a knob's values. docs/formats.md describes the format.
 # Speculation, backends, layouts and graph sizes follow the model, card and version: see engines/vllm_offers.py.
 knobs:
   tensor-parallel-size: [1, 2, 4, 8, 16]

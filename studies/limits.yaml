@@ -1,4 +1,4 @@
-# Two scheduler limits of real vLLM on the CPU, which one launch can try. docs/search.md times this study.
+# Two scheduler limits of real vLLM on the CPU, which one launch can try.
 name: limits
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 gpus: 0

@@ -12,7 +12,7 @@ from autotune.sizing.model import Model
 Floats = NDArray[np.float64]
 PARTS = ("weights", "kv_cache", "compute", "interconnect", "host", "launching")
 
-# These were fitted to the performance tables that docs/figures.md names. The search corrects each part from its probes.
+# These were fitted to the tables that benchmarks/README.md names. The search corrects each part from its probes.
 # The shares of the data sheet's figures that good kernels reach.
 _BANDWIDTH = 0.8
 _COMPUTE = 0.72

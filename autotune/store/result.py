@@ -37,6 +37,7 @@ class Deployment:
     confirmations: int
     # None if it met the limits at no load. Throughput is that of all replicas together.
     output_tok_per_s: float | None
+    # Users in flight, on average; or requests per second if a rate, a demand or open arrivals were named.
     load_per_replica: float | None
     tokens_per_joule: float | None
     cost_per_million_tokens: float | None

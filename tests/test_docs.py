@@ -1,0 +1,129 @@
+"""The manual's links lead somewhere, and the commands of the README and the first study work.
+
+A hub id here names a folder, and the engine is the stand-in. real/test_vllm.py runs the demo on real vLLM.
+"""
+
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from typer.testing import CliRunner
+
+from autotune.cli.main import app
+from tests.standin.lab import ROOT, Lab, write_model
+
+pytestmark = pytest.mark.xdist_group("docs")
+
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These download gigabytes. Each is run by the test or the Makefile rule that is named, which must still hold it.
+INSTALLS = {
+    "pip install .": ("tests/test_bounds.py", '"install"'),
+    "autotune engine install vllm": ("tests/engines/test_install.py", '"engine", "install", "vllm"'),
+    "autotune engine install vllm --community-build": ("Makefile", "autotune engine install vllm --community-build"),
+    "make demo": ("Makefile", "\ndemo:"),
+    "make test": ("Makefile", "\ntest:"),
+}
+QUICKLY = "--trials 2 --probe-time 0.5s --arrivals closed --slo ttft_p95=300ms,tpot_p95=100ms"
+MANIFEST = """\
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: llm}
+spec:
+  template:
+    spec:
+      containers:
+        - {name: vllm, image: "vllm/vllm-openai:v0.33.0", args: [Qwen/Qwen3-32B]}
+"""
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+
+
+def anchors(page):
+    return {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose(page))
+    }
+
+
+def commands(page):
+    lines = re.findall(r"(?m)^    (\S.*)", prose(ROOT / page).replace("\\\n", ""))
+    return [line.partition("  #")[0].strip() for line in lines]
+
+
+@pytest.mark.parametrize(
+    "page", [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md"], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = "autotune", "benchmarks", "deploy", "scripts", "search_spaces", "studies"
+    files = [file for folder in folders for kind in ("py", "yaml") for file in (ROOT / folder).rglob(f"*.{kind}")]
+    for file in [*files, ROOT / "Dockerfile", ROOT / "Makefile"]:
+        for page in re.findall(r"\bdocs/[\w-]+\.md", file.read_text()):
+            assert (ROOT / page).exists(), file
+
+
+def test_the_readme_links_every_page():
+    assert [page.name for page in MANUAL[1:] if f"(docs/{page.name}" not in MANUAL[0].read_text()] == []
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL if page.name != "reference.md") <= 13_000
+
+
+def follow(lab, line):
+    """What the command printed. Only a study needs a process of its own."""
+    words = shlex.split(line)
+    if line in INSTALLS:
+        file, text = INSTALLS[line]
+        assert text in (ROOT / file).read_text()
+        return ""
+    if words[0] != "autotune":
+        return subprocess.check_output(line, shell=True, cwd=lab.path, text=True)
+    if words[1] == "run" and "--dry-run" not in words:
+        return lab.autotune(*words[1:], *QUICKLY.split()).stdout
+    done = CliRunner().invoke(app, words[1:], catch_exceptions=False)
+    assert done.exit_code == 0, f"{line}\n{done.output}"
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    """The folder of a reader who has followed the first study, and what each of its commands printed."""
+    with Lab(tmp_path_factory.mktemp("docs")) as lab, pytest.MonkeyPatch.context() as monkeypatch:
+        for model in "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-32B":
+            write_model(lab.path / model, num_hidden_layers=1, vocab_size=8192)
+        shutil.copytree(ROOT / "studies", lab.path / "studies")
+        lab.engine("vllm", rules=[{"when": {"dtype": "float32"}, "speed": 2}])
+        lab.enter(monkeypatch)
+        yield lab, {line: follow(lab, line) for line in commands("docs/first-study.md")}
+
+
+@pytest.mark.slow
+def test_the_first_study_ends_with_a_changed_script(reader):
+    _, printed = reader
+    assert "A better configuration was found" in printed["autotune run studies/demo.yaml"]
+    assert "Estimates" in next(text for line, text in printed.items() if line.startswith("autotune show demo --slo"))
+    written = next(shlex.split(line)[1] for line in printed if line.startswith("echo"))
+    assert printed["cat serve.sh"].startswith("vllm serve") and printed["cat serve.sh"].strip() != written
+
+
+@pytest.mark.slow
+def test_the_commands_of_the_readme(reader):
+    """Its studies are dry runs, and it applies the first study's winner to a new copy of that script."""
+    lab, printed = reader
+    lab.gpus(8)
+    (lab.path / "deployment.yaml").write_text(MANIFEST)
+    follow(lab, next(line for line in printed if line.startswith("echo")))
+    for line in commands("README.md"):
+        line = line.replace("STUDY", "runs/demo --baseline serve.sh")
+        follow(lab, f"{line} --dry-run" if line.startswith("autotune run") else line)
+    assert (lab.path / "serve.sh").read_text() == printed["cat serve.sh"]

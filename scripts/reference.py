@@ -31,10 +31,12 @@ from autotune.doctor.log import SIGNS
 from autotune.doctor.slow_paths import PATHS
 from autotune.engines.fault_kinds import KINDS, UNKNOWN
 from autotune.engines.remedies import in_flags
+from autotune.jobs.bench import Gauged
 from autotune.jobs.compare import Comparison
 from autotune.jobs.dry_run import DryRun
 from autotune.jobs.planned import Advice
-from autotune.records import Blame, Cause, Probe, Trial
+from autotune.records import Blame, Cause, Probe, Stop, Trial
+from autotune.report.simulated import WhatIf
 from autotune.sizing.cards import CARDS
 from autotune.spec.study import StudySpec
 from autotune.store.history import Night
@@ -46,6 +48,8 @@ _ANSWERS = {
     "`plan`": Advice,
     "`run --dry-run`, and each of the `jobs` of `nightly --dry-run`": DryRun,
     "`bench` (with `requests_per_s` and `meets_limits`)": Probe,
+    "`bench --capacity`": Gauged,
+    "`show --slo` and `show --arrivals`, for each of the `estimates` that they add to the study": WhatIf,
     "`doctor`": Diagnosis,
     "`compare`": Comparison,
     "each of the `jobs` of `nightly`": Night,
@@ -55,7 +59,7 @@ _STUDY_KEYS = {
     "study": "The study's folder.",
     "verdict": "`better`, `no_clear_gain`, `none_feasible` or `unfinished`.",
     "reason": "Why, in words.",
-    "stopped": "Why the search ended.",
+    "stopped": "Why the search ended: " + ", ".join(f"`{each}`" for each in typing.get_args(Stop)) + ".",
     "needed_budget_s": "The budget that would finish an unfinished study, or null.",
     "gain": "The winner over the baseline: `ratio`, with `low` and `high` as its 95% interval. Or null.",
     "winner": "The [Deployment](#deployment) to run. In an unfinished study it is not confirmed.",
@@ -63,15 +67,16 @@ _STUDY_KEYS = {
     "best_by_engine": "Each engine's best [Deployment](#deployment).",
     "dropped_engines": "The engines that could not take part, and why.",
     "images": "Each image, pinned to its digest.",
+    "arrivals": "`poisson`, `bursty`, `trace` or `closed`. A probe's `load` is users if `closed`, else requests/s.",
     "seconds": "How long the study took.",
     "trials": "Each [Trial](#trial), with `engine` and `knobs` in place of `config`.",
     "confirmations": "The same for each relaunch.",
 }
 _EXIT_CODES = {
-    "FAILED": "The command could not do its work, or a study ended without an answer",
+    "FAILED": "The command could not do its work, a study is `unfinished`, or studies are `not_comparable`",
     "BAD_INPUT": "A flag or a file is wrong",
     "NONE_FEASIBLE": "Nothing met the limits",
-    "REGRESSION": "`nightly` or `compare` found a regression",
+    "REGRESSION": "`nightly` or `compare` found a `regression`, or `compare` found the later study `dearer`",
     "INTERRUPTED": "Ctrl-C, SIGTERM or a closed terminal. The same command resumes a study",
 }
 _CONSEQUENCES = {

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -17,7 +18,7 @@ from tests.standin.lab import ROOT, Lab, write_model
 pytestmark = pytest.mark.xdist_group("docs")
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These download gigabytes. Each is run by the test or the Makefile rule that is named, which must still hold it.
+# These download gigabytes, so they are not run here. Each names the test or the Makefile that holds it.
 INSTALLS = {
     "pip install .": ("tests/test_bounds.py", '"install"'),
     "autotune engine install vllm": ("tests/engines/test_install.py", '"engine", "install", "vllm"'),
@@ -25,7 +26,10 @@ INSTALLS = {
     "make demo": ("Makefile", "\ndemo:"),
     "make test": ("Makefile", "\ntest:"),
 }
-QUICKLY = "--trials 2 --probe-time 0.5s --arrivals closed --slo ttft_p95=300ms,tpot_p95=100ms"
+# Few requests settle a fixed load, and a busy machine cannot make it break a limit.
+QUICKLY = "--trials 2 --probe-time 0.2s --output-tokens 4 --objective latency --concurrency 8"
+# The stand-in starts at once, so a study would go on relaunching its winner to narrow the promise.
+IMPATIENT = "import runpy, autotune.estimates as e; e.WORTH_PER_S = 1; runpy.run_module('autotune', {}, '__main__')"
 MANIFEST = """\
 apiVersion: apps/v1
 kind: Deployment
@@ -102,7 +106,8 @@ def reader(tmp_path_factory):
         for model in "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-32B":
             write_model(lab.path / model, num_hidden_layers=1, vocab_size=8192)
         shutil.copytree(ROOT / "studies", lab.path / "studies")
-        lab.engine("vllm", rules=[{"when": {"dtype": "float32"}, "speed": 2}])
+        lab.engine("vllm", rules=[{"when": {"dtype": "float32"}, "speed": 3}])
+        lab.command = [sys.executable, "-c", IMPATIENT]
         lab.enter(monkeypatch)
         yield lab, {line: follow(lab, line) for line in commands("docs/first-study.md")}
 

@@ -21,7 +21,7 @@ class Estimate(Struct, frozen=True):
 
     @classmethod
     def mean(cls, estimates: Sequence["Estimate"]) -> "Estimate":
-        """Of independent estimates. If they scatter more than their errors explain, the scatter counts."""
+        """The mean of independent estimates. If they scatter more than their errors explain, the scatter counts."""
         values = [each.value for each in estimates]
         explained = statistics.fmean(each.error**2 for each in estimates)
         seen = statistics.variance(values) if values[1:] else 0
@@ -75,7 +75,7 @@ class EngineModel(Struct, frozen=True, kw_only=True):
 
     @property
     def lone_step_s(self) -> float:
-        """Of one request that decodes alone, with a short prompt."""
+        """The seconds of a step in which one request with a short prompt decodes alone."""
         return max(self.step_s[0] + self.decode_s, 0 if self.graph_tokens else self.launching_s)
 
     def correction(self, name: str, load: float) -> float:
@@ -96,7 +96,7 @@ class Capacity(Struct, frozen=True):
     score: Estimate
     # The part of the score's error that comes from the launch's luck, which no further probe can reduce.
     luck: float
-    # Its load; or if none holds, the lowest. There, the worst ratio of a latency to its limit, and the mean in flight.
+    # The load that it holds, or else the lowest; and at that load, the worst latency over its limit and mean in flight.
     nearest_load: float
     excess: float
     in_flight: float
@@ -126,7 +126,7 @@ class Promise(Struct, frozen=True):
     low: float
     high: float
     score: Estimate
-    # Of one replica: requests per second, or the users of a closed loop; and the requests in flight, on average.
+    # One replica's load, in requests per second or the users of a closed loop; and its mean requests in flight.
     load: float
     in_flight: float
     output_tokens: float

@@ -99,12 +99,12 @@ class Config(Struct, frozen=True):
 
     @property
     def checkpoint(self) -> str | None:
-        """None for the model itself."""
+        """The other checkpoint that it loads; None for the model itself."""
         return str(name) if (name := self.knobs.get(CHECKPOINT)) else None
 
     @property
     def image(self) -> str | None:
-        """None for the engine as the baseline has it, in a container or not."""
+        """The rival image that it runs from; None for the engine as the baseline has it, in a container or not."""
         return str(name) if (name := self.knobs.get(IMAGE)) else None
 
 
@@ -289,7 +289,7 @@ class Trial(Struct):
     best: Probe | None = None
     score: float | None = None
     capacity: Capacity | None = None
-    # By this launch alone. A confirmation has none of its own.
+    # What this one launch would promise. A relaunch has none, since relaunches are judged together.
     promise: Promise | None = None
     bottleneck: str | None = None
     failure: Finding | None = None
@@ -302,11 +302,13 @@ class Trial(Struct):
     probing_s: float = 0.0
     # The loads under which its engine died.
     crashed_at: list[float] = []
-    # Of a confirmation: its round, whether its rival had the other half of the GPUs, each replica's score in each
-    # probe, and the failures of single replicas.
+    # The round of the confirmation to which a relaunch belongs.
     round: int | None = None
+    # Whether a relaunch had only half of the GPUs, while its rival had the others.
     side_by_side: bool = False
+    # For each probe of a relaunch, each replica's score.
     replica_scores: list[list[float]] = []
+    # The failures of single replicas in a relaunch.
     mishaps: list[Finding] = []
 
     @property
@@ -356,7 +358,7 @@ class Installed(Struct, frozen=True):
     version: str
     on_path: bool = True
     environment: dict[str, str] = {}
-    # With one, `executable` is a command inside it.
+    # If it runs from an image, `executable` is a command inside that.
     image: Image | None = None
     # The variables that it inherits and that name places on its machine, such as CUDA_HOME.
     host_paths: dict[str, str] = {}

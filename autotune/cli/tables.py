@@ -141,7 +141,7 @@ def _candidates(plan: Advice) -> list[RenderableType]:
 
 
 def print_dry_run(found: "DryRun | dict[str, DryRun]", json: bool) -> None:
-    """Of one study, or of each job of a night."""
+    """Prints the dry run of one study, or of each job of a nightly file."""
     if json:
         print_json({"jobs": found} if isinstance(found, dict) else found)
         return

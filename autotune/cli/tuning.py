@@ -126,7 +126,7 @@ def _detach_on_hangup() -> None:
 
 
 def _dry_run(asked: "StudySpec | dict[str, StudySpec]", json: bool) -> None:
-    """Of one study, or of a night's jobs by name."""
+    """Prints the dry run of one study, or of a nightly file's jobs, which are given by name."""
     from autotune.cli.tables import print_dry_run
     from autotune.jobs.dry_run import dry_run
 

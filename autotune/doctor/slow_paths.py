@@ -116,7 +116,7 @@ def is_slow_path_flag(name: str, value: object) -> bool:
 
 
 def _flat(knobs: Knobs) -> Knobs:
-    """With the fields of JSON flags as dotted knobs."""
+    """The knobs that are set, with each field of a JSON flag as a dotted knob of its own."""
     fields = {f"{flag}.{key}": str(value) for flag in _JSON_FLAGS for key, value in json_flag(knobs, flag).items()}
     return {name: value for name, value in (knobs | fields).items() if value is not None}
 

@@ -42,7 +42,7 @@ class Host:
     # For each of its GPUs: the RAM, and the room in /dev/shm.
     ram_gib: float = math.inf
     shm_gib: float = math.inf
-    # As in `Toolchain`.
+    # The compilers and kernel packages that the engine lacks, by their names in `Toolchain`.
     missing: frozenset[str] = frozenset()
 
 
@@ -206,7 +206,7 @@ class Engine(ABC):
         """The summed log-probability of `tokens[start:]`, or None if this launch cannot tell."""
 
     def request(self, model: str, request: ClientRequest) -> tuple[str, Json]:
-        """Its path and body. Whatever writes text is streamed."""
+        """The request's path and body in this engine's API. Whatever writes text is streamed."""
         prompt, body = request.prompt, {"model": self.adapted(model, request.adapter) if request.adapter else model}
         if isinstance(prompt, Texts):
             if prompt.query is None:  # The encoding that OpenAI's own clients ask for.

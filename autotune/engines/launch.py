@@ -12,7 +12,7 @@ from autotune.spec.space import ENV
 
 @dataclass(frozen=True)
 class Launch:
-    """One replica, but for its machine and its address."""
+    """All that starts one replica, except its machine and its address."""
 
     engine: str
     model: str

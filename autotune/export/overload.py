@@ -20,7 +20,7 @@ _PROMETHEUS = "http://prometheus-operated.monitoring.svc:9090"
 
 
 def shedding(recipe: Recipe) -> Deployment:
-    """With the engine's flag that refuses a request which would be late anyway."""
+    """The deployment, with the engine's flag that refuses a request which would be late anyway."""
     deployment, engine, version = recipe.deployment, recipe.engine, recipe.installed.version
     if not (deployment.promise and (limit := deployment.promise.queue_limit)):
         raise InputError(

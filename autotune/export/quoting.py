@@ -13,7 +13,7 @@ _PLAIN = re.compile(r"(--)?[A-Za-z/][\w./-]+", re.ASCII)
 
 
 def printable(text: str) -> str:
-    """On one line."""
+    """The text on one line, with each control character written as its escape."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -67,7 +67,7 @@ class Recipe:
 
     @property
     def shared_memory_gib(self) -> int:
-        """As the trial had it."""
+        """The size of /dev/shm that the trial had."""
         container = self.deployed and self.deployed.container
         own_gib = math.ceil(container.shm_bytes / 2**30) if container and container.shm_bytes else SHARED_MEMORY_GIB
         return max(own_gib, self.engine.shm_gib(self.flags))
@@ -110,7 +110,7 @@ class Recipe:
 
     @cached_property
     def machines(self) -> list[int]:
-        """The replicas on each."""
+        """The number of replicas on each machine."""
         return self.result.replicas_by_node(self.deployment)
 
     @property
@@ -120,7 +120,7 @@ class Recipe:
 
     @cached_property
     def replicas(self) -> list[Instance]:
-        """Those of the largest machine. Several leave `port` to their balancer, so clients need not count them."""
+        """The replicas of the largest machine. If there are several, their balancer takes `port`."""
         count, size = self.machines[0], self.deployment.gpus_per_replica
         first = self.port + (count > 1)
         measured = max(self.result.manifest.gpu_names, key=len, default=[])
@@ -133,7 +133,7 @@ class Recipe:
 
     @property
     def host_environment(self) -> dict[str, str]:
-        """For an engine outside a container. A single replica is told its GPUs, unless they are the first anyway."""
+        """The variables of an engine outside a container. A single replica is told its GPUs, unless they come first."""
         only, *others = self.replicas
         are_first = only.gpus == list(map(str, range(len(only.gpus))))
         visible = {} if others or are_first else {"CUDA_VISIBLE_DEVICES": ",".join(only.gpus)}
@@ -160,7 +160,7 @@ class Recipe:
         return [each for each in mounts if any(PurePosixPath(path).is_relative_to(each.target) for path in paths)]
 
     def argv(self, port: int) -> list[str]:
-        """Its last word is the port."""
+        """The command of one replica. Its last word is the port."""
         return self.engine.argv(self.deployment.command[0], self.deployment.checkpoint, self.flags, self.host, port)
 
     @property
@@ -209,7 +209,7 @@ class Recipe:
         return f"localhost/{self.engine.name}:{re.sub(r'[^A-Za-z0-9.]', '-', self.installed.version)}"
 
     def notes(self, one_machine: bool = True) -> list[str]:
-        """For the head of a file."""
+        """The comments at the head of an exported file."""
         return self.result_notes(one_machine) + self.secret_notes()
 
     def result_notes(self, one_machine: bool = False) -> list[str]:

@@ -32,7 +32,7 @@ SHARED_MEMORY: Key = "GiB of /dev/shm", ""
 
 
 def as_read(engine: Engine, flags: Knobs) -> State:
-    """As they would be read back from a command."""
+    """The flags as they would be read back from a command that has them."""
     merged = fields_merged(flags, only_beside_whole=engine.reads_dotted_flags)
     knobs = flags_to_knobs(parse_command(shlex.join(knobs_to_argv(merged))).flags, engine.aliases)
     return {("flag", name): value for name, value in knobs.items()}

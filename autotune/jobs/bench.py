@@ -91,7 +91,7 @@ def bench(
 class Gauged:
     arrivals: str
     limits: str
-    # None if it holds no load.
+    # None if the server breaks the limits at every load.
     promise: Promise | None
     probes: list[Probe]
 

@@ -74,7 +74,7 @@ class Candidates:
         )
 
     def _scores(self, candidates: list[Candidate]) -> list[float]:
-        """Beside a fleet, they come from the fleet's own simulation."""
+        """The score that is expected of each. With a demand, it comes from the simulation that sized the fleet."""
         if not self._sizer:
             return list(self._optimizer.predict(candidates))
         tokens = self.domain.lengths.output_tokens

@@ -55,7 +55,7 @@ class Defence:
             night.not_deployed = _differences(self._deployed, champion)
 
     def _earlier(self) -> Manifest | None:
-        """Of the champion's study, or else of the last that there is."""
+        """The manifest of the champion's study, or else that of the job's latest study."""
         if self._crowned:
             return self._crowned.manifest
         nights = reversed(self._history.nights())
@@ -63,7 +63,7 @@ class Defence:
         return next((each.read().manifest for each in folders if each.exists), None)
 
     def _recall(self, prepared: Prepared) -> Prepared:
-        """Also carries the limits and the quality reference over, or each night would have a new standard."""
+        """Adds the champion, with its limits and quality reference, so that every night is held to one standard."""
         manifest, domain, crowned = prepared.manifest, prepared.setup.domain, self._crowned
         if deployed := manifest.spec.deployed:
             self._deployed = next(domain.spaces[deployed.engine].first_configs())
@@ -135,7 +135,7 @@ def _is_another_job(then: Manifest, tonight: Manifest) -> bool:
 
 
 def _differences(deployed: Config, champion: Trial) -> list[str]:
-    """Each as `knob: deployed -> champion's`."""
+    """Where the deployed configuration differs from the champion, each as `knob: deployed -> champion's`."""
     best = champion.config
     if deployed.engine != best.engine:
         return changed({"engine": (deployed.engine, best.engine)})

@@ -20,7 +20,7 @@ _QUESTION = ("model", "objective", "slo", "latency", "arrivals", "concurrency", 
 
 
 class Cost(Struct):
-    """Of one study's winner. A CPU's machine counts as one GPU."""
+    """What one study's winner serves and costs. On the CPU, a machine counts as one GPU."""
 
     study: str
     gpu: str
@@ -41,7 +41,7 @@ class Comparison(Struct):
     change: Gain | None
     # Engine, driver, model revision and GPU, each as `what: before -> now`.
     what_changed: list[str]
-    # Of studies that measured the same traffic under the same limits, cheapest first.
+    # Each study's cost, cheapest first, if all measured the same traffic under the same limits.
     costs: list[Cost] = []
     demand: float | None = None
 
@@ -55,7 +55,7 @@ def other_question(old: Manifest, new: Manifest) -> list[str]:
 
 
 def score(result: Result, trial: Trial | None) -> Estimate | None:
-    """From its relaunches if it had any, else from the search. None if it held no load."""
+    """A trial's score: from its relaunches if it had any, else from the search. None if it held no load."""
     return promise.score if trial and (promise := result.promise(trial)) else None
 
 
@@ -145,7 +145,7 @@ def _other_traffic(old: Manifest, new: Manifest) -> list[str]:
 
 
 def _prices(results: Sequence[Result]) -> list[float] | None:
-    """On one kind of card, GPU time is as good as money."""
+    """Each study's price of a GPU-hour, or None if one lacks it. Studies on one kind of card need no price."""
     prices = [price for each in results if (price := each.gpu_price)]
     if len(prices) == len(results):
         return prices

@@ -44,7 +44,7 @@ class DryRun(Struct):
     trials: list[PlannedLaunch]
     space: dict[str, dict[str, list[Value]]]
     budget_s: float
-    # Of these trials and the relaunches, without downloads.
+    # The time that these trials and the relaunches should take, without downloads.
     expected_s: float
     notes: list[str]
 
@@ -88,7 +88,7 @@ def first_nights(night: NightlySpec) -> dict[str, StudySpec]:
 
 
 def _as_checked(request: Request) -> tuple[Domain, int, str, int | None, list[str]]:
-    """With every check that the study itself makes. Ray does not start."""
+    """The domain, GPUs, workload, context and notes, after every check that a study makes. Ray does not start."""
     with Cluster(None) as cluster:
         prepared = prepare(request, cluster, Begun())
     manifest = prepared.manifest

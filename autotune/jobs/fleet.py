@@ -30,7 +30,7 @@ class PlannedFleet(Struct):
     gpu: str
     # 0 on the CPU, where each replica takes a machine.
     gpus: int
-    # With the spare ones.
+    # The spare replicas are included.
     replicas: int
     gpus_per_replica: int
     engine: str
@@ -38,7 +38,7 @@ class PlannedFleet(Struct):
     # The knobs that its command would name.
     flags: Knobs
     lossy: bool
-    # Of all its GPUs. None without a price for the card.
+    # The price of all its GPUs. None if the card has no price.
     price_per_hour: float | None
     # The most that all replicas can serve within the limits.
     max_requests_per_s: float
@@ -87,7 +87,7 @@ class Sizer:
         return point.requests_per_s if point and point.holds else 0
 
     def gpus(self, candidate: Candidate, size: int = LONG) -> int | None:
-        """On the CPU, machines."""
+        """The GPUs that the demand takes, or on the CPU the machines. None if it holds no load."""
         capacity = self.capacity(candidate, size)
         return self._demand.replicas(capacity) * candidate.gpus if capacity else None
 
@@ -133,7 +133,7 @@ class Sizer:
         return self._domain.candidate(space.changed(layout.config, lifted)) if space.own else layout
 
     def _quantized(self, layout: Candidate) -> Iterator[Candidate]:
-        """The same with weights that the engine quantizes as it loads them, where the study may try that."""
+        """The layout with weights that the engine quantizes as it loads them, where a study may try that."""
         space = self._domain.spaces[layout.config.engine]
         name = space.engine.roles.get("quantization", "")
         configs = (space.changed(layout.config, {name: value}) for value in space.searched.get(name, []))

@@ -21,23 +21,23 @@ class PlannedLaunch(Struct):
     replicas: int
     # The machines that one replica spans. autotune launches only what fits one.
     nodes: int
-    # For each GPU.
+    # This and the next four are the memory of one GPU.
     weights_gib: float
     activations_gib: float
     graphs_gib: float
     runtime_gib: float
     kv_cache_gib: float
-    # For one replica.
+    # This and the three ceilings after it are of one replica.
     kv_cache_tokens: int
     max_decode_tok_per_s: float
     max_prefill_tok_per_s: float
     max_interconnect_tok_per_s: float | None
-    # Of all replicas, near the limits.
+    # The output tokens/s of all replicas, at a load near the limits.
     expected_tok_per_s: float | None
     lossy: bool = False
     # Whether it is among a study's first trials.
     tried_first: bool = False
-    # With a demand, and the spare replicas. None if it holds no load.
+    # The GPUs that the demand takes, spare replicas included. None without a demand, or if it holds no load.
     gpus_for_demand: int | None = None
 
 
@@ -52,16 +52,16 @@ class Recommendation(Struct):
 
 class TrafficFacts(Struct):
     requests: int
-    # Of text: only the engine knows the tokens of an image.
+    # Text alone counts, since only the engine knows the tokens of an image.
     mean_input_tokens: float
     mean_output_tokens: float
     shared_share: float
     span_s: float | None
-    # In the mean request.
+    # The mean number of images in a request.
     images: float
     conversations: int
     think_s: float
-    # Of the whole file, if it has times.
+    # The request rates of the whole file, if it has times.
     rates: Rates | None
 
     @classmethod

@@ -73,7 +73,7 @@ class Premises:
         return cls(request, model, workload, facts, context, checkpoints, derivatives, versions, images, notes)
 
     def spaces(self, card: Card, gpus: int) -> list[Space]:
-        """For a replica of up to so many GPUs."""
+        """Each engine's search space, for a replica of up to this many GPUs."""
         spaces = self.request.spaces(
             self.model, card, gpus, self.context, self.versions, {}, self.facts, self.checkpoints
         )

@@ -62,7 +62,7 @@ class Tonight:
     began: float
     # Adds what earlier nights found.
     recall: Callable[[Prepared], Prepared]
-    # Of an earlier night, whose workload the job keeps.
+    # The manifest of an earlier night, whose workload the job keeps.
     earlier: Manifest | None = None
 
 
@@ -129,7 +129,7 @@ def _has_more_trials(spec: StudySpec, before: StudySpec) -> bool:
 
 
 def _sealed_result(earlier: Manifest, spec: StudySpec, cluster: Cluster) -> Result:
-    """Its verdict, if it has one and nothing has changed. It takes no more trials."""
+    """A sealed study takes no more trials. Returns its stored verdict, if it has one and nothing has changed."""
     with locked(spec.folder, "The study"):
         StoredJournal(earlier, spec.folder, spec.storage, spec.folder.name).close(patient=False)
     result, before = load(spec.folder), earlier.spec
@@ -176,7 +176,7 @@ async def _spares(request: Request, prepared: Prepared, cluster: Cluster, lost: 
 
 
 def _warn_if_slow(setup: Setup, journal: Journal) -> bool:
-    """False until the baseline has been measured."""
+    """Warns if the baseline is far under its roofline. Returns False until the baseline has been measured."""
     baseline = journal.baseline
     if not (baseline and baseline.capacity and (model := baseline.capacity.model).streams):
         return False

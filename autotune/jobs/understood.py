@@ -18,11 +18,11 @@ class Understood(Struct):
     revision: str | None
     image: str | None
     flags: Knobs
-    # With *** for each value that is not stored.
+    # Its variables, with *** for each value that is not stored.
     environment: dict[str, str]
     kind: str
     file: str | None
-    # Of one replica.
+    # The GPUs of one replica.
     gpus: int | None
     replicas: int | None
     container: Container | None
@@ -49,7 +49,7 @@ class Understood(Struct):
         )
 
     def facts(self) -> dict[str, object]:
-        """Those that the deployment states."""
+        """What to show the user: the facts that the deployment states, by name."""
         facts = {
             "file": self.file,
             "engine": self.engine,

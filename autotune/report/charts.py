@@ -143,7 +143,7 @@ def _front(facts: Facts) -> Json:
 
 
 def _interval(facts: Facts, statistic: Statistic) -> Json:
-    """The gain's, drawn around the rival's figure. Energy has no axis here."""
+    """The gain's 95% interval, drawn around the rival's figure. Energy has no axis here."""
     gain, spots = facts.result.gain, list[Spot]()
     if gain and facts.compared and facts.result.objective != "energy":
         rival = facts.compared[1]

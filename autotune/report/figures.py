@@ -59,13 +59,13 @@ class ReportFigures:
         return (sides[0], sides[1]) if self.result.gain and len(sides) == 2 else None
 
     def score(self, deployment: Deployment) -> float | None:
-        """Its figure for the objective, in that one's unit."""
+        """The figure that the objective judges: tokens/s, tokens per joule, or a latency in ms."""
         if statistic := self.result.latency:
             return self.latency(deployment, statistic)
         return deployment.tokens_per_joule if self.result.objective == "energy" else deployment.output_tok_per_s
 
     def latency(self, deployment: Deployment, statistic: Statistic) -> float | None:
-        """At the promised load, where that is known. Else as its nearest probe measured it."""
+        """The latency at the promised load, where that is known; else as the nearest probe measured it."""
         promised = deployment.promise.latencies_ms.get(statistic.name) if deployment.promise else None
         return promised or (latency_ms(deployment.probe, statistic) if deployment.probe else None)
 
@@ -75,7 +75,7 @@ class ReportFigures:
 
     @cached_property
     def featured(self) -> dict[str, Deployment]:
-        """Those whose curves and memory are shown, each under one name."""
+        """The deployments whose curves and memory are shown, each under one name."""
         named = self.contenders | {f"Best {engine}": best for engine, best in self.engines.items()}
         names: dict[int, str] = {}
         for name, deployment in named.items():
@@ -129,7 +129,7 @@ class ReportFigures:
 
     @property
     def _has_bursts(self) -> bool:
-        """Otherwise the gap between chunks only repeats TPOT."""
+        """Whether tokens came in bursts. If not, the gap between chunks only repeats TPOT."""
         probes = (each.probe for each in self.featured.values() if each.probe)
         return any((probe.gap_ms.p95 or 0) > _BURSTY * (probe.tpot_ms.p95 or 0) for probe in probes)
 
@@ -143,7 +143,7 @@ class ReportFigures:
 
     @property
     def footnotes(self) -> list[str]:
-        """Under the table, where its figures are not those that a reader saw elsewhere."""
+        """Notes under the table, where its figures differ from those that the reader saw elsewhere."""
         notes = [self._surprise(deployment) for deployment in self.contenders.values()]
         notes += ["Of the trials that keep the precision, the baseline is the best."] * self._baseline_is_best_lossless
         return list(filter(None, [*notes, self._other_ratio()]))

@@ -11,7 +11,7 @@ def money(price: float | None) -> str:
 
 
 def fleet_rows(deployment: Deployment) -> dict[str, str]:
-    """For the table that puts deployments side by side."""
+    """The fleet's rows in the table that puts deployments side by side."""
     fleet = deployment.fleet
     return {
         "Replicas for the demand": f"{fleet.replicas:,}" if fleet else MISSING,

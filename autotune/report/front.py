@@ -48,7 +48,7 @@ class Tradeoff:
 
     @cached_property
     def statistics(self) -> list[Statistic]:
-        """Those that the study judged. The first is the one that the front trades against throughput."""
+        """The latencies that the study judged. The first is the one that the front trades against throughput."""
         usual = measures_of(self.result).latencies
         judged = sorted(self.goal.statistics or usual, key=lambda statistic: statistic.metric != "tpot")
         if self.result.latency:
@@ -59,7 +59,7 @@ class Tradeoff:
 
     @cached_property
     def points(self) -> list[FrontPoint]:
-        """Without trials that failed, whose answers may be wrong, and loads at which a queue grew without end."""
+        """Every probe of the search, but for failed trials, whose answers may be wrong, and overloaded probes."""
         return [
             FrontPoint(trial, probe, ms, self.goal.meets(probe))
             for trial in self.result.trials
@@ -70,7 +70,7 @@ class Tradeoff:
 
     @cached_property
     def front(self) -> list[FrontPoint]:
-        """From the quickest to the most productive."""
+        """The points that no other beats, from the lowest latency to the highest throughput."""
         front: list[FrontPoint] = []
         for point in sorted(self.points, key=lambda point: (point.latency_ms, -point.output_tok_per_s)):
             if not front or point.output_tok_per_s > front[-1].output_tok_per_s:

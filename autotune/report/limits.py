@@ -11,7 +11,7 @@ _BOTTLENECKS = {"batch cap": "batch size", "KV cache": "KV cache size", "too lit
 
 
 def goal_of(result: Result) -> Goal:
-    """With its limits alone."""
+    """A goal that holds the study's limits and nothing else."""
     return Goal(limits=tuple(parse_limits(result.manifest.limits or "")))
 
 
@@ -42,7 +42,7 @@ def breach(goal: Goal, probe: Probe) -> str | None:
 
 
 def first_miss(goal: Goal, probes: list[Probe]) -> Probe | None:
-    """Of a launch that met the limits at no load: the worst probe at its lowest one."""
+    """For a launch that broke the limits at every load: its worst probe at the lowest load."""
     return min(probes, key=lambda probe: (probe.load, -goal.excess(probe)), default=None)
 
 
@@ -75,7 +75,7 @@ def _bound(limit: Limit) -> str:
 
 
 def _over(limit: Limit, ms: float) -> str:
-    """With enough digits to differ from the limit."""
+    """A broken limit in words. The latency has enough digits to differ from the limit."""
     value, bound = _as_written(limit, ms), _as_written(limit, limit.max_ms)
     digits = next((count for count in range(3, 8) if figure(value, count) != figure(bound, count)), 8)
     side = "under" if _is_speed(limit) else "over"

@@ -85,7 +85,7 @@ class Narrator(Listener):
 
 
 def leader_words(result: Result) -> str:
-    """By the search, and once that has ended, by the relaunches that there are."""
+    """Which trial leads: by the search's scores, and once the search has ended, by the relaunches so far."""
     baseline, rival = result.baseline_trial, challenger(result)
     running = [trial for trial in result.trials if trial.state == "running"]
     field = [baseline, rival] if rival else [baseline, *result.ranked[:1], *running]
@@ -143,6 +143,6 @@ def _unit(result: Result) -> str:
 
 
 def _brief(failure: Finding) -> str:
-    """On one line. The report has all of it."""
+    """The failure's evidence, cut to one line. The report has all of it."""
     text = " ".join(failure.evidence.split())
     return f"{text[:_EVIDENCE_CHARS]}..." if len(text) > _EVIDENCE_CHARS else text.removesuffix(".") + "."

@@ -26,7 +26,7 @@ class WhatIf:
 
 
 def what_if(result: Result, slo: str | None, arrivals: str | None) -> list[WhatIf]:
-    """For each trial that was measured, best first."""
+    """Each measured trial's capacity under other limits or arrivals, best first."""
     limits, pattern = parse_limits(slo or result.manifest.limits or ""), arrivals or result.manifest.spec.pattern
     if not result.outcome.requests:
         raise InputError("This study holds no model of its engine, so it cannot answer that. Run it anew, to its end.")
@@ -61,7 +61,7 @@ def latency_curve(
 
 
 def _model(result: Result, trial: Trial) -> EngineModel | None:
-    """Of its middle relaunch, or else of the search."""
+    """The model of the engine that was fitted in the trial's median relaunch, or else in the search."""
     capacities = [each.capacity for each in result.relaunches(trial) or [trial] if each.capacity and not each.failure]
     capacities.sort(key=lambda each: each.score.value)
     return capacities[len(capacities) // 2].model if capacities else None

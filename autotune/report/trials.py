@@ -63,7 +63,7 @@ def remark(trial: Trial, goal: Goal, probe: Probe | None) -> str:
 
 
 def changes(result: Result, trial: Trial) -> Knobs:
-    """From the baseline. For another engine, those from its defaults."""
+    """The knobs in which a trial differs from the baseline; or, on another engine, from that engine's defaults."""
     baseline = result.baseline_trial.config if result.baseline_trial else None
     if baseline is None or baseline.engine != trial.config.engine:
         return trial.flags

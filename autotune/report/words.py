@@ -55,7 +55,7 @@ def counted(number: float, noun: str, plural: str | None = None) -> str:
 
 
 def layout(replicas: int, gpus: int) -> str:
-    """With this many GPUs in all."""
+    """As in "2 replicas on 4 GPUs each". `gpus` counts those of all the replicas."""
     each = f"{counted(gpus // replicas, 'GPU')}{' each' * (replicas > 1)}" if gpus else "the CPU"
     return f"{counted(replicas, 'replica')} on {each}"
 

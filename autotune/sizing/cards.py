@@ -45,7 +45,7 @@ class Card(BaseModel):
         return self.link_gb_s > 2 * PCIE_GB_S and self.link_gpus is None
 
     def among(self, gpus: int) -> "Card":
-        """With the link that a group of this many has."""
+        """This card, with the link that joins a group of this many."""
         if self.link_gpus is None:
             return self
         link_gb_s = self.link_gb_s if gpus <= self.link_gpus else min(self.link_gb_s, 2 * PCIE_GB_S)

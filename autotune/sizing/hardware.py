@@ -76,7 +76,7 @@ class Machine:
     physical: dict[int, int] = field(default_factory=dict)
 
     def card(self, gpu: Gpu | None, among: Sequence[Gpu] = ()) -> Card:
-        """Its link is the one that each of the GPUs `among` has; by default, each of the machine's."""
+        """The card that a GPU is, with the link that joins the GPUs `among`; by default, all the machine's."""
         if gpu is None:
             return cpu_card(self.ram_gib, len(self.cores))
         card = None if gpu.is_slice else find_card(gpu.name)
@@ -156,7 +156,7 @@ def physical_cores(root: Path = Path("/")) -> dict[int, int]:
 
 
 def read_gpus(ids: Sequence[int | str]) -> list[Reading]:
-    """By index, or by UUID."""
+    """A reading of each GPU, named by its index or UUID. Empty if NVML fails."""
     if not ids:
         return []
     try:

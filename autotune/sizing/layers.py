@@ -51,7 +51,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Widths:
-    """Of the feed-forward networks."""
+    """The widths of the feed-forward networks, and the number of experts."""
 
     dense: int
     expert: int

@@ -10,7 +10,7 @@ _API_PATH = re.compile(r"(/v1(/[\w/]*)?|/)$")
 
 
 def url_of(workload: str) -> str | None:
-    """None for the name of a preset or a file."""
+    """The server's address that --workload gives; None if it names a preset or a file."""
     is_bare = re.match(r"([^/\s]+@)?([\w.-]+|\[[\w:]+\]):\d+(/|$)", workload.strip()) and not Path(workload).exists()
     return _checked(workload) if is_bare or re.match(r"\s*[a-zA-Z][\w+.-]*://", workload) else None
 

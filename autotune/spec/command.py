@@ -30,13 +30,13 @@ class Command:
     withheld: list[str]
 
     def __str__(self) -> str:
-        """As a study stores it."""
+        """The command as a study stores it, with the names of its secrets and none of their values."""
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         assignments += [f"{name}=" for name in self.withheld if not name.startswith("-")]
         return " ".join([*assignments, shlex.join([*self.argv, *(name for name in self.withheld if name[0] == "-")])])
 
     def for_a_shell(self) -> str:
-        """It takes each secret from a variable, and does not start without it."""
+        """The command for a shell. It takes each secret from a variable, and does not start without it."""
         assignments = [f"{name}={shell_word(value)}" for name, value in self.environment.items()]
         assignments += [f'{name}="${{{name}:?}}"' for name in self.withheld if name[0] != "-"]
         keys = [word for name in self.withheld if name[0] == "-" for word in (name, reference(variable_for(name)))]
@@ -51,7 +51,7 @@ class Command:
 
 
 def parse_command(text: str) -> Command:
-    """Of a command as a study stores it. What a user writes is read by `read_deployed`."""
+    """Splits a command as a study stores it. What a user writes is read by `read_deployed`."""
     try:
         tokens = shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", text))
     except ValueError as error:
@@ -72,7 +72,7 @@ def parse_command(text: str) -> Command:
 
 
 def public(command: Command, may_store: Callable[[str, str], bool] = is_harmless) -> Command:
-    """Less its secret flags and the variables that may not be stored. One that the command repeats hides nothing."""
+    """The command without secret flags, and without variables that may not be stored unless it repeats their value."""
     flags = [(flag, values) for flag, values in command.flags if not is_secret_flag(flag.partition(".")[0])]
     spoken = {*command.words, *(value for _, values in flags for value in values)} - {""}
     environment = {

@@ -91,7 +91,7 @@ class _Loader(yaml.SafeLoader):
         return number
 
     def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
-        """In [2,048, 4,096], two of the commas part no values."""
+        """Reads [2,048, 4,096] as two numbers with thousands separators."""
         items: list[yaml.Node] = node.value
         tight = {n for n in range(1, len(items)) if items[n].start_mark.index == items[n - 1].end_mark.index + 1}
         pairs = [f"{items[n - 1].value},{items[n].value}" for n in sorted(tight) if node.flow_style]

@@ -53,9 +53,9 @@ class _File(BaseModel):
 
 @dataclass(frozen=True)
 class NightlySpec:
-    # Those that are to run.
+    # The jobs that are to run tonight.
     jobs: dict[str, JobSpec]
-    # Of all the file's jobs.
+    # The names of all the file's jobs, whether they run or not.
     names: list[str]
     budget_s: float
     dir: Path

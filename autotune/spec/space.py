@@ -33,7 +33,7 @@ class Knob(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     values: list[Value]
-    # Facts that must hold for the knob to be searched at all; see engines/space.py.
+    # Facts that must hold for the knob to be searched at all; see engines/space/build.py.
     needs: list[str] = []
     # Values that other knobs must have for this one to take effect.
     only_with: Knobs = {}
@@ -116,7 +116,7 @@ def _depth(json_text: str) -> int:
 
 
 def looks_like_switch(name: str) -> bool:
-    """For where the engine cannot be asked."""
+    """Guesses from its name whether a flag takes no value, for where the engine cannot be asked."""
     return _SWITCH.fullmatch(split_engine(name)[1]) is not None
 
 

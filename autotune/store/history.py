@@ -24,7 +24,7 @@ class Night(msgspec.Struct):
     output_tok_per_s: float | None = None
     gpu_minutes: float = 0.0
     what_changed: list[str] = []
-    # Of `output_tok_per_s`.
+    # The unit of `output_tok_per_s`: tokens/s, or inputs/s for a model that embeds or reranks.
     unit: str = "tokens/s"
     # Where the job's baseline is not the champion, each as `knob: deployed -> champion's`.
     not_deployed: list[str] = []

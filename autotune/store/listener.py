@@ -10,19 +10,19 @@ class Listener:
         """Its engine is starting, or a running one is taking on its settings."""
 
     def started(self, launch: Trial) -> None:
-        """Its engine answers."""
+        """Its engine is up, and answers requests."""
 
     def probed(self, launch: Trial) -> None:
-        """Its last probe is new."""
+        """A probe has ended, and is the last in `launch.probes`."""
 
     def stumbled(self, launch: Trial, failure: Finding) -> None:
         """A trial that will be launched again, or a confirmation that lost one of its replicas."""
 
     def ended(self, launch: Trial) -> None:
-        """With its score or its failure."""
+        """It has ended, with a score or a failure."""
 
     def warned(self, text: str) -> None:
-        """Of something that the user may want to act on now. It is not stored."""
+        """A warning that the user may want to act on now. It is not stored."""
 
     def limits_derived(self) -> None:
-        """The manifest has them."""
+        """The limits have been derived from the baseline, and are in the manifest."""

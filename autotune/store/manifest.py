@@ -75,7 +75,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     has_conversations: bool = False
     # Unless the user named a rate or open arrivals, `load_per_replica` is the number of requests in flight.
     load_as_users: bool = False
-    # Of the whole log that the workload was read from.
+    # The request rates of the whole log that the workload was read from.
     rates: Rates | None = None
     # The metrics that the workload was made from, so that a resumed study needs no server.
     served: Served | None = None
@@ -96,7 +96,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return self.images[config.image] if config.image else self.engines[config.engine]
 
     def can_launch(self, config: Config) -> bool:
-        """Of a configuration from an earlier study."""
+        """Whether this study has the engine, checkpoint and image of a configuration from an earlier one."""
         has_image = config.image in (None, *self.images)
         return config.engine in self.engines and config.checkpoint in (None, *self.checkpoints) and has_image
 
@@ -131,7 +131,7 @@ def plain(record: Manifest | Trial) -> Any:
 
 
 def read_manifest(stored: dict[str, Any], launches: list[Trial], source: object) -> Manifest:
-    """Of any format up to today's. A migration completes `launches` too."""
+    """Reads a manifest of any format up to today's. A migration completes `launches` too."""
     try:
         current = migrated(dict(stored), launches) if stored["format"] < FORMAT else stored
         return msgspec.convert(current, Manifest, dec_hook=lambda _, spec: StudySpec.of_stored(spec), str_keys=True)

@@ -53,7 +53,7 @@ class Deployment:
     fleet: Fleet | None = None
 
     def for_the_demand(self) -> "Deployment":
-        """With as many replicas as its fleet has."""
+        """This deployment, scaled to the replicas that the study's demand takes."""
         if not (self.fleet and self.output_tok_per_s and self.requests_per_s):
             return self
         scale = self.fleet.replicas / self.replicas
@@ -151,7 +151,7 @@ class Result:
 
     @property
     def winner(self) -> Deployment | None:
-        """In an unfinished study, the unconfirmed leader."""
+        """The deployment to run. In an unfinished study it is the leader, which is not confirmed."""
         if self.manifest.outcome is None:
             return self.deployment(self.ranked[0]) if self.ranked else None
         return None if self.outcome.winner is None else self.deployment(self.trial(self.outcome.winner))
@@ -197,13 +197,13 @@ class Result:
         raise InputError(f"{self.study} has no trial {number}. `autotune show` lists its trials.")
 
     def relaunches(self, trial: Trial) -> list[Trial]:
-        """Its fresh launches since the search last ended."""
+        """The trial's completed relaunches since the search last ended."""
         searched = max(self.trials[-1].number + 1, *(each.after_trials or 0 for each in self.confirmations), 0)
         mine = (each for each in self.confirmations if (each.config, each.after_trials) == (trial.config, searched))
         return [launch for launch in mine if launch.state == "complete" and launch.probes]
 
     def replicas_by_node(self, deployment: Deployment) -> list[int]:
-        """On each machine that has any, most first. A fleet fills machines like the study's largest."""
+        """The replicas on each machine that has any, most first. A fleet fills machines like the study's largest."""
         if not deployment.fleet:
             return self._measured_by_node(deployment)
         most = self._measured_by_node(replace(deployment, replicas=self.trial(deployment.trial).replicas))[0]
@@ -218,7 +218,7 @@ class Result:
         return Folder(self.study).log_path(trial)
 
     def promise(self, trial: Trial) -> Promise | None:
-        """From its relaunches if it had any, else from the search."""
+        """The trial's promise: from its relaunches if it had any, else from the search."""
         return self.outcome.promises.get(trial.number, trial.promise)
 
     def deployment(self, trial: Trial, probe: Probe | None = None) -> Deployment:

@@ -23,7 +23,7 @@ log = structlog.get_logger()
 
 
 def stored_manifest(path: Path, storage: str | None, name: str) -> Manifest | None:
-    """Of the study that a journal would resume. Faults of the database are left for the journal to report."""
+    """The manifest of the study that a journal would resume. The journal reports any fault of the database."""
     if (folder := Folder(path)).exists:
         return folder.read().manifest
     if storage or (path / "optuna.db").is_file():

@@ -24,7 +24,7 @@ _PROBES_IN_A_ROUND, _REPLICAS_IN_A_PROBE = 100, 4096
 
 
 def salt(launch: Trial, probes: int) -> int:
-    """For an engine that has had this many probes. No two of its probes share a prefix."""
+    """The salt of an engine's prompts after this many probes, so that no two probes share a prefix."""
     return _PROBES_IN_A_ROUND**2 * (launch.round or 0) + probes
 
 
@@ -84,7 +84,7 @@ class Appraiser:
         launch.promise = None if launch.role == "confirmation" else self.promise([launch])
 
     def promise(self, launches: Sequence[Trial]) -> Promise | None:
-        """Of launches of one configuration."""
+        """What these launches of one configuration promise together."""
         first, sent = launches[0], highest_sent([probe for each in launches for probe in each.probes])
         terms = self.optimizer.forecast.terms(self.optimizer.domain.candidate(first.config))
         capacities = [each.capacity for each in launches if each.capacity]
@@ -99,6 +99,6 @@ class Appraiser:
         return rows[np.random.default_rng(0).permutation(len(rows))[:_SAMPLED_ROWS]].tolist(), []
 
     def failure(self, launch: Trial) -> Finding:
-        """Of a launch that has no capacity."""
+        """Why a launch ended without an estimate of its capacity."""
         errors = [error for probe in launch.probes for error in probe.errors]
         return request_failure(errors[-1]) if errors else OUT_OF_TIME

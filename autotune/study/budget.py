@@ -74,12 +74,12 @@ class Budget:
         return statistics.median(self._probes or [self.window_s])
 
     def launch_s(self, warm: bool = False) -> float:
-        """Of a launch with its probes."""
+        """The expected seconds of a launch with its probes."""
         return self.start_s(warm) + _PROBES_IN_A_LAUNCH * self.probe_s
 
     @property
     def live_change_s(self) -> float:
-        """Of a live change with its probes."""
+        """The expected seconds of a change to a running engine, with its probes."""
         return statistics.median(self._adjustments or [0]) + _PROBES_IN_A_LAUNCH * self.probe_s
 
     def reserve_s(self, has_tried: bool, has_challenger: bool) -> float:

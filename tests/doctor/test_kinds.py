@@ -2,6 +2,7 @@
 
 import pytest
 
+from autotune.doctor import slow_paths
 from autotune.doctor.diagnosis import describe
 from autotune.jobs.doctor import doctor
 from tests.standin.lab import write_model
@@ -112,3 +113,7 @@ def test_without_a_cause_it_says_what_it_could_not_check(model):
     unchecked = said.partition("Not checked:")[2]
     assert "--log" in unchecked and "--url" in unchecked and "host" in unchecked and "--command" not in unchecked
     assert "nor rules one out" in " ".join(said.split())
+
+
+def test_the_table_of_slow_paths_uses_just_the_conditions_that_exist():
+    assert {path.when for path in slow_paths.PATHS} == slow_paths._CONDITIONS.keys()

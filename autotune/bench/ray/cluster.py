@@ -134,7 +134,7 @@ class Cluster:
             ) from None
 
     async def answer(self, reference: Any, timeout_s: float) -> Any:
-        """None if it is late, or its actor is gone."""
+        """The result of a remote call; None if it is late, or its actor is gone."""
         with suppress(self._ray.exceptions.RayError, TimeoutError):
             return await asyncio.wait_for(reference, timeout_s)
         return None
@@ -151,7 +151,7 @@ class Cluster:
         return any(each["Alive"] and node in (_LOCAL, each["NodeID"]) for each in self._ray.nodes())
 
     async def _is_lost(self, node: str) -> bool:
-        """After a worker's death. For as long as the node's agent is silent too, this waits for Ray's verdict."""
+        """Whether a dead worker's node is gone too. While the node's agent is silent, this waits for Ray's verdict."""
         agent = known.agent if (known := self.nodes.get(node)) else None
         until = time.monotonic() + _NODE_VERDICT_S
         while agent is not None and self.is_alive(node) and time.monotonic() < until:

@@ -43,7 +43,7 @@ class Needs:
     hub_cache: str | None = None
     # For each engine, the baseline's variables that nothing may store or show.
     private: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
-    # And its other variables.
+    # For each engine, the baseline's other variables.
     variables: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
@@ -115,7 +115,7 @@ class Worker:
         self._server: Server | None = None
 
     def start(self, order: Order) -> list[str]:
-        """Offline, so that it never waits on the hub; unless it may need more from there, and the hub answers."""
+        """Starts the engine and returns its command. It runs offline, unless it may need the hub and that answers."""
         if not (hub_cache.may_fetch(order.launch.flags) and hub_cache.hub_answers()):
             order = replace(order, environment=order.environment | hub_cache.OFFLINE)
         self._server, self._order, self._is_adjusted = None, order, False

@@ -131,7 +131,7 @@ class _Builder:
         return rival and f"{rival} sets the same thing"
 
     def values(self, name: str, knob: Knob) -> list[Value]:
-        """The user's values as they are. Ours are cut, and gain the engine's default and the value of today."""
+        """The values to search: the user's as given; or ours that fit, with the engine's default and the baseline's."""
         if knob.bundle:
             return self._bundle_values(name, knob)
         if name in self.asked.added:
@@ -188,7 +188,7 @@ class _Builder:
 
 
 def _spelled_out(knob: Knob, engine: Engine) -> Knob:
-    """With the long names of the flags that it mentions."""
+    """The knob, with each short flag that it mentions replaced by the long one."""
 
     def long(knobs: Knobs) -> Knobs:
         return {unaliased(name, engine.aliases): value for name, value in knobs.items()}

@@ -30,7 +30,7 @@ class Space:
 
     @cached_property
     def defaults(self) -> Knobs:
-        """In the first launch."""
+        """The engine's defaults, as they are beside the flags of the first launch."""
         return self.engine.defaults_beside(self.fixed if self.own is None else self.own, self.setting)
 
     @property
@@ -67,7 +67,7 @@ class Space:
 
     @cached_property
     def start(self) -> Knobs:
-        """Each choice where the user has it today."""
+        """The value of each searched knob in the baseline."""
         today = {name: self._untouched(name) for name in self.knobs} | self.fixed | (self.own or {})
         return {name: self.choice(today, name) for name in self.knobs}
 

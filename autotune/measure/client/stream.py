@@ -63,12 +63,12 @@ class Sample:
     first_characters: int = 0
     # 0 unless the engine told how many tokens its first chunk held.
     first_tokens: int = 0
-    # From the engine's usage.
+    # The output tokens and the prompt's, as the engine's `usage` counts them.
     tokens: int = 0
     prompt_tokens: int | None = None
     done: bool = False
     error: str | None = None
-    # Of the answer, where they are to be kept.
+    # The answer's text and token ids. None where they need not be kept.
     text: list[str] | None = None
     ids: list[int] | None = None
     may_end_early: bool = False

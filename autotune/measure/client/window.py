@@ -25,7 +25,7 @@ class Plan:
     salt: int = 0
     # Which of the workload's requests and gaps come first.
     draw: int = 0
-    # Of the deployment. The turns of a conversation fall on them at random.
+    # The deployment's replicas. The turns of a conversation fall on them at random.
     replicas: int = 1
     # An open loop begins with so many requests that are part-way through their answers, as in its steady state.
     in_flight: int = 0

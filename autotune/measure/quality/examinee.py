@@ -33,12 +33,12 @@ class Examinee:
         return self._complete([ClientRequest(prompt, tokens) for prompt in prompts])
 
     def answers(self, tokens: int) -> dict[str, list[str]]:
-        """The same for the workload's own requests, by their kind."""
+        """Greedy answers to the workload's own requests with images, and to those for adapters."""
         asked = {kind: list(itertools.islice(self._requests(kind, tokens), _REQUESTS)) for kind in _KINDS}
         return {kind: self._complete(requests) for kind, requests in asked.items() if requests}
 
     def log_likelihoods(self, pairs: list[tuple[list[int], list[int]]]) -> list[float] | None:
-        """Of each continuation after its prompt, from one prefill; None if the launch cannot tell."""
+        """The log-likelihood of each continuation after its prompt, from one prefill; None if the engine has none."""
         endpoint, engine, scores = self.endpoint, ENGINES[self.endpoint.engine], []
         for prompt, continuation in pairs:
             score = engine.log_likelihood(endpoint.post, endpoint.model, prompt + continuation, len(prompt))

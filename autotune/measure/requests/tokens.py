@@ -75,7 +75,7 @@ class Tokens:
         return self.encode("".join(lines) + "assistant:")
 
     def render_chat(self, messages: Sequence[Message], tools: Sequence[Json] = ()) -> str | None:
-        """As vLLM hands them to the template."""
+        """The chat template's text for these messages, as vLLM would render it. None if no template takes them."""
         if source := self._source_for_tools if tools else self._source:
             given = {"messages": list(map(_message, messages))} | ({"tools": list(map(_tool, tools))} if tools else {})
             with suppress(jinja2.TemplateError, TypeError):

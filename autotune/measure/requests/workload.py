@@ -68,12 +68,12 @@ class Workload:
 
     @cached_property
     def images(self) -> float:
-        """In the mean request."""
+        """The mean number of images in a request."""
         return statistics.fmean(len(item.pictures) for item in self.items)
 
     @property
     def facts(self) -> frozenset[str]:
-        """What a knob may need of it."""
+        """The facts about this traffic that a knob's `needs` may name."""
         facts = {"real_text": self.real_text, "conversations": self.has_conversations, "images": self.images}
         return frozenset(name for name, holds in facts.items() if holds)
 
@@ -89,12 +89,12 @@ class Workload:
 
     @property
     def longest_tokens(self) -> int:
-        """Without what pictures take, which only the engine knows."""
+        """The context that the longest request needs, less its pictures, whose tokens only the engine knows."""
         return max(item.context_tokens for item in self.items)
 
     @property
     def mean_input_tokens(self) -> float:
-        """Of text."""
+        """Text alone counts, not images."""
         return statistics.fmean(item.input_tokens for item in self.items)
 
     @cached_property
@@ -152,7 +152,7 @@ class Workload:
         return np.append(np.diff(np.array([item.at_s for item in self.items], dtype=float)) * self.recorded_rate, 1)
 
     def for_probe(self, draw: int, replicas: int) -> "Workload":
-        """What has been worked out of it is kept, unless the number of replicas changes that."""
+        """The workload of one probe. Cached properties are kept, unless the number of replicas changes them."""
         drawn = replace(self, draw=draw, replicas=replicas)
         if not self.has_conversations or replicas == self.replicas:
             drawn.__dict__.update(requests=self.requests, conversations=self.conversations)
@@ -185,7 +185,7 @@ class Workload:
         return replace(self, items=[self.items[place] for place in sorted(fitting)])
 
     def prompt(self, item: Item, salt: int, lap: int = 0, index: int = 0) -> list[int]:
-        """What follows the tokens that it keeps of its conversation."""
+        """The item's token ids, after those that it keeps of its conversation."""
         if item.kept:
             return self._any_text(item.text, item.input_tokens - item.kept, salt, 3, index)
         if item.text is not None:
@@ -204,7 +204,7 @@ class Workload:
         return list(np.concatenate([*shared, own])[: item.input_tokens].tolist())
 
     def answer(self, item: Item, salt: int, index: int) -> list[int]:
-        """One to stand in for the engine's."""
+        """An answer of the planned length, to stand in for the engine's own."""
         return self._any_text(item.answer, item.output_tokens, salt, 4, index)
 
     def gaps(self, arrivals: str, rate: float) -> Iterator[float]:

@@ -17,7 +17,7 @@ def version(engine: str) -> "str | None":
 
 
 def build() -> "str | None":
-    """Without importing torch, which takes many seconds."""
+    """The CUDA release that torch was built for, or "cpu". Importing torch would take many seconds."""
     torch = util.find_spec("torch")
     if not (torch and torch.origin):
         return None

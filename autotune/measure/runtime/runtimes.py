@@ -30,7 +30,7 @@ class Resources:
     cores: Sequence[int] = ()
     # The files and folders that the engine needs. A process of the host has them all anyway.
     mounts: Sequence[Mount] = ()
-    # Those that its flags name.
+    # The files and folders that the engine's flags name.
     named: Sequence[Mount] = ()
     shm_gib: int = 0
 
@@ -80,7 +80,7 @@ class ContainerRuntime:
     image_id: str
     # The image's own variables.
     variables: dict[str, str] = field(default_factory=dict, repr=False)
-    # Those of the user's container.
+    # The settings of the user's own container.
     settings: Container = field(default_factory=Container)
     # The folder in the image that lasts from one launch to the next.
     cache: str | None = None

@@ -33,7 +33,7 @@ class Expander:
     lenient: bool = False
 
     def whole(self, node: Node | None) -> Word:
-        """Without splitting, as in an assignment."""
+        """Expands a word without splitting it, as in an assignment."""
         if not node:
             return Word(_NOTHING)
         return Word.spelled(Text.join(text for text, _ in self._parts(node, False)), self.script.spelling(node))

@@ -97,7 +97,7 @@ class YamlNode:
 
     @property
     def digest(self) -> int:
-        """Of all its values, with those of its aliases."""
+        """A hash of all its values, with those of its aliases."""
 
         @cache
         def of(node: Any) -> int:
@@ -122,14 +122,14 @@ class YamlNode:
 
     @property
     def start(self) -> int:
-        """After its anchor and its tag."""
+        """Where it begins, after its anchor and its tag."""
         assert self.node
         index = int(self.node.start_mark.index)
         return index + len(re.findall(r"(?:[&!]\S*\s+)*", self.source[index : index + 200])[0])
 
     @property
     def end(self) -> int:
-        """Of its last value, before any comment."""
+        """Where its last value ends, before any comment."""
         node = self.node
         assert node
         for _ in range(_MAX_MERGES):

@@ -75,5 +75,5 @@ class Deployed(_Record):
 
     @property
     def parsed(self) -> Command:
-        """Its `flags` and its `environment`."""
+        """The engine's command, split into its variables, words and flags."""
         return parse_command(self.command)

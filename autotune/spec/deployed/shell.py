@@ -131,7 +131,7 @@ class _Shell:
         return None
 
     def _apart(self, statements: list[Node]) -> Status:
-        """In a subshell, whose variables end with it."""
+        """Runs the statements in a subshell, whose variables end with it."""
         copy = replace(self.variables, own=dict(self.variables.own), exported=set(self.variables.exported))
         with suppress(_Exit):
             replace(self, variables=copy, functions=dict(self.functions)).run(statements)

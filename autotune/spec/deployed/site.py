@@ -154,7 +154,7 @@ class Site:
     replicas: int | None = None
     # The edits that set their number, or why the file cannot.
     set_replicas: Callable[[int], list[Edit]] | str = "this file cannot say how many replicas to start"
-    # In GiB.
+    # The edits that give /dev/shm this many GiB.
     set_shared_memory: Callable[[int], list[Edit]] | None = None
     # Its service, or its workload and container.
     nodes: tuple[YamlNode, ...] = ()

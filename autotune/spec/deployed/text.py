@@ -128,7 +128,7 @@ class Word:
         return (match[1], self.after(match.end())) if match else None
 
     def rewritten(self, value: str) -> list[Edit]:
-        """None, if the file does not spell it."""
+        """The edit that gives it this value; no edit if the file does not spell the word."""
         return [Edit(self.place.start, self.place.end, self.place.escape(value))] if self.place else []
 
     def known(self, what: str) -> str:

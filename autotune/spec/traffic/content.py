@@ -24,7 +24,7 @@ class Content:
         self.delay_column: Cell | None = None
 
     def delay(self, fields: Fields) -> float | None:
-        """In the file's unit."""
+        """The pause before a record's request, in the file's own unit."""
         if (cell := fields.take_cell("delay")) is None or str(cell.value).strip().lower() in NOTHING:
             return None
         if (found := number(cell.value)) is None or found < 0:

@@ -121,7 +121,7 @@ class Cell(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def meaning_of(column: str) -> Meaning:
-    """Its field is empty if the name says nothing."""
+    """What a column holds, going by its name. The field is empty if the name says nothing."""
     exact, letters = _key(column), re.sub(r"[^a-z]", "", column.lower())
     for spelling in exact, letters:
         if spelling in _MEANINGS:
@@ -175,7 +175,7 @@ class Fields:
         return self._cells.pop(field, [])
 
     def ignore(self, cell: Cell) -> None:
-        """It does not hold what its name suggests."""
+        """Files a cell as unread, since it does not hold what its name suggests."""
         self.drop(cell)
         self._cells.setdefault("", []).append(cell)
 

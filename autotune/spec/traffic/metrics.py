@@ -160,7 +160,7 @@ class _Scrape:
         return Served(self._engine, round(requests), inputs, outputs, hit_rate or 0, notes=notes)
 
     def rate_until(self, now: float) -> float | None:
-        """None unless the scrape tells when the counting began."""
+        """The mean requests/s since the counting began; None unless the scrape tells when that was."""
         begun = self._values(f"{self._names.inputs}_created", strict=False) or self._values(_STARTED, strict=False)
         requests = self._sum(f"{self._names.inputs}_count") or self._sum(self._names.finished)
         return requests / (now - min(begun)) if begun and 0 < min(begun) < now else None

@@ -14,7 +14,7 @@ class Tally:
     def __init__(self) -> None:
         # What is known to change the load.
         self.left_out: set[str] = set()
-        # Each goes on from "3 of 10 records".
+        # Each completes a sentence that begins "3 of 10 records".
         self.remarks: set[str] = set()
         self._unread: set[str] = set()
         self._records = 0

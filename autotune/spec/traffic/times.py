@@ -145,7 +145,7 @@ class Arrivals:
         return Rates(len(self.times), span_s, mean, max(count / window_s, mean) if span_s > window_s else mean)
 
     def around_peak(self, count: int) -> Times:
-        """So many consecutive times."""
+        """This many consecutive times, centred on the busiest minute."""
         first, within, _ = self._peak()
         start = min(max(first - (count - within) // 2, 0), len(self.times) - count)
         return self.times[start : start + count]

@@ -14,7 +14,7 @@ from autotune.spec.study import StudySpec
 def read_checkpoints(
     spec: StudySpec, source: Source, model: Model, context: int, revisions: Mapping[str, str | None]
 ) -> tuple[tuple[Checkpoint, ...], list[str]]:
-    """Those that may be candidates, and a note on each of the others. One that is another model is an error."""
+    """The checkpoints that may be tried, and a note on each of the others. One of another model is an error."""
     kept, notes = {}, []
     tokens = Tokens.of(source) if spec.checkpoint else None
     for name in spec.checkpoint:

@@ -20,7 +20,7 @@ _NAME = re.compile(r"[A-Za-z0-9][\w./:@-]*", re.ASCII)
 
 
 def wanted_images(request: Request, pins: Mapping[str, Image]) -> tuple[list[WantedImage], list[str]]:
-    """With notes. --image takes the place of the baseline's own image, unless it names that too."""
+    """The study's images, and notes on them. --image replaces the baseline's own image, unless it names that too."""
     spec, deployed, first = request.spec, request.spec.deployed, request.engines[0].name
     own = deployed and deployed.image
     if spec.runtime == "host":
@@ -63,7 +63,7 @@ def _owner(entry: str, engines: list[str]) -> tuple[str, str]:
 
 
 def with_rivals(space: Space, rivals: Mapping[str, Found], notes: list[str]) -> Space:
-    """With those of these images that take the flags that every launch names. `notes` is told of the others."""
+    """The space, with the rival images that take the flags of every launch. Each other one adds to `notes`."""
     versions = {}
     for image, found in rivals.items():
         problems = (complaint(found.flags, name, value) for name, value in space.flags_of(space.config({})).items())
@@ -75,7 +75,7 @@ def with_rivals(space: Space, rivals: Mapping[str, Found], notes: list[str]) -> 
 
 
 def with_images(space: Space, versions: dict[str, str]) -> Space:
-    """With the knob that chooses between the engine's first image and these."""
+    """The space, with a knob that chooses between the engine's first image and these."""
     if not versions:
         return space
     knobs = space.knobs | {IMAGE: Knob(values=[None, *versions])}

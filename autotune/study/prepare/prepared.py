@@ -43,7 +43,7 @@ class Prepared:
     source: Source
     tokens: Tokens | None
     workload: Workload
-    # As a new study would have it.
+    # The manifest that a new study would begin with.
     manifest: Manifest
 
     @property
@@ -59,7 +59,7 @@ class Prepared:
 class Begun:
     """What a study keeps from its start, whatever has changed since on the hub, in a registry or on a server."""
 
-    # By the name of each checkpoint.
+    # The commit of each checkpoint, by its name.
     revisions: dict[str, str | None] = field(default_factory=dict)
     images: dict[str, Image] = field(default_factory=dict)
     served: Served | None = None
@@ -202,7 +202,7 @@ def unusable(request: Request, nodes: list[Node], name: str) -> str | None:
 
 
 def unusable_image(nodes: list[Node], engine: str, name: str) -> str | None:
-    """Of an image that competes with its engine's first."""
+    """Why some node cannot run this image, which competes with its engine's first."""
     for node in nodes:
         where = f"On {node.found.machine.host}: " if node.agent else ""
         if name not in node.found.images:

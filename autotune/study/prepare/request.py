@@ -84,7 +84,7 @@ class Request:
         return model if (said, model.task) == ("embed", "rerank") else replace(model, task=said)
 
     def adapters(self, engine: Engine | None = None) -> list[str]:
-        """By default, the baseline's."""
+        """The LoRA adapters that an engine's launches serve; by default, those of the baseline's engine."""
         engine = engine or self.engines[0]
         return engine.adapters(self._flags(engine))
 
@@ -111,7 +111,7 @@ class Request:
         return next(iter(contexts), None)
 
     def context(self, model: Model, longest_request: int) -> int:
-        """The context that every launch must serve. A baseline that names none serves the model's whole."""
+        """The context that every launch must serve. If the baseline names none, that is the model's full context."""
         most, stated = model.max_context, self.stated_context()
         if longest_request > (limit := stated or most or longest_request):
             raise InputError(
@@ -133,7 +133,7 @@ class Request:
         checkpoints: tuple[Checkpoint, ...] = (),
         hosts: Mapping[str, Host] | None = None,
     ) -> list[Space]:
-        """One for each engine in `versions`."""
+        """The search space of each engine in `versions`."""
         spaces, drafts = [], tuple(describe_draft(name, model) for name in self.spec.draft)
         for engine in (engine for engine in self.engines if engine.name in versions):
             own = self.own.knobs if self.own and engine is self.engines[0] else None
@@ -154,7 +154,7 @@ class Request:
         return spaces
 
     def _for(self, engine: Engine, entries: Mapping[str, Entry], flags: Mapping[str, Flags]) -> dict[str, Entry]:
-        """An entry without a prefix is for each engine that has such a flag; for all if none has, to be refused."""
+        """This engine's pins or knobs. One that names no engine is for each that has the flag, or else for all."""
         mine = {}
         for name, entry in entries.items():
             owner, knob = split_engine(name)

@@ -9,7 +9,7 @@ _FLAG = "load-format"
 
 
 def as_loaded(source: Source, setup: Setup) -> Source:
-    """In the formats that its launches read. Only the model itself is prefetched, since the first launch loads it."""
+    """The source, in the formats that launches read. Only the model itself is prefetched, since it loads first."""
     formats: set[Format] = {
         "consolidated" if space.engine.loads_consolidated(source.name, {_FLAG: value}) else "model"
         for space in setup.domain.spaces.values()

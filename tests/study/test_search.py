@@ -7,7 +7,7 @@ from autotune.bench.simulated import Answer
 from autotune.errors import AutotuneError
 from benchmarks.simulation import new_journal
 from benchmarks.simulation import study as run
-from tests.standin.world import TP, Scripted, by_flavour, setup_of, study
+from tests.standin.world import TP, Scripted, SmallEngine, by_flavour, setup_of, study
 
 FAST = {"flavour": ["fast"]}
 
@@ -71,6 +71,18 @@ def test_every_objective_finds_the_gain(goal):
     result = study(FAST, Scripted(by_flavour(fast=2)), **goal)
     assert (result.verdict, result.winner.knobs["flavour"]) == ("better", "fast")
     assert result.winner.load_per_replica == goal.get("concurrency", goal.get("rate", result.winner.load_per_replica))
+
+
+@pytest.mark.parametrize("arrivals", ["closed", "poisson"])
+def test_a_candidate_whose_first_probes_flood_it_is_followed_down_to_a_load_that_holds(arrivals):
+    class Slow(Scripted):
+        def engine(self, launch):
+            each_s = 0.002 if launch.flags.get("flavour") else 0.008
+            return SmallEngine(lambda now, decodes, prompt: 0.004 + each_s * decodes)
+
+    result = study(FAST, Slow(), arrivals=arrivals, slo="tpot_p95=40ms", probe_time="6s", nodes=[2], budget="12m")
+    assert result.trials[1].probes[0].load > 10 * result.winner.promise.load
+    assert (result.verdict, result.winner.knobs["flavour"]) == ("better", "fast")
 
 
 def test_when_nothing_can_meet_the_limits_each_is_tried_at_a_low_load():

@@ -113,8 +113,8 @@ class Examiner:
         scores = [
             each.capacity.score for each in self._journal.trials if each.capacity and each.score and each is not trial
         ]
-        own = trial.capacity.score if trial.capacity and (trial.score or trial.probes[1:]) else None
-        if own and own.value and own.relative_error > _ROUGH and trial is self._journal.baseline:
+        own = trial.capacity.score if trial.capacity and trial.score else None
+        if own and own.relative_error > _ROUGH and trial is self._journal.baseline:
             return False  # Every gain is told against it.
         return own is not None and own.value + _OUT_OF_REACH * own.error < max((each.low for each in scores), default=0)
 

@@ -18,6 +18,7 @@ GPU_NOISE, CPU_NOISE = 0.02, 0.06
 # Replicas that are launched together share a machine and a moment, so four count as 2.3 (Kish 1965).
 _CLUSTER_CORRELATION = 0.25
 _RELEVANT, _NEAR = 2, 1.25  # Probes within these factors of a load fit the simulation there, and correct it.
+_FAR_WEIGHT = 0.2
 _STEADY = 0.03  # So much under its saturation, a queue comes down again.
 _EXTRAPOLATION = 0.2  # The error that the simulation adds, as a share of the way from a measured load to its answer.
 
@@ -39,14 +40,11 @@ def estimate(
     replays = [Replay(each) for each in observed]
     alike = [each for each in replays if each.observed.is_closed == terms.is_closed] or replays
     centre = alike[-1].observed.load
-    # Far from its capacity an engine may have other habits, which would only bend the fit.
-    fitted = fit(
-        prior,
-        expected,
-        _around(alike, centre, _RELEVANT) + [each for each in replays if each not in alike],
-        noise,
-        start,
-    )
+    # Far from its capacity an engine may have other habits. Probes there still tell a fixed cost from a growing one.
+    weights = [
+        _FAR_WEIGHT if each in alike and each not in _around(alike, centre, _RELEVANT) else 1 for each in replays
+    ]
+    fitted = fit(prior, expected, dict(zip(replays, weights, strict=True)), noise, start)
 
     if all(limit.statistic.metric == "tpot" for limit in terms.limits):  # No limit would show a queue that only grows.
         saturation = min(each.saturation(prior.model(fitted.factors)) for each in alike)

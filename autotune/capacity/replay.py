@@ -5,7 +5,7 @@ probe then says far more of a tail than counting its late requests would.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +28,7 @@ _METRICS = ("ttft", "tpot")
 _SCATTER, _PRIOR_BLOCKS = {"ttft": 3.0, "tpot": 1.0}, 3
 _NUDGE = 0.04  # Of a factor, for derivatives. A smaller one would only see requests move from one step to the next.
 _STARTS: list[dict[str, float]] = [{}, {"launching": 1.5}, {"cache": -2.5}]  # In standard deviations.
+_SURPRISE = 3
 _TAIL_LEAST = 8
 # A queue shows as a wait that is this many times the simulated one, or that grows by this share of the time passed.
 _UNEXPLAINED, _GROWTH = 3, 0.1
@@ -106,7 +107,9 @@ class Posterior:
     covariance: Floats
 
 
-def fit(prior: StepPrior, expected: Floats, replays: Sequence[Replay], noise: float, start: Floats | None) -> Posterior:
+def fit(
+    prior: StepPrior, expected: Floats, weights: Mapping[Replay, float], noise: float, start: Floats | None
+) -> Posterior:
     """`expected` are the factors beforehand, and `noise` is how much a launch's speed varies by chance.
 
     `start` is an earlier fit that only needs refining.
@@ -115,7 +118,8 @@ def fit(prior: StepPrior, expected: Floats, replays: Sequence[Replay], noise: fl
 
     def residuals(factors: Floats) -> list[Floats]:
         model = prior.model(factors)
-        return [np.concatenate(each) for each in zip(*(replay.residuals(model) for replay in replays), strict=True)]
+        found = ([weight * each for each in replay.residuals(model)] for replay, weight in weights.items())
+        return [np.concatenate(each) for each in zip(*found, strict=True)]
 
     def scatters(factors: Floats) -> list[float]:
         pairs = zip(_METRICS, residuals(factors), strict=True)
@@ -140,6 +144,9 @@ def fit(prior: StepPrior, expected: Floats, replays: Sequence[Replay], noise: fl
     starts = [expected + deviations * [binding.get(name, 0) for name in FACTORS] for binding in _STARTS]
     scales = [_SCATTER[metric] * noise for metric in _METRICS]
     factors = min((solved(each, scales) for each in starts), key=lambda found: found.cost).x if start is None else start
+    if np.abs(whiten @ factors).max() > _SURPRISE:  # Nor has a decode's own cost, which the roofline takes to be tiny.
+        starts = [factors, deviations * [2 * _SURPRISE * (name == "decode") for name in FACTORS]]
+        factors = min((solved(each, scales) for each in starts), key=lambda found: found.cost).x
     factors = solved(factors, scatters(factors)).x
     scales = scatters(factors)
     jacobian = slopes(factors, scales)
@@ -201,8 +208,9 @@ def closed_corrections(model: EngineModel, replays: Sequence[Replay], terms: Ter
             logs.setdefault(each.metric, []).append(math.log(ratio))
         ttft_ms, tpot_ms = (ms.mean() if len(ms) else 0 for ms in real.values())
         life_s = (ttft_ms + tpot_ms * (terms.requests.outputs.mean() - 1)) / 1000 + terms.requests.think_s.mean()
-        logs.setdefault("rate", []).extend([math.log(seen.load / life_s / point.requests_per_s)] if ttft_ms else [])
-    return {name: math.exp(np.mean(values)) for name, values in logs.items() if values}
+        if ttft_ms and (tpot_ms or not model.streams or terms.requests.outputs.max() == 1):
+            logs.setdefault("rate", []).append(math.log(seen.load / life_s / point.requests_per_s))
+    return {name: math.exp(np.mean(values)) for name, values in logs.items()}
 
 
 def _moderated(misses: Floats, expected: float) -> float:

@@ -54,7 +54,11 @@ class Gauge:
         point = point_at(model, terms, load)
         ample_s = max(_AMPLE_REQUESTS, _AMPLE_LIVES * point.in_flight) / point.requests_per_s
         window_s = min(max(self._probed_s, min(_FIRST_WINDOW_SHARE * self.window_s, ample_s)), self.window_s)
-        in_flight = 0 if terms.is_closed else round(min(point.in_flight, model.batch))
+        in_flight = (
+            0
+            if terms.is_closed
+            else round(min(point.in_flight, _NEAR * best_point(model, terms, guess=load).in_flight))
+        )
         return replace(self._plan(load, terms.arrivals, window_s), in_flight=in_flight)
 
     def plan_alone(self) -> Plan:
@@ -106,18 +110,21 @@ class Gauge:
         plainly = _PLAINLY[self.terms.is_closed]
         failed = min((each.load for each in self.probes if each.is_too_high), default=math.inf)
         served = highest_sent([each for each in self.probes if each.load < failed])
-        judged = [(each.load, self._excess(each)) for each in self.probes if each.load < failed and self.terms.limits]
+        # A few requests say less, so their excess counts by its square root.
+        needed = least_requests(self.terms.statistics) / _BEYOND
+        judged = [
+            (each.load, self._excess(each) ** (1 if each.requests_ok >= needed else 0.5))
+            for each in self.probes
+            if each.load < failed and self.terms.limits
+        ]
         kept = max((load for load, excess in judged if excess <= 1), default=0)
         broke = [load / _NEAR for load, excess in judged if load > kept and plainly < excess < math.inf]
         most = min([math.sqrt(served * failed) if served else failed / _LONGEST_STEP, *broke])
         return max((load for load, excess in judged if excess < 1 / plainly and load < most), default=0), most
 
     def _excess(self, probe: Probe) -> float:
-        """The largest ratio of a real latency to its limit. Endless if the probe had too few requests to tell."""
-        known = (limit for limit in self.terms.limits if probe.requests_ok >= limit.statistic.requests_needed)
-        return max(
-            ((probe.judged_ms.get(each.statistic.name) or math.inf) / each.max_ms for each in known), default=math.inf
-        )
+        """The largest ratio of a real latency to its limit."""
+        return max((probe.judged_ms.get(each.statistic.name) or math.inf) / each.max_ms for each in self.terms.limits)
 
     def _next_load(self) -> float:
         """About where the promise will be."""
@@ -129,7 +136,9 @@ class Gauge:
         if capacity and not terms.is_closed:
             load *= math.exp(-min(capacity.load.relative_error, math.log(_NEAR)) / 2)
         # A probe far over the capacity shows a flood, and little of what a low load would do.
-        load = max(load, min(each.load for each in self.probes) / _LONGEST_STEP) if self.probes else load
+        if lowest := min(self.probes, key=lambda each: each.load, default=None):
+            excess = self._excess(lowest) if terms.limits and terms.is_closed else 0
+            load = max(load, lowest.load / max(_LONGEST_STEP, excess))
         least, most = self._bracket
         load = math.sqrt(least * most) if load < least and most < math.inf else load
         load = min(load, most, self.prior.is_rough * _LONGEST_STEP * highest_sent(self.probes) or math.inf)

@@ -28,7 +28,7 @@ class Measurement:
     @classmethod
     def of(cls, run: Run, probe: Probe) -> "Measurement":
         ok = [sample for sample in run.measured if not sample.error]
-        latencies_ms = {metric: [sample.latency_ms(metric, run.ended) for sample in ok] for metric in _METRICS}
+        latencies_ms = {metric: run.latencies_ms(ok, metric) for metric in _METRICS}
         return cls(probe, latencies_ms, None if run.cut else _observed(run))
 
 

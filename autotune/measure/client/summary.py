@@ -52,10 +52,9 @@ def summarise(run: Run, telemetry: Telemetry) -> Probe:
         inputs_per_s=None if all(sample.is_streamed for sample in run.samples) else per_s,
         ttft_ms=spread([sample.latency_ms("ttft", run.ended) for sample in ok if sample.is_streamed]),
         tpot_ms=spread([tpot for sample in ok if (tpot := sample.tpot_ms) is not None]),
-        e2e_ms=spread([sample.latency_ms("e2e", run.ended) for sample in ok]),
+        e2e_ms=spread(run.latencies_ms(ok, "e2e")),
         judged_ms={
-            each.name: judged_ms(each, [sample.latency_ms(each.metric, run.ended) for sample in ok], errors.total())
-            for each in plan.statistics
+            each.name: judged_ms(each, run.latencies_ms(ok, each.metric), errors.total()) for each in plan.statistics
         },
         gap_ms=spread([gap for sample in ok if (gap := sample.gap_ms) is not None]),
         requests_ok=len(ok),

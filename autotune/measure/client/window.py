@@ -76,6 +76,13 @@ class Run:
     def measured(self) -> list[Sample]:
         return [each for each in self.samples if self.opened <= each.intended < self.closed and not each.is_midway]
 
+    def latencies_ms(self, samples: list[Sample], metric: str) -> list[float]:
+        """A request that has yet to show a pace has no TPOT. If none of these has, the other requests stand in."""
+        if metric == "tpot" and samples:
+            paced = [each for each in samples if each.done or each.chunks > 1]
+            samples = paced or [each for each in self.samples if each.tpot_ms] or samples
+        return [each.latency_ms(metric, self.ended) for each in samples]
+
     def advance(self, now: float) -> bool:
         """Move the window on, and say whether the run is over."""
         plan = self.plan

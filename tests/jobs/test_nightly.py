@@ -158,10 +158,10 @@ def test_the_new_measure_is_no_regression_and_sets_the_standard_for_the_next_nig
         trial.write_text(trial.read_text().replace('"c"', '"fast"'))
     closed = load(file.parent).winner.output_tok_per_s
 
-    first = simulated_night(fast=1.3)
+    first = simulated_night(fast=0.7)
     assert (first.status, first.champion) == ("no_change", first.study) and "measured anew" in first.detail
     assert first.output_tok_per_s < 0.9 * closed
-    assert simulated_night(fast=1.05).status == "regression"
+    assert simulated_night(fast=0.5).status == "regression"
 
 
 def night_told(folder, **how):

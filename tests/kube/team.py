@@ -92,11 +92,11 @@ class Team:
         until(lambda: [pod["status"]["phase"] for pod in self.find("pods", "app=chat")] == ["Running"] * replicas)
 
     def study(self, **settings):
-        """Only the batch is searched."""
+        """Only the batch is searched, at one load, since that is the quickest study."""
         pins = {name: value for name, value in PINNED.items() if name != "max-num-seqs"}
-        study = {"baseline": "k8s:deployment/chat", "name": "study", "budget": "5m", "trials": 2, "set": pins}
-        study |= {"slo": "ttft_p95=500ms,tpot_p95=100ms", "input_tokens": 32, "output_tokens": 12, "probe_time": "0.5s"}
-        return study | {"arrivals": "closed"} | settings
+        study = {"baseline": "k8s:deployment/chat", "name": "study", "budget": "2m", "trials": 2, "set": pins}
+        study |= {"objective": "latency", "input_tokens": 32, "output_tokens": 12, "probe_time": "0.5s"}
+        return study | {"concurrency": 8, "space": {"max-num-seqs": [1, 8]}} | settings
 
     def command(self, *flags, **settings):
         (self.lab.path / "study.yaml").write_text(json.dumps(self.study(**settings)))

@@ -86,7 +86,7 @@ def test_without_a_claim_an_evicted_head_resumes_from_here_and_ctrl_c_gives_the_
     team.deploy(replicas=1)
     (team.lab.path / "prompts.jsonl").write_text('{"prompt": "w001 w002 w003"}\n{"prompt": "w004 w005"}\n')
     folder, events = team.lab.path / "runs/study", team.nodes.podman.events
-    client = team.lab.start(*team.command("--workload", "prompts.jsonl", trials=50, input_tokens=None))
+    client = team.lab.start(*team.command("--workload", "prompts.jsonl", trials=50, space={}, input_tokens=None))
     wait(client, lambda: scored(folder))
     before, (head,) = scored(folder), team.running("head")
     assert not team.find("persistentvolumeclaims")
@@ -118,7 +118,7 @@ def test_a_study_whose_client_is_killed_outlasts_a_drain_gives_its_gpus_back_and
     team.plane("PATCH", f"/api/v1/nodes/{team.name}-1/status", {"status": {"allocatable": {"nvidia.com/gpu": "0"}}})
 
     assert "other settings" in team.lab.autotune(*command, "--seed", "7", code=2).stderr
-    assert (result := team.lab.json(*command))["baseline"]["requests_per_s"] > 0
+    assert (result := team.lab.json(*command))["baseline"]["output_tok_per_s"] > 0
     again = team.lab.autotune(*command)
     assert json.loads(again.stdout) == result and "Job" not in again.stderr
 

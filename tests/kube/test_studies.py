@@ -19,9 +19,10 @@ pytestmark = pytest.mark.slow
 WAIT_S = 300
 
 
-def scored(folder):
-    """The finished trials of the study in a folder."""
-    return {t.number: t.score for t in load(folder).trials if t.score} if (folder / "study.json").exists() else {}
+def finished(folder):
+    """When each finished trial of the study in a folder ended."""
+    trials = load(folder).trials if (folder / "study.json").exists() else []
+    return {trial.number: trial.ended_s for trial in trials if trial.score and trial.state != "running"}
 
 
 def wait(client, condition):
@@ -59,23 +60,24 @@ def test_a_study_on_two_nodes_outlasts_its_connection_its_client_and_an_eviction
         client = lab.start(*command)
         wait(client, (folder / "study.json").exists)
         line.cut()
-        wait(client, lambda: scored(folder))
+        wait(client, lambda: finished(folder))
         client.send_signal(signal.SIGHUP)
         assert "2 x 1 GPUs" in client.communicate()[1]
-        before, (head,), workers = scored(folder), team.running("head"), team.running("worker")
+        before, (head,), workers = finished(folder), team.running("head"), team.running("worker")
         team.evict(next(pod for pod in workers if pod["spec"]["nodeName"] != head["spec"]["nodeName"]))
         done = lab.autotune(*command)
     result = json.loads(done.stdout)
 
     assert "Attaching" in done.stderr and "Resuming the study of /models/chat in runs/study" in done.stderr
     assert (result["verdict"], result["gpus"], result["study"]) == ("better", 2, str(folder))
-    assert result["winner"]["flags"]["max-num-seqs"] > 1 and before.items() <= scored(folder).items()
+    assert result["winner"]["flags"]["max-num-seqs"] > 1 and before.items() <= finished(folder).items()
     assert all((folder / name).exists() for name in ("report.html", "optuna.db", "trials/0000.log"))
     assert not team.find("pods") and team.find("deployments", "")[0]["spec"] == deployed[0]["spec"]
     for start in team.nodes.podman.events():
         environment = start["environment"]
         assert (environment["HF_TOKEN"], environment["HOME"]) == (TOKEN, "/root")
-        assert "venv" not in environment["PATH"] + environment["PYTHONPATH"] and "RAY_AUTH_TOKEN" not in environment
+        assert "venv" not in environment["PATH"] + environment["PYTHONPATH"]
+        assert not {"RAY_AUTH_TOKEN", "LD_PRELOAD"} & environment.keys()
     stored = [file.read_bytes() for file in folder.rglob("*") if file.is_file()]
     assert not [data for data in [*stored, done.stderr.encode()] if TOKEN.encode() in data]
 
@@ -87,8 +89,8 @@ def test_without_a_claim_an_evicted_head_resumes_from_here_and_ctrl_c_gives_the_
     (team.lab.path / "prompts.jsonl").write_text('{"prompt": "w001 w002 w003"}\n{"prompt": "w004 w005"}\n')
     folder, events = team.lab.path / "runs/study", team.nodes.podman.events
     client = team.lab.start(*team.command("--workload", "prompts.jsonl", trials=50, space={}, input_tokens=None))
-    wait(client, lambda: scored(folder))
-    before, (head,) = scored(folder), team.running("head")
+    wait(client, lambda: finished(folder))
+    before, (head,) = finished(folder), team.running("head")
     assert not team.find("persistentvolumeclaims")
     check_isolation(team)
     team.evict(head)
@@ -99,7 +101,7 @@ def test_without_a_claim_an_evicted_head_resumes_from_here_and_ctrl_c_gives_the_
     done = team.lab.finish(client, code=130)
 
     assert "Resuming" in done.stderr and "GPUs are free" in done.stderr and not team.find("pods")
-    assert before.items() <= scored(folder).items()
+    assert before.items() <= finished(folder).items()
 
 
 def test_a_study_whose_client_is_killed_outlasts_a_drain_gives_its_gpus_back_and_is_fetched_later(team):

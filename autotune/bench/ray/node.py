@@ -39,7 +39,8 @@ def running_node(folder: Path, own_ip: str, head_ip: str | None, gpus: int) -> I
     sizes = [f"--num-gpus={gpus}", '--resources={"TPU": 0}', f"--object-store-memory={OBJECT_STORE_BYTES}"]
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={own_ip}"]
     with (folder / "ray.log").open("wb") as log:
-        environment = os.environ | QUIET | FOR_ENGINES | homes
+        # Ray would preload its own allocator, and the engines would inherit that.
+        environment = os.environ | QUIET | FOR_ENGINES | homes | {"RAY_JEMALLOC_LIB_PATH": ""}
         node = subprocess.Popen([*command, *role, *sizes], env=environment, stdout=log, stderr=log, process_group=0)
     try:
         yield node

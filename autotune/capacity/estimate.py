@@ -19,6 +19,7 @@ GPU_NOISE, CPU_NOISE = 0.02, 0.06
 _CLUSTER_CORRELATION = 0.25
 _RELEVANT, _NEAR = 2, 1.25  # Probes within these factors of a load fit the simulation there, and correct it.
 _FAR_WEIGHT = 0.2
+_MOST_FITTED = 8  # More replays would only make the fit slow. All of them correct it.
 _STEADY = 0.03  # So much under its saturation, a queue comes down again.
 _EXTRAPOLATION = 0.2  # The error that the simulation adds, as a share of the way from a measured load to its answer.
 
@@ -41,10 +42,9 @@ def estimate(
     alike = [each for each in replays if each.observed.is_closed == terms.is_closed] or replays
     centre = alike[-1].observed.load
     # Far from its capacity an engine may have other habits. Probes there still tell a fixed cost from a growing one.
-    weights = [
-        _FAR_WEIGHT if each in alike and each not in _around(alike, centre, _RELEVANT) else 1 for each in replays
-    ]
-    fitted = fit(prior, expected, dict(zip(replays, weights, strict=True)), noise, start)
+    far = set(alike) - set(_around(alike, centre, _RELEVANT))
+    chosen = (replays[round(place)] for place in np.linspace(0, len(replays) - 1, _MOST_FITTED))
+    fitted = fit(prior, expected, {each: _FAR_WEIGHT if each in far else 1 for each in chosen}, noise, start)
 
     if all(limit.statistic.metric == "tpot" for limit in terms.limits):  # No limit would show a queue that only grows.
         saturation = min(each.saturation(prior.model(fitted.factors)) for each in alike)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,7 @@ _TAIL_LEAST = 8
 _UNEXPLAINED, _GROWTH = 3, 0.1
 _OUTLIER = 2.0  # In standard deviations.
 _TTFT_REPRODUCED, _REPRODUCED = 0.5, 0.15  # How far the logarithm of a request's latency may be off.
+_cost = attrgetter("cost")
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,11 +145,13 @@ def fit(
     deviations = np.sqrt(prior.covariance.diagonal())
     starts = [expected + deviations * [binding.get(name, 0) for name in FACTORS] for binding in _STARTS]
     scales = [_SCATTER[metric] * noise for metric in _METRICS]
-    factors = min((solved(each, scales) for each in starts), key=lambda found: found.cost).x if start is None else start
-    if np.abs(whiten @ factors).max() > _SURPRISE:  # Nor has a decode's own cost, which the roofline takes to be tiny.
-        starts = [factors, deviations * [2 * _SURPRISE * (name == "decode") for name in FACTORS]]
-        factors = min((solved(each, scales) for each in starts), key=lambda found: found.cost).x
-    factors = solved(factors, scatters(factors)).x
+    if start is None:
+        found = [solved(each, scales) for each in starts]
+        # Nor has a decode's own cost, which the roofline takes to be tiny.
+        if np.abs(whiten @ min(found, key=_cost).x).max() > _SURPRISE:
+            found.append(solved(deviations * [2 * _SURPRISE * (name == "decode") for name in FACTORS], scales))
+        start = min(found, key=_cost).x
+    factors = solved(start, scatters(start)).x
     scales = scatters(factors)
     jacobian = slopes(factors, scales)
     return Posterior(factors, np.asarray(np.linalg.inv(jacobian.T @ jacobian), dtype=float))

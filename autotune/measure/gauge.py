@@ -25,7 +25,7 @@ _NEAR = 1.15
 _AMPLE_REQUESTS, _AMPLE_LIVES = 400, 5  # A first window needs no more than this.
 # No luck moves a latency by this factor: under open arrivals, and in a closed loop.
 _PLAINLY = {False: 3, True: 1.25}
-_FRESH_FITS = 2
+_FRESH_FITS, _REFITS = 2, (3, 6, 12)
 _BEYOND, _ENOUGH_REQUESTS = 3, 300
 
 
@@ -78,11 +78,8 @@ class Gauge:
             self.prior = replace(self.prior, scheduler=scheduler)
         if self._observed:
             terms = replace(self.terms, most_load=self._bracket[1])
-            is_settled = self.capacity and self.capacity.reproduced and len(self.probes) > _FRESH_FITS
-            start = np.array(self.capacity.factors) if self.capacity and is_settled else None
-            start = self.expected if self.first_load and not self.capacity else start
             self.capacity = estimate(
-                self.prior, self.expected, terms, self._observed, self.noise, len(measurements), size, start
+                self.prior, self.expected, terms, self._observed, self.noise, len(measurements), size, self._last_fit
             )
 
     @property
@@ -100,6 +97,14 @@ class Gauge:
             return capacity.score.error > 0
         halved = math.hypot(capacity.measurement_error / math.sqrt(2), capacity.luck)
         return share * PROMISE_Z * (capacity.score.error - halved) / capacity.score.value > WORTH_PER_S * self._probed_s
+
+    @property
+    def _last_fit(self) -> Floats | None:
+        """Factors that only need refining. A fit that fails to reproduce the requests begins anew as they double."""
+        if self.capacity is None:
+            return self.expected if self.first_load else None
+        is_anew = len(self.probes) <= _FRESH_FITS or (not self.capacity.reproduced and len(self.probes) in _REFITS)
+        return None if is_anew else np.array(self.capacity.factors)
 
     @property
     def _bracket(self) -> tuple[float, float]:

@@ -42,9 +42,9 @@ def setup_of(space, nodes=(1,), own=None, checkpoints=None, workload=WORKLOAD, *
 class SmallEngine:
     """Continuous batching: a step takes in a few whole prompts, and gives every other request a token."""
 
-    def __init__(self, step_s, prompts=8, most_in_flight=math.inf):
+    def __init__(self, step_s, prompts=8, most_in_flight=math.inf, batch=math.inf):
         """`step_s` is given the time, the requests that decode, and the tokens of the prompts."""
-        self.step_s, self.prompts, self.most_in_flight = step_s, prompts, most_in_flight
+        self.step_s, self.prompts, self.most_in_flight, self.batch = step_s, prompts, most_in_flight, batch
         self.now, self.steps, self.waiting, self.running = 0.0, 0, deque(), []
 
     def submit(self, sample):
@@ -58,7 +58,8 @@ class SmallEngine:
             if not (self.waiting or self.running):
                 self.now = until
                 break
-            new = [self.waiting.popleft() for _ in range(min(len(self.waiting), self.prompts))]
+            room = min(len(self.waiting), self.prompts, self.batch - len(self.running))
+            new = [self.waiting.popleft() for _ in range(room)]
             seconds = self.step_s(self.now, len(self.running), sum(each.input_tokens for each in new))
             steps = 1 if new else max(min(self.running[0][0] - self.steps, math.ceil((until - self.now) / seconds)), 1)
             self.now, self.steps = self.now + steps * seconds, self.steps + steps
@@ -133,6 +134,7 @@ class Scripted(World):
     launches: dict = field(default_factory=dict)
     live: set = field(default_factory=set)
     live_knobs: tuple = ()
+    kv_cache_tokens: int | None = None
 
     def __post_init__(self):
         self.rng = random.Random(self.seed)
@@ -151,7 +153,7 @@ class Scripted(World):
         new.model = launch.model
         new.slower = math.exp(self.rng.gauss(0, self.noise))
         self.live.add(number)
-        return Answer(self.start_s, self.fails(new, None))
+        return Answer(self.start_s, self.fails(new, None), self.kv_cache_tokens)
 
     def probe(self, number, run, workload):
         launch = self.launches[number]
@@ -161,7 +163,10 @@ class Scripted(World):
 
     def engine(self, launch):
         speed, began = self.speed(launch), asyncio.get_running_loop().time()
-        return SmallEngine(lambda now, *work: step_s(speed, *work) * launch.slower * self.slowdown(began + now))
+        return SmallEngine(
+            lambda now, *work: step_s(speed, *work) * launch.slower * self.slowdown(began + now),
+            batch=launch.flags.get("max-num-seqs") or math.inf,
+        )
 
     def adjust(self, number, knobs):
         launch = self.launches[number]

@@ -32,7 +32,7 @@ def test_limits_are_tried_on_one_launch_and_confirmed_on_plain_ones():
 
 
 def test_a_launch_starts_with_limits_that_leave_room_to_lower_them():
-    world = Scripted(lambda launch: launch.flags[CAP] ** 0.1, live_knobs=(CAP,))
+    world = Scripted(live_knobs=(CAP,))
     result = study({CAP: [1, 4, 16, 64]}, world, own={CAP: 1}, sampler="grid")
     assert [launch.flags[CAP] for launch in world.launches.values() if launch.is_live] == [1, 64]
     assert world.launches[1].launched[CAP] == 64
@@ -82,7 +82,7 @@ def test_a_small_budget_buys_the_most_promising_bundle_and_its_confirmation():
 
 def test_a_change_that_there_was_no_time_to_try_without_is_named():
     space = {"flavour": ["fast"], "quantization": ["fp8"]}
-    result = study(space, Scripted(by_flavour(fast=2)), budget="10m")
+    result = study(space, Scripted(by_flavour(fast=2)), budget="8m30s")
     assert result.changes.keys() == space.keys()
     assert any("before it could try the leader without" in note for note in result.notes)
 

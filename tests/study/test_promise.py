@@ -76,14 +76,14 @@ def test_a_queue_that_no_limit_covers_and_the_simulation_does_not_foresee_still_
 
 def test_long_answers_need_not_build_up_or_end():
     setup = setup_of({}, workload=preset_workload(256, 8000, 0.3))
-    result = run_study(setup, Scripted())
+    result = run_study(setup, Scripted(kv_cache_tokens=10**7))
     life_s = result.winner.probe.e2e_ms.mean / 1000
     assert sum(each.probing_s for each in result.trials) < 2 * life_s
     assert 17 < long_run(1, result.winner.requests_per_s, setup.domain.workload)["tpot"] <= 21
 
 
 def test_a_promise_from_few_requests_says_so():
-    result = study({}, Scripted(lambda launch: 0.003, start_s=60), slo="tpot_p95=1s", budget="6m")
+    result = study({}, Scripted(start_s=60), set={"max-num-seqs": 1}, slo="ttft_p95=2s", budget="4m")
     assert result.winner.promise.requests < 60
     assert any("rests on only" in warning for warning in result.warnings)
 

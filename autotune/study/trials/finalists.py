@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from autotune.estimates import PROMISE_Z
 from autotune.records import Blame, Config, Trial
 from autotune.search.model import priors
 from autotune.search.sampler import Sampler
@@ -17,22 +18,10 @@ def challengers(journal: Journal, to_beat: float | None = None) -> list[Trial]:
     return [trial for trial in finished if (trial.score or 0) > LEAST_GAIN * to_beat]
 
 
-def _measured_better(trial: Trial, simpler: Trial) -> bool:
-    """A loss of precision must show more than another change does."""
-    if not (trial.capacity and simpler.capacity):
-        return True
-    ratio = log_ratio(simpler.capacity.score, trial.capacity.score)
-    return ratio.value > priors.CHANGE_CHARGE + priors.LIKELY * ratio.error * (trial.lossy and not simpler.lossy)
-
-
 class Finalists:
     def __init__(self, journal: Journal, sampler: Sampler) -> None:
-        self._journal, self._sampler, self._optimizer, self._domain = (
-            journal,
-            sampler,
-            sampler.optimizer,
-            sampler.domain,
-        )
+        self._journal, self._sampler = journal, sampler
+        self._optimizer, self._domain = sampler.optimizer, sampler.domain
 
     def ablations(self) -> list[Config]:
         """The simpler forms of the leader that are yet to be tried. None while a running trial may replace it."""
@@ -73,22 +62,40 @@ class Finalists:
             if trial.config.engine == leader.config.engine
             and trial.config == self._undone(leader.config, dropped := mine - self._changes(trial.config))
             and dropped
-            and not (_measured_better(leader, trial) and self._helps(leader.config, trial.config, priors.LIKELY))
+            and not self._is_better(leader, trial)
         ]
         return min(
             [leader, *simpler], key=lambda each: (each.lossy, len(self._changes(each.config)), -(each.score or 0))
         )
+
+    def _is_better(self, trial: Trial, simpler: Trial) -> bool:
+        """Plainly, or by a little that the model believes too. A loss of precision must show more than others do."""
+        assert trial.capacity and simpler.capacity
+        ratio = log_ratio(simpler.capacity.score, trial.capacity.score)
+        lead = (ratio.value - priors.CHANGE_CHARGE) / max(ratio.error, 1e-9)
+        is_ahead = lead > priors.LIKELY * (trial.lossy and not simpler.lossy)
+        return lead > PROMISE_Z or (is_ahead and self._helps(trial.config, simpler.config, priors.LIKELY))
 
     def _owed(self, leader: Trial) -> list[Config]:
         """First without all the changes that seem idle, which saves launches if they are. Then without each."""
         config = self._simplest(leader).config
         without = {name: self._undone(config, [name]) for name in sorted(self._changes(config))}
         possible = {name: other for name, other in without.items() if not self._domain.candidate(other).ruled_out}
-        doubtful = {name: other for name, other in possible.items() if not self._surely_helps(config, other)}
+        doubtful = {
+            name: other
+            for name, other in possible.items()
+            if self._lost_alone(config, name) or not self._surely_helps(config, other)
+        }
         idle = [name for name, other in doubtful.items() if not self._helps(config, other, priors.LIKELY)]
         known = {trial.config.key for trial in self._journal.trials if trial.blame is not Blame.ENVIRONMENT}
         owed = {each.key: each for each in [self._undone(config, idle), *doubtful.values()]}
         return [each for key, each in owed.items() if key not in known and not self._domain.candidate(each).ruled_out]
+
+    def _lost_alone(self, config: Config, name: str) -> bool:
+        """Whether a trial with just this one of its changes measured worse than the baseline."""
+        alone, baseline = self._undone(config, self._changes(config) - {name}), self._journal.baseline
+        to_beat = baseline.score or 0 if baseline else 0
+        return any(each.config == alone and 0 < (each.score or 0) < to_beat for each in self._journal.trials)
 
     def _surely_helps(self, config: Config, simpler: Config) -> bool:
         """Beside a change that the simulation does not know, only a launch can show what a loss of precision buys."""

@@ -9,9 +9,13 @@ from msgspec import Struct, structs
 
 # The promise is the lower end of a 90% interval, so it is too high in one study of twenty.
 PROMISE_Z = 1.645
-# A fleet runs for months, so a minute of the study is well spent if it adds this share to the promised capacity.
-WORTH_PER_S = 0.006 / 60
+_WORTH_PER_MINUTE, _LEAST_WORTH = 0.006, 0.004
 _REACH = 0.5
+
+
+def is_worth(gain: float, seconds: float) -> bool:
+    """Whether to spend that time for this share of the promised capacity. A fleet runs for months, but a user waits."""
+    return gain > max(_WORTH_PER_MINUTE * seconds / 60, _LEAST_WORTH)
 
 
 class Estimate(Struct, frozen=True):

@@ -29,7 +29,7 @@ INSTALLS = {
 # Few requests settle a fixed load, and a busy machine cannot make it break a limit.
 QUICKLY = "--trials 2 --probe-time 0.2s --output-tokens 4 --objective latency --concurrency 8"
 # The stand-in starts at once, so a study would go on relaunching its winner to narrow the promise.
-IMPATIENT = "import runpy, autotune.estimates as e; e.WORTH_PER_S = 1; runpy.run_module('autotune', {}, '__main__')"
+IMPATIENT = "import runpy, autotune.estimates as e; e._LEAST_WORTH = 1; runpy.run_module('autotune', {}, '__main__')"
 MANIFEST = """\
 apiVersion: apps/v1
 kind: Deployment

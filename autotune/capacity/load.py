@@ -1,5 +1,6 @@
 """The highest load at which a long simulated run keeps the limits."""
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 
@@ -18,7 +19,8 @@ _LIVES, _LONGEST = 20, 2**17
 _WARM_UP, _DRAIN = 0.15, 0.05  # The shares of a run that do not count.
 _MOST_BACKLOG = 0.003  # A wait that grows by this share of the whole run will not stop growing.
 _LEAST_IN_FLIGHT, _MOST_USERS = 0.02, 20_000
-_BRACKET = 1.05
+_BRACKET, _LONGEST_STEP = 1.05, 1.0
+_FLOODED = 3  # Beyond this excess a latency says nothing of where the limit is met.
 # Past saturation, more users only queue. So a load must give 1% more throughput for each doubling.
 _FEWER_USERS, _LOAD_CHARGE = 0.8, 0.015
 
@@ -152,7 +154,7 @@ def _highest(model: EngineModel, terms: Terms, size: int, load: float, least: fl
     """Brackets the load at which the limits are just met, narrows the bracket, and interpolates inside it."""
     held: Point | None = None
     broke: Point | None = None
-    while True:
+    for tries in itertools.count():
         load = max(min(round(load) if terms.is_closed else load, terms.most_load), least)
         load = math.floor(load) if terms.is_closed else load
         if any(each and each.load == load for each in (held, broke)):
@@ -160,12 +162,15 @@ def _highest(model: EngineModel, terms: Terms, size: int, load: float, least: fl
         point = point_at(model, terms, load, size)
         held, broke = (point, broke) if point.holds else (held, point)
         if held and broke:
-            if broke.load <= _BRACKET * held.load:
+            if round(broke.load / held.load, 3) <= _BRACKET:
                 break
-            load = held.load * (broke.load / held.load) ** min(max(_crossing(held, broke), 0.25), 0.75)
+            share = min(max(_crossing(held, broke), 0.25), 0.75) if broke.excess < _FLOODED else 0.5
+            load = held.load * (broke.load / held.load) ** share
             load = min(max(load, held.load + 1), broke.load - 1) if terms.is_closed else load
         else:
-            step = min(max(abs(math.log(max(point.excess, 1e-9))), math.log(_BRACKET)), 1)
+            # The guess is often close, so the steps begin small.
+            shortest, longest = (min(growth**tries * math.log(_BRACKET), _LONGEST_STEP) for growth in (2, 6))
+            step = min(max(abs(math.log(max(point.excess, 1e-9))), shortest), longest)
             load *= math.exp(step if held else -step)
             load += (0.5 if held else -0.5) if terms.is_closed else 0
     if not (held and broke):

@@ -11,7 +11,7 @@ from autotune.capacity.estimate import estimate
 from autotune.capacity.load import LONG, Terms, alone_s, best_point, point_at
 from autotune.capacity.requests import Observed
 from autotune.capacity.steps import StepPrior
-from autotune.estimates import PROMISE_Z, WORTH_PER_S, Capacity
+from autotune.estimates import PROMISE_Z, Capacity, is_worth
 from autotune.measure.client.pooling import Measurement
 from autotune.measure.client.window import Plan
 from autotune.records import Probe
@@ -96,7 +96,7 @@ class Gauge:
         if not capacity.score.value:
             return capacity.score.error > 0
         halved = math.hypot(capacity.measurement_error / math.sqrt(2), capacity.luck)
-        return share * PROMISE_Z * (capacity.score.error - halved) / capacity.score.value > WORTH_PER_S * self._probed_s
+        return is_worth(share * PROMISE_Z * (capacity.score.error - halved) / capacity.score.value, self._probed_s)
 
     @property
     def _last_fit(self) -> Floats | None:

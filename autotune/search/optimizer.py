@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from autotune.estimates import WORTH_PER_S
+from autotune.estimates import is_worth
 from autotune.records import Cause, Config, Trial
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
@@ -115,7 +115,7 @@ class Optimizer:
     ) -> list[Candidate]:
         """The launches that are worth their time, best first. With `insist`, also those that are not."""
         gains = self.gains(allowed, among)
-        wanted = [each for each, gain in gains.items() if insist or gain > WORTH_PER_S * price(each)]
+        wanted = [each for each, gain in gains.items() if insist or is_worth(gain, price(each))]
         wanted.sort(key=lambda each: -gains[each] / each.gpus**priors.GPU_COST_POWER)
         if wanted or not insist or among is not None:
             return wanted

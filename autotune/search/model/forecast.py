@@ -1,6 +1,8 @@
 """What the simulation expects of a configuration, with the step times that the measured ones have shown."""
 
 import math
+import statistics
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,6 +18,7 @@ from autotune.search.model import priors
 from autotune.sizing.roofline import Floats
 
 _ROUNDING = 0.04  # Factors move in steps of this size, so that a small correction does not repeat every simulation.
+_REMEMBERED = 7
 
 
 class Forecast:
@@ -24,8 +27,8 @@ class Forecast:
         self._measured: list[tuple[list[int], list[object], Capacity]] = []
         self._terms: dict[int, Terms] = {}
         self._points: dict[tuple[bytes, int, object], Point] = {}
-        # The last load that was found for each number of replicas, which is where the next search for one begins.
-        self._guesses: dict[int, float] = {}
+        # The last loads that were found for each number of replicas. The next search begins at their median.
+        self._found: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
 
     def learn(self, measured: Sequence[tuple[Candidate, Capacity]]) -> None:
         self._measured = [(self.domain.opaque_choices(each), _kin(each), capacity) for each, capacity in measured]
@@ -69,8 +72,9 @@ class Forecast:
         """The logarithm of its score. One that holds no load ranks by how far it is from the limits."""
         model, terms = model or candidate.steps.model(self.factors(candidate)), self.terms(candidate)
         if (key := (msgspec.msgpack.encode(model), candidate.replicas, terms.limits)) not in self._points:
-            point = self._points[key] = best_point(model, terms, guess=self._guesses.get(candidate.replicas))
-            self._guesses |= {candidate.replicas: point.load} if point.holds else {}
+            found = self._found[candidate.replicas]
+            point = self._points[key] = best_point(model, terms, guess=statistics.median(found) if found else None)
+            found += [point.load] if point.holds else []
         point = self._points[key]
         score = point.score(terms) * self.scale(candidate)
         return math.log(score) - priors.BREACH_POWER * math.log(max(point.excess, 1))

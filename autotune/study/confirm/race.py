@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from autotune.bench.base import NoRoom
-from autotune.estimates import PROMISE_Z, WORTH_PER_S, Estimate
+from autotune.estimates import PROMISE_Z, Estimate, is_worth
 from autotune.records import Blame, Gain, Outcome, Trial
 from autotune.study.budget import OutOfTime
 from autotune.study.confirm import verdict
@@ -80,7 +80,7 @@ class Confirmation:
             for _ in range(verdict.MAX_ROUNDS - len(arm.served)):
                 count, error = len(arm.scores), arm.score.relative_error if arm.score else 0
                 gain = PROMISE_Z * error * (1 - math.sqrt(count / (count + 1)))
-                if gain <= WORTH_PER_S * budget.launch_s(warm=True):
+                if not is_worth(gain, budget.launch_s(warm=True)):
                     return
                 await self._relauncher.relaunch(arm, lambda: True)
 

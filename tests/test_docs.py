@@ -7,7 +7,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -28,8 +27,6 @@ INSTALLS = {
 }
 # Few requests settle a fixed load, and a busy machine cannot make it break a limit.
 QUICKLY = "--trials 2 --probe-time 0.2s --output-tokens 4 --objective latency --concurrency 8"
-# The stand-in starts at once, so a study would go on relaunching its winner to narrow the promise.
-IMPATIENT = "import runpy, autotune.estimates as e; e._LEAST_WORTH = 1; runpy.run_module('autotune', {}, '__main__')"
 MANIFEST = """\
 apiVersion: apps/v1
 kind: Deployment
@@ -107,7 +104,6 @@ def reader(tmp_path_factory):
             write_model(lab.path / model, num_hidden_layers=1, vocab_size=8192)
         shutil.copytree(ROOT / "studies", lab.path / "studies")
         lab.engine("vllm", rules=[{"when": {"dtype": "float32"}, "speed": 3}])
-        lab.command = [sys.executable, "-c", IMPATIENT]
         lab.enter(monkeypatch)
         yield lab, {line: follow(lab, line) for line in commands("docs/first-study.md")}
 

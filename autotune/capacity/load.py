@@ -123,7 +123,8 @@ def best_point(model: EngineModel, terms: Terms, size: int = SHORT, guess: float
     life_s = alone_s(model, terms.requests)
     if not terms.is_closed:
         return _highest(model, terms, size, guess or min(model.batch / 2, 8) / life_s, _LEAST_IN_FLIGHT / life_s)
-    most = min(2 * model.batch * (1 + float(terms.requests.think_s.mean()) / life_s), _MOST_USERS, terms.most_load)
+    away_s = float(terms.requests.think_s.mean()) + model.request_s  # In which a user holds no place in the batch.
+    most = min(2 * model.batch * (1 + away_s / (life_s - model.request_s)), _MOST_USERS, terms.most_load)
     best = _highest(model, replace(terms, most_load=most), size, guess or min(most, 32), 1)
     while best.holds and best.load > 1:
         lower = point_at(model, terms, math.floor(_FEWER_USERS * best.load), size)

@@ -79,6 +79,14 @@ class Replay:
         real, replayed = (times.latencies_ms(metric, seen.requests.outputs) for times in (seen.times, simulated))
         return np.where(is_waiting, waited, real), np.where(is_waiting, np.minimum(replayed, waited), replayed)
 
+    def completed(self, model: EngineModel, metric: str) -> Floats:
+        """The measured requests' real latencies. A wait that was cut off counts as at least the simulated one."""
+        seen, real = self.observed, self.pair(self.observed.times, metric)[0]
+        if metric == "ttft":
+            replayed = self.simulated(model).latencies_ms(metric, seen.requests.outputs)
+            real = np.where(np.isnan(seen.times.first), np.maximum(real, replayed), real)
+        return real[self.measured][real[self.measured] > 0]
+
     def saturation(self, model: EngineModel) -> float:
         """The rate at which requests were taken on, if their wait grew or is unlike the simulated one. Else endless."""
         seen, (earlier, later) = self.observed, np.array_split(self.measured, 2)
@@ -205,8 +213,7 @@ def closed_corrections(model: EngineModel, replays: Sequence[Replay], terms: Ter
     points = {load: point_at(model, terms, load) for load in {each.observed.load for each in replays}}
     for replay in replays:
         seen, point = replay.observed, points[replay.observed.load]
-        real = {metric: replay.pair(seen.times, metric)[0][replay.measured] for metric in _METRICS}
-        real = {metric: ms[ms > 0] for metric, ms in real.items()}
+        real = {metric: replay.completed(model, metric) for metric in _METRICS}
         for each in (each for each in streamed if len(real[each.metric])):
             ratio = np.percentile(real[each.metric], each.percentile) / point.latencies_ms[each]
             logs.setdefault(each.metric, []).append(math.log(ratio))

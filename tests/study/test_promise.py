@@ -92,3 +92,10 @@ def test_a_promise_from_few_requests_says_so():
 def test_under_the_users_own_arrivals_the_capacity_is_another(arrivals):
     rate = study({}, Scripted(), arrivals=arrivals).winner.promise.estimate
     assert (rate > 1.05 * true_capacity(1)) if arrivals == "closed" else (rate < 0.95 * true_capacity(1))
+
+
+def test_users_who_wait_longer_than_a_probe_for_their_first_token_are_not_taken_to_be_served_quickly():
+    own = {"max-num-seqs": 1}
+    result = study({}, Scripted(), set=own, slo=None, objective="latency", concurrency=16, probe_time="2s")
+    life_s = step_s(1, 0, 512) + 127 * step_s(1, 1, 0)
+    assert result.winner.promise.estimate == pytest.approx(1 / life_s, rel=0.15)

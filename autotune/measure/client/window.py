@@ -140,7 +140,11 @@ class Run:
         return math.dist(paces, [mean] * len(paces)) / len(paces) <= PRECISION * mean
 
     def _is_answered(self, now: float) -> bool:
-        if now >= self.closed + self.plan.tail_s and any(each.done or each.chunks > 1 for each in self.samples):
+        plan, measured = self.plan, self.measured
+        # A request with no first token tells little, so the tail is longer while most have none.
+        is_mute = 2 * sum(each.done or each.chunks > 0 for each in measured) < len(measured)
+        tail_s = max(plan.tail_s, is_mute * plan.window_s * (_MOST_WINDOWS if plan.users else 1))
+        if now >= self.closed + tail_s and any(each.done or each.chunks > 1 for each in self.samples):
             return True
         return all(sample.done for sample in self.samples if sample.intended < self.closed)
 

@@ -74,7 +74,9 @@ class Confirmation:
             self.finish = Finish(ending, rival, standing.gain if standing else None)
 
     async def refine(self, winner: Trial) -> None:
-        """Each further launch averages out some luck, and so raises the promise."""
+        """Each further launch averages out some luck, and so raises the promise, unless the user has fixed the load."""
+        if self._relauncher.appraiser.goal.load:
+            return
         budget, arm = self._relauncher.budget, self.arm(winner)
         with suppress(OutOfTime, NoRoom):
             for _ in range(verdict.MAX_ROUNDS - len(arm.served)):

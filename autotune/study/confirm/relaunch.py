@@ -146,7 +146,8 @@ class _Relaunch:
         if not (self._live and gauge) or (count and not self._budget.allows_probe(reserve_s * gauge.has_measured)):
             return False
         if is_thorough:
-            return count < _MOST_PROBES and gauge.is_worth_more(1, self._appraiser.least_requests)
+            share = _BRIEF_SHARE if gauge.terms.load else 1  # No probe can raise a load that the user has fixed.
+            return count < _MOST_PROBES and gauge.is_worth_more(share, self._appraiser.least_requests)
         return count < (_BRIEF_PROBES if gauge.has_measured else _MOST_PROBES) and gauge.is_worth_more(_BRIEF_SHARE)
 
     async def probe(self) -> None:

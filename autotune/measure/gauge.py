@@ -90,8 +90,9 @@ class Gauge:
         """Whether probing for as long again would raise the promise enough, of which this `share` counts."""
         if self.capacity is None or not self.has_measured:
             return not self.probes or self._next_load() < min(each.load for each in self.probes)
-        capacity, loads = self.capacity, [self._next_load(), self.probes[-1].load]
-        if max(loads) > _NEAR * min(loads) or capacity.requests < least_requests:
+        capacity, load = self.capacity, self._next_load()
+        is_new = not any(load / _NEAR <= each.load <= load * _NEAR for each in self.probes)
+        if is_new or capacity.requests < least_requests:
             return True
         if not capacity.score.value:
             return capacity.score.error > 0

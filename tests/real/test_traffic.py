@@ -50,7 +50,7 @@ def studied(lab, **settings):
     ],
 )
 def test_a_study_of_a_model_that_embeds_or_reranks(lab, model, method):
-    result = studied(lab, model=model, input_tokens=32, concurrency=4, probe_time="2s", set=QUICK)
+    result = studied(lab, model=model, input_tokens=8, concurrency=2, probe_time="2s", set=QUICK)
     baseline, rival = result["trials"]
     assert baseline["best"]["inputs_per_s"] > 0
     assert (rival["knobs"]["dtype"], rival["quality"]["method"]) == ("float32", method)

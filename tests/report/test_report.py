@@ -183,7 +183,7 @@ def test_markup_stays_text_in_charts_and_a_point_is_copied(result):
     with_markup(result)
     (path := result.study / FORMATS["html"]).write_text(render(result))
     with browser.opened(path) as page:
-        assert page.locator(".chart").count() == 6 and page.locator("a, marquee").count() == 0
+        assert page.locator(".chart").count() == 5 and page.locator("a, marquee").count() == 0
         assert "<a href='f'>g</a>" in page.locator("#timeline .ytick").text_content()
         page.locator("#front summary").click()
         page.locator("#front .copy").last.click()

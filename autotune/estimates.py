@@ -18,6 +18,12 @@ def is_worth(gain: float, seconds: float) -> bool:
     return gain > max(_WORTH_PER_MINUTE * seconds / 60, _LEAST_WORTH)
 
 
+def expected_excess(mean: float, deviation: float) -> float:
+    """The mean of a normal variable, where whatever is under 0 counts as 0."""
+    normal, ahead = statistics.NormalDist(), mean / max(deviation, 1e-9)
+    return mean * normal.cdf(ahead) + deviation * normal.pdf(ahead)
+
+
 class Estimate(Struct, frozen=True):
     value: float
     # Its standard error.
@@ -43,6 +49,11 @@ class Estimate(Struct, frozen=True):
     @property
     def relative_error(self) -> float:
         return self.error / self.value if self.value else math.inf
+
+    def updated(self, seen: "Estimate") -> "Estimate":
+        """After an independent measurement of the same thing."""
+        weight = self.error**2 / max(self.error**2 + seen.error**2, 1e-12)
+        return Estimate(self.value + weight * (seen.value - self.value), self.error * math.sqrt(1 - weight))
 
     def times(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, self.error * factor)

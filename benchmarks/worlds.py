@@ -25,8 +25,6 @@ _OVER_THE_LIMIT = 1.05
 _FAULT_SHARE = 0.1
 # A rough world: this much slower in each ten minutes, on one GPU, and in a tenth of the launches.
 _DRIFT, _SLOW_GPU, _SLOW_LAUNCH = 1.03, 1.1, 1.1
-
-
 _LEAST_REQUESTS = 24
 
 
@@ -38,17 +36,21 @@ class Figures:
 
 
 def fill(run: Run, workload: Workload, figures: Figures | None) -> None:
-    """Makes a closed loop's requests out of its figures: each user's, lap after lap, evenly staggered."""
+    """Makes a closed loop's requests out of its figures: each user's, lap after lap, evenly staggered.
+
+    A user never pauses, so all of a lap that is not decoding is a wait. A table's own TTFT leaves the queue out.
+    """
     users, item = run.plan.users, workload.items[0]
     if figures is None:
         run.cut = "errors"
         run.finish(PROBE_S)
         return
     lap_s = users * item.output_tokens / figures.output_tok_per_s
+    ttft_s = max(lap_s - (item.output_tokens - 1) * figures.tpot_ms / 1000, figures.ttft_ms / 2000)
     laps = max(round(PROBE_S / lap_s), math.ceil(_LEAST_REQUESTS / users))
     for number in range((laps + 2) * users):
         sent, tokens = lap_s * number / users, item.output_tokens
-        first = sent + figures.ttft_ms / 1000
+        first = sent + ttft_s
         last, work = first + (tokens - 1) * figures.tpot_ms / 1000, (item.input_tokens, 0, 0, 0)
         run.samples.append(
             Sample(item.input_tokens, tokens, sent, sent, first, last, tokens, tokens=tokens, done=True, work=work)

@@ -21,7 +21,7 @@ _RELEVANT, _NEAR = 2, 1.25  # Probes within these factors of a load fit the simu
 _FAR_WEIGHT = 0.2
 _MOST_FITTED = 8  # More replays would only make the fit slow. All of them correct it.
 _STEADY = 0.03  # So much under its saturation, a queue comes down again.
-_EXTRAPOLATION = 0.2  # The error that the simulation adds, as a share of the way from a measured load to its answer.
+_EXTRAPOLATION = 0.4  # The error that the simulation adds, as a share of the way from a measured load to its answer.
 
 
 def estimate(

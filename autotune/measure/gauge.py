@@ -21,10 +21,12 @@ from autotune.spec.limits import Statistic
 _FIRST_WINDOW_SHARE, _TAIL_SHARE = 1 / 3, 0.25
 _LEAST_IN_FLIGHT = 0.3  # A lower load than this would show too few requests.
 _LONGEST_STEP = 4  # The most that a load may rise over those that held, or fall under all that were tried.
-_NEAR = 1.15
+# A probe this near to a load stands for it. A closed loop has less luck, so another probe tells it more.
+_NEAR, _NEAR_USERS = 1.15, 1.06
 _AMPLE_REQUESTS, _AMPLE_LIVES = 400, 5  # A first window needs no more than this.
 # No luck moves a latency by this factor: under open arrivals, and in a closed loop.
 _PLAINLY = {False: 3, True: 1.25}
+_USERS_PER_LATENCY = 1.5  # An exponent. Part of a step's time is fixed, so latency grows more slowly than the users.
 _FRESH_FITS, _REFITS = 2, (3, 6, 12)
 _BEYOND, _ENOUGH_REQUESTS = 3, 300
 
@@ -91,13 +93,26 @@ class Gauge:
         if self.capacity is None or not self.has_measured:
             return not self.probes or self._next_load() < min(each.load for each in self.probes)
         capacity, load = self.capacity, self._next_load()
-        is_new = not any(load / _NEAR <= each.load <= load * _NEAR for each in self.probes)
+        near = _NEAR_USERS if self.terms.is_closed else _NEAR
+        is_new = not any(load / near <= each.load <= load * near for each in self.probes)
         if is_new or capacity.requests < least_requests:
             return True
         if not capacity.score.value:
             return capacity.score.error > 0
         halved = math.hypot(capacity.measurement_error / math.sqrt(2), capacity.luck)
         return is_worth(share * PROMISE_Z * (capacity.score.error - halved) / capacity.score.value, self._probed_s)
+
+    @property
+    def headroom(self) -> float:
+        """How many times the estimated users the real latencies leave room for. No simulation can rule that out."""
+        served = sorted((each for each in self.probes if not each.is_too_high), key=lambda each: each.load)
+        if not (self.capacity and served and self.terms.is_closed and self.terms.limits) or self.terms.load:
+            return 1
+        *lower, top = served
+        if lower and lower[-1].output_tok_per_s > top.output_tok_per_s:  # More users only queue.
+            return 1
+        room = min(max(self._excess(top), 1e-9) ** -_USERS_PER_LATENCY, _LONGEST_STEP)
+        return max(top.load * room / self.capacity.nearest_load, 1) if room > 1 else 1
 
     @property
     def _last_fit(self) -> Floats | None:
@@ -138,7 +153,7 @@ class Gauge:
         if terms.load:
             return terms.load
         model = capacity.model if capacity else self.prior.model(self.expected)
-        load = capacity.nearest_load if capacity else self.first_load or best_point(model, terms).load
+        load = capacity.nearest_load * self.headroom if capacity else self.first_load or best_point(model, terms).load
         if capacity and not terms.is_closed:
             load *= math.exp(-min(capacity.load.relative_error, math.log(_NEAR)) / 2)
         # A probe far over the capacity shows a flood, and little of what a low load would do.

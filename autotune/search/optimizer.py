@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from autotune.estimates import is_worth
+from autotune.estimates import Estimate, expected_excess, is_worth
 from autotune.records import Cause, Config, Trial
 from autotune.search.domain import Candidate, Domain
 from autotune.search.goal import Goal
@@ -63,10 +63,22 @@ class Optimizer:
         """The score that is expected of each."""
         return list(map(math.exp, self._surrogate().posterior(candidates)[0])) if candidates else []
 
-    def advantage(self, config: Config, other: Config) -> tuple[float, float]:
-        """The logarithm of one's score over the other's: its mean and its standard deviation."""
+    def advantage(self, config: Config, other: Config) -> Estimate:
+        """The logarithm of one's score over the other's."""
         mean, covariance = self._surrogate().posterior([self.domain.candidate(config), self.domain.candidate(other)])
-        return float(mean[0] - mean[1]), math.sqrt(max(covariance.trace() - 2 * covariance[0, 1], 0))
+        return Estimate(float(mean[0] - mean[1]), math.sqrt(max(covariance.trace() - 2 * covariance[0, 1], 0)))
+
+    def merit_over(self, config: Config, other: Config) -> Estimate:
+        """Its advantage, less the charge for each further change."""
+        found, more = self.advantage(config, other), self.domain.changes(config) - self.domain.changes(other)
+        return Estimate(found.value - priors.CHANGE_CHARGE * more, found.error)
+
+    def tells_apart(self, config: Config, other: Config) -> bool:
+        """Whether their capacities would differ in the simulation, either way, if their steps had the same factors."""
+        both = list(map(self.domain.candidate, (config, other)))
+        factors = self.expected_factors(both[0])
+        mine, theirs = (self.forecast.merit(each, each.steps.model(factors)) for each in both)
+        return abs(mine - theirs) > priors.CHANGE_CHARGE
 
     def ranked(self, configs: Sequence[Config]) -> list[Config]:
         """Best first. This allows for noise, whereas the top score may be a lucky one."""
@@ -94,16 +106,13 @@ class Optimizer:
             covariance -= np.outer(column, column) / (column[place] + noise)
         best = int(mean[: len(known)].argmax() if known else mean.argmin())
         variance = covariance.diagonal()
-        spread = np.maximum(np.abs(variance - covariance[best]) / np.sqrt(variance + noise), 1e-9)
-        ahead = (mean - mean[best]) / spread
-        gains = spread * (
-            ahead * np.array([math.erfc(-each / math.sqrt(2)) / 2 for each in ahead])
-            + np.exp(-(ahead**2) / 2) / math.sqrt(2 * math.pi)
-        )
+        spread = np.abs(variance - covariance[best]) / np.sqrt(variance + noise)
+        gains = np.array(list(map(expected_excess, mean - mean[best], spread)))
         failures = Failures.of(self.domain, self._trials.values())
         owed = self._owed_values()
         bonuses = [priors.REQUIRED_GAIN * any(each.codes[at] == code for at, code in owed) for each in untried]
-        gains = gains[len(known) :] + bonuses
+        nearby = [priors.NEIGHBOUR_GAIN * self._is_one_step(each, known[best]) if known else 0 for each in untried]
+        gains = np.maximum(gains[len(known) :], nearby) + bonuses
         return {each: gain * failures.chance(each) for each, gain in zip(untried, gains, strict=True)}
 
     def proposals(
@@ -135,6 +144,12 @@ class Optimizer:
             (at, each.values.index(value)) for at, each in enumerate(self.domain.dimensions) for value in each.required
         )
         return [(at, code) for at, code in required if all(codes[at] != code for codes in had)]
+
+    def _is_one_step(self, candidate: Candidate, other: Candidate) -> bool:
+        """Whether they differ only by the next value of one knob, of those that are tried for their own sake."""
+        pairs = zip(self.domain.dimensions, candidate.codes, other.codes, strict=True)
+        apart = [abs(mine - theirs) if each.prior_scale else math.inf for each, mine, theirs in pairs if mine != theirs]
+        return apart == [1]
 
     def _is_awaited(self, candidate: Candidate) -> bool:
         trial = self._trials.get(candidate.key)

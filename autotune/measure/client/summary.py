@@ -13,6 +13,7 @@ from autotune.secrets import redact
 CLIENT_BOUND = 0.85
 _LATE_MS = 20
 _BACKLOG = 0.85  # An open loop that gets less than this share of its tokens out is falling behind.
+_LEAST_THIRD = 8  # Fewer requests than this differ by chance.
 _PHRASE_CHARACTERS = 32  # About eight tokens. Prose seldom says so many twice.
 _CUT_NOTES = {
     "errors": "Ended part-way: most requests failed.",
@@ -93,4 +94,4 @@ def _tokens_within(sample: Sample, opened: float, closed: float) -> float:
 def _queue_grows(ok: list[Sample], now: float) -> bool:
     third = len(ok) // 3
     paces = [sample.latency_ms("user_tok_per_s", now) for sample in ok]
-    return third > 0 and bool(np.median(paces[-third:]) > 1.2 * np.median(paces[:third]))
+    return third >= _LEAST_THIRD and bool(np.median(paces[-third:]) > 1.2 * np.median(paces[:third]))

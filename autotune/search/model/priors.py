@@ -8,7 +8,7 @@ prior probability. The constants of the roofline and of the simulation are in si
 # for its own sake, and moves only where the simulation expects a gain.
 KNOB_SCALES = {
     "tp": 0.08,
-    "token_budget": 0.06,
+    "token_budget": 0.08,
     "kv_dtype": 0.06,
     "quantization": 0.08,
     "eager": 0,
@@ -55,6 +55,7 @@ WATTS = 400  # Of a GPU, until its power is measured.
 # The choice.
 CHANGE_CHARGE = 0.012  # What each change from the user's command must gain.
 REQUIRED_GAIN = 0.04  # What it is worth to have tried a value of a knob that the simulation does not know.
+NEIGHBOUR_GAIN = 0.007  # And the least for the leader's neighbours: enough for a live change, but for no launch.
 FRESH = 0.1  # Up to this staleness, an earlier night's trial counts as such a try.
 GPU_COST_POWER = 0.5  # A small launch leaves room for others.
 # In standard deviations of its gain: a change stays if it is likely to help, and is tried without unless that is sure.

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from autotune.bench.base import NoRoom
-from autotune.estimates import PROMISE_Z, Estimate, is_worth
+from autotune.estimates import PROMISE_Z, Estimate, expected_excess, is_worth
 from autotune.records import Blame, Gain, Outcome, Trial
 from autotune.study.budget import OutOfTime
 from autotune.study.confirm import verdict
@@ -64,14 +64,14 @@ class Confirmation:
             with suppress(OutOfTime, NoRoom):
                 while not baseline.served and not self._keeps_failing(baseline):
                     await self._relauncher.relaunch(baseline, lambda: True)
-        for trial in finalists(baseline.to_beat if baseline else 0)[:_FINALISTS]:
+        ahead = finalists(baseline.to_beat if baseline else 0)
+        for trial in ahead[:_FINALISTS]:
             is_promising = (trial.score or 0) >= WELL_AHEAD * (baseline.to_beat if baseline else 0)
             if self.finish and self.finish.ending not in ("broke", "lost" if is_promising else None):
                 break
-            rival = self.arm(trial)
-            ending = await self._race(rival)
-            standing = self._standing(rival)
-            self.finish = Finish(ending, rival, standing.gain if standing else None)
+            self.finish = await self._finish(self.arm(trial))
+        if self.finish and self.finish.ending == "won":
+            self.finish = await self._rematch(self.finish, list(map(self.arm, ahead)))
 
     async def refine(self, winner: Trial) -> None:
         """Each further launch averages out some luck, and so raises the promise, unless the user has fixed the load."""
@@ -94,6 +94,34 @@ class Confirmation:
                 if self.baseline.score is None or not verdict.seems_slower(crowned, self.baseline.score):
                     return
                 await self._relauncher.relaunch(self.baseline, lambda: True)
+
+    async def _rematch(self, won: Finish, arms: list[Arm]) -> Finish:
+        """Noise may have put two close trials in the wrong order. The likeliest gets a race, if that is worth it."""
+        winner, budget, optimizer = won.rival, self._relauncher.budget, self._relauncher.appraiser.optimizer
+        fresh, searched = winner.score, winner.searched
+        assert fresh and searched
+        # Half of what the winner has lost since the search was its luck there.
+        fallen = math.log(searched.value / fresh.value) / 2
+
+        def lead(arm: Arm) -> Estimate:
+            found = optimizer.merit_over(arm.trial.config, winner.trial.config)
+            return Estimate(found.value, math.hypot(found.error, searched.relative_error, fresh.relative_error))
+
+        def worth(arm: Arm) -> float:
+            error = lead(arm).error
+            return expected_excess(lead(arm).value + fallen, error**2 / math.hypot(error, fresh.relative_error))
+
+        others = [each for each in arms if each is not winner]
+        rival = max(others, key=lambda each: (bool(each.served), worth(each)), default=None)
+        if rival is None or not (rival.served or is_worth(worth(rival), budget.launch_s())):
+            return won
+        finish = await self._finish(rival)
+        is_ahead = rival.score and lead(rival).updated(verdict.log_ratio(fresh, rival.score)).value > 0
+        return finish if finish.ending == "won" and is_ahead else won
+
+    async def _finish(self, rival: Arm) -> Finish:
+        ending, standing = await self._race(rival), self._standing(rival)
+        return Finish(ending, rival, standing.gain if standing else None)
 
     async def _race(self, rival: Arm) -> Ending:
         """In the order AB, BA, AB, so that a steady drift cancels. The finalist's probes are brief until it has won."""

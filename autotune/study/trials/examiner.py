@@ -1,6 +1,7 @@
 """One trial on a running replica: check its label, hold it against the standard, and measure its capacity."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -98,7 +99,7 @@ class Examiner:
         for _ in range(_MOST_PROBES):
             if trial.probes and not self._budget.allows_probe(reserve_s() if gauge.has_measured else 0):
                 break
-            if self._is_out_of_reach(trial) or not gauge.is_worth_more(_RANKING_SHARE):
+            if self._is_out_of_reach(trial, gauge.headroom) or not gauge.is_worth_more(_RANKING_SHARE):
                 break
             plan = gauge.plan()
             try:
@@ -109,14 +110,15 @@ class Examiner:
         if trial.capacity is None:
             raise LaunchError(self._appraiser.failure(trial))
 
-    def _is_out_of_reach(self, trial: Trial) -> bool:
+    def _is_out_of_reach(self, trial: Trial, headroom: float) -> bool:
         scores = [
             each.capacity.score for each in self._journal.trials if each.capacity and each.score and each is not trial
         ]
         own = trial.capacity.score if trial.capacity and trial.score else None
         if own and own.relative_error > _ROUGH and trial is self._journal.baseline:
             return False  # Every gain is told against it.
-        return own is not None and own.value + _OUT_OF_REACH * own.error < max((each.low for each in scores), default=0)
+        at_best = max(own.value + _OUT_OF_REACH * own.error, own.value * headroom) if own else math.inf
+        return at_best < max((each.low for each in scores), default=0)
 
     async def _calibrate(self, trial: Trial, replica: Replica) -> None:
         """Nothing is stored until all of it is known, so a launch that is lost half-way leaves no half standard."""

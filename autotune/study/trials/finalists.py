@@ -31,7 +31,7 @@ class Finalists:
         return self._owed(leaders[0]) if is_settled else []
 
     def above(self, to_beat: float) -> list[Trial]:
-        """The leader, the best lossless trial and the runner-up, each in the simplest form that has its gain."""
+        """The leader, the best lossless trial and the runners-up, each in the simplest form that has its gain."""
         leaders = self._leaders(to_beat)
         if leaders and (owed := self._owed(leaders[0])):
             knobs = self._simplest(leaders[0]).config.knobs
@@ -42,7 +42,7 @@ class Finalists:
                 "unproven changes",
             )
         lossless = [trial for trial in leaders if not trial.lossy][:1]
-        simplest = map(self._simplest, leaders[:1] + lossless + leaders[1:2])
+        simplest = map(self._simplest, leaders[:1] + lossless + leaders[1:4])
         # On a resume, the race that was under way goes on.
         begun = [each.config for each in self._journal.confirmations if each.after_trials == self._journal.next_trial]
         under_way = [trial for config in begun for trial in leaders if trial.config == config]
@@ -69,12 +69,14 @@ class Finalists:
         )
 
     def _is_better(self, trial: Trial, simpler: Trial) -> bool:
-        """Plainly, or by a little that the model believes too. A loss of precision must show more than others do."""
+        """A small lead counts only if something explains it: the simulation, or what the other trials have shown."""
         assert trial.capacity and simpler.capacity
         ratio = log_ratio(simpler.capacity.score, trial.capacity.score)
         lead = (ratio.value - priors.CHANGE_CHARGE) / max(ratio.error, 1e-9)
-        is_ahead = lead > priors.LIKELY * (trial.lossy and not simpler.lossy)
-        return lead > PROMISE_Z or (is_ahead and self._helps(trial.config, simpler.config, priors.LIKELY))
+        if lead > PROMISE_Z or lead <= priors.LIKELY * (trial.lossy and not simpler.lossy):
+            return lead > PROMISE_Z
+        can_matter = lead > priors.LIKELY and self._optimizer.tells_apart(trial.config, simpler.config)
+        return can_matter or self._helps(trial.config, simpler.config, priors.LIKELY)
 
     def _owed(self, leader: Trial) -> list[Config]:
         """First without all the changes that seem idle, which saves launches if they are. Then without each."""
@@ -106,8 +108,8 @@ class Finalists:
         ) and self._helps(config, simpler, priors.SURE)
 
     def _helps(self, config: Config, simpler: Config, deviations: float) -> bool:
-        mean, deviation = self._optimizer.advantage(config, simpler)
-        return mean - deviations * deviation > priors.CHANGE_CHARGE
+        advantage = self._optimizer.advantage(config, simpler)
+        return advantage.value - deviations * advantage.error > priors.CHANGE_CHARGE
 
     def _home(self, engine: str) -> Config:
         """Where the user has it, as far as that runs."""

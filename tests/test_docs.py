@@ -1,6 +1,6 @@
 """The manual's links lead somewhere, and the commands of the README and the first study work.
 
-A hub id here names a folder, and the engine is the stand-in. real/test_vllm.py runs the demo on real vLLM.
+A hub id here names a folder, and the engine is the stand-in. real/test_promise.py runs the demo on real vLLM.
 """
 
 import re

@@ -20,6 +20,7 @@ _WARM_UP, _DRAIN = 0.15, 0.05  # The shares of a run that do not count.
 _MOST_BACKLOG = 0.003  # A wait that grows by this share of the whole run will not stop growing.
 _LEAST_IN_FLIGHT, _MOST_USERS = 0.02, 20_000
 _BRACKET, _LONGEST_STEP = 1.05, 1.0
+_FAR_INSIDE = 0.7
 _FLOODED = 3  # Beyond this excess a latency says nothing of where the limit is met.
 # Past saturation, more users only queue. So a load must give 1% more throughput for each doubling.
 _FEWER_USERS, _LOAD_CHARGE = 0.8, 0.015
@@ -183,8 +184,11 @@ def _highest(model: EngineModel, terms: Terms, size: int, load: float, least: fl
 
 
 def _crossing(held: Point, broke: Point) -> float:
-    """How far from one to the other the limit is met, on a straight line between their logarithms."""
-    below, above = -math.log(max(held.excess, 1e-9)), math.log(broke.excess)
+    """How far from one to the other the limit is met, on a straight line between their logarithms.
+
+    One that is far inside the limits was judged by another latency, or by no queue, and would tilt the line.
+    """
+    below, above = -math.log(max(held.excess, _FAR_INSIDE)), math.log(broke.excess)
     return below / (below + above)
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import autotune
 from autotune.bench.ray.worker import Worker
 from autotune.engines import ENGINES
 from autotune.engines.launch import render
@@ -25,7 +24,6 @@ from autotune.sizing.hub import download, locate
 from autotune.spec.study import TrafficSpec
 from tests.browser import check_report
 from tests.real.engines import HOME, MODEL, SMALL_VLLM, real_lab, running
-from tests.standin.lab import ROOT
 
 SHORT = {"model": MODEL, "input_tokens": 32, "output_tokens": 8, "probe_time": "3s", "set": SMALL_VLLM}
 PEER_FLAGS = (
@@ -89,16 +87,6 @@ def test_a_short_study_and_its_exported_command(lab):
         measured = lab.json("bench", "--url", url, "--input-tokens", 16, "--output-tokens", 4, "--requests", 3)
         assert (measured["requests_ok"], measured["output_tokens"]) == (3, 12)
         assert not [f for f in lab.json("doctor", "--url", url)["findings"] if f["severity"] == "error"]
-
-
-@pytest.mark.verify
-def test_the_demo_with_its_report_and_its_config_file(lab):
-    lab.finish(lab.start("run", ROOT / "studies/demo.yaml"), timeout_s=1500)
-    result = autotune.load(lab.path / "runs/demo")
-    assert result.verdict == "better"
-    check_report(result.study / "report.html")
-    with exported(lab, "demo", "yaml") as url:
-        assert discover(url).context == 512
 
 
 @pytest.mark.verify

@@ -154,3 +154,10 @@ def test_the_export_of_several_nodes_names_the_gpus_of_one():
     script = export(result, result.winner, "shell")
     assert "for gpus in 0 1 2 3 4 5 6 7; do" in script
     assert "2 machines" in script
+
+
+def test_a_runner_up_that_was_unlucky_in_the_search_gets_a_race_and_wins():
+    def speed(launch):
+        return {"a": 1.5, "b": 1.7 if launch.nth else 1.48}.get(launch.flags.get("flavour"), 1)
+
+    assert study({"flavour": ["a", "b"]}, Scripted(speed)).changes == {"flavour": (None, "b")}

@@ -83,7 +83,7 @@ def test_long_answers_need_not_build_up_or_end():
 
 
 def test_a_promise_from_few_requests_says_so():
-    result = study({}, Scripted(start_s=60), set={"max-num-seqs": 1}, slo="ttft_p95=2s", budget="4m")
+    result = study({}, Scripted(start_s=60), set={"max-num-seqs": 1}, slo="ttft_p95=2s", budget="3m30s")
     assert result.winner.promise.requests < 60
     assert any("rests on only" in warning for warning in result.warnings)
 

@@ -170,3 +170,11 @@ def test_every_sampler_finds_the_gain_and_repeats_no_configuration(sampler):
     assert result.changes == {"flavour": (None, "b")}
     assert len({trial.config.key for trial in result.trials}) == len(result.trials)
     assert all(trial.gpus_per_replica != 3 for trial in result.trials), "32 heads do not divide by 3"
+
+
+def test_a_closed_loop_is_probed_upwards_while_its_real_latencies_leave_room():
+    class Flat(Scripted):
+        def engine(self, launch):
+            return SmallEngine(lambda now, decodes, prompt: 0.02 * (max(decodes, 1) / 200) ** 0.3)
+
+    assert 170 < study({}, Flat(), arrivals="closed", slo="tpot_p50=20ms").winner.load_per_replica < 215

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from autotune.estimates import PROMISE_Z
-from autotune.records import Blame, Config, Trial
+from autotune.records import Blame, Config, Knobs, Trial
 from autotune.search.model import priors
 from autotune.search.sampler import Sampler
 from autotune.store.journal import Journal
@@ -86,18 +86,23 @@ class Finalists:
         doubtful = {
             name: other
             for name, other in possible.items()
-            if self._lost_alone(config, name) or not self._surely_helps(config, other)
+            if self._has_lost(config, name) or not self._surely_helps(config, other)
         }
         idle = [name for name, other in doubtful.items() if not self._helps(config, other, priors.LIKELY)]
         known = {trial.config.key for trial in self._journal.trials if trial.blame is not Blame.ENVIRONMENT}
         owed = {each.key: each for each in [self._undone(config, idle), *doubtful.values()]}
         return [each for key, each in owed.items() if key not in known and not self._domain.candidate(each).ruled_out]
 
-    def _lost_alone(self, config: Config, name: str) -> bool:
-        """Whether a trial with just this one of its changes measured worse than the baseline."""
-        alone, baseline = self._undone(config, self._changes(config) - {name}), self._journal.baseline
-        to_beat = baseline.score or 0 if baseline else 0
-        return any(each.config == alone and 0 < (each.score or 0) < to_beat for each in self._journal.trials)
+    def _has_lost(self, config: Config, name: str) -> bool:
+        """Whether this one of its changes made some trial plainly worse than the same without it."""
+        scores = {each.config.key: each.capacity.score for each in self._journal.trials if each.capacity}
+        alike = (each.config for each in self._journal.trials if each.capacity and each.config.engine == config.engine)
+        pairs = (
+            (scores[each.key], scores.get(self._undone(each, [name]).key))
+            for each in alike
+            if name not in self._domain.spaces[each.engine].differences(each, self._choices(config))
+        )
+        return any(without and changed.high < without.low for changed, without in pairs)
 
     def _surely_helps(self, config: Config, simpler: Config) -> bool:
         """Beside a change that the simulation does not know, only a launch can show what a loss of precision buys."""
@@ -119,9 +124,10 @@ class Finalists:
         )
 
     def _changes(self, config: Config) -> set[str]:
-        space = self._domain.spaces[config.engine]
-        return space.differences(config, space.choices(self._home(config.engine)))
+        return self._domain.spaces[config.engine].differences(config, self._choices(self._home(config.engine)))
 
     def _undone(self, config: Config, names: Iterable[str]) -> Config:
-        space = self._domain.spaces[config.engine]
-        return space.undone(config, names, space.choices(self._home(config.engine)))
+        return self._domain.spaces[config.engine].undone(config, names, self._choices(self._home(config.engine)))
+
+    def _choices(self, config: Config) -> Knobs:
+        return self._domain.spaces[config.engine].choices(config)

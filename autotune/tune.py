@@ -12,10 +12,10 @@ from autotune.study.confirm.doubts import flag_doubts
 from autotune.study.confirm.outcome import Searched, outcome
 from autotune.study.confirm.race import Confirmation
 from autotune.study.confirm.relaunch import Relauncher
-from autotune.study.prepare.images import flag_images
 from autotune.study.setup import Setup
 from autotune.study.trials.checkpoints import flag_checkpoints
 from autotune.study.trials.finalists import Finalists
+from autotune.study.trials.images import flag_images
 from autotune.study.trials.runner import Runner
 from autotune.study.trials.search import Search
 from autotune.study.trials.speculation import flag_speculation

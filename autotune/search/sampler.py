@@ -13,8 +13,9 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from autotune.records import Config, Trial
 from autotune.search.domain import Candidate
+from autotune.search.frozen import distributions, record_of
 from autotune.search.optimizer import Allowed, Optimizer, Price
-from autotune.search.params import Params, axes_of, config_of, distributions, params, record_of
+from autotune.search.params import Params, axes_of, config_of, params
 
 _DRAWS = 20  # A sampler that offers nothing new this many times in a row has run dry.
 

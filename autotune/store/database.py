@@ -15,7 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.errors import AutotuneError, InputError
 from autotune.records import Trial
-from autotune.search.params import record_of
+from autotune.search.frozen import record_of
 from autotune.secrets import redact
 from autotune.store.manifest import Manifest, Records, plain, read_manifest, refuse_later_format
 from autotune.store.optuna_study import OptunaStudy

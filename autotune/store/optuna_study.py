@@ -5,7 +5,8 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from autotune.records import Trial
-from autotune.search.params import RECORD, Axes, distributions, params, state_of
+from autotune.search.frozen import RECORD, distributions, state_of
+from autotune.search.params import Axes, params
 from autotune.store.manifest import plain
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)

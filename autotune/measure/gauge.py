@@ -27,6 +27,7 @@ _AMPLE_REQUESTS, _AMPLE_LIVES = 400, 5  # A first window needs no more than this
 # No luck moves a latency by this factor: under open arrivals, and in a closed loop.
 _PLAINLY = {False: 3, True: 1.25}
 _USERS_PER_LATENCY = 1.5  # An exponent. Part of a step's time is fixed, so latency grows more slowly than the users.
+_STILL_RISING = 0.1  # An exponent too. Where throughput grows more slowly than this, more users only queue.
 _FRESH_FITS, _REFITS = 2, (3, 6, 12)
 _BEYOND, _ENOUGH_REQUESTS = 3, 300
 
@@ -109,7 +110,9 @@ class Gauge:
         if not (self.capacity and served and self.terms.is_closed and self.terms.limits) or self.terms.load:
             return 1
         *lower, top = served
-        if lower and lower[-1].output_tok_per_s > top.output_tok_per_s:  # More users only queue.
+        if any(
+            each.output_tok_per_s * (top.load / each.load) ** _STILL_RISING > top.output_tok_per_s for each in lower
+        ):
             return 1
         room = min(max(self._excess(top), 1e-9) ** -_USERS_PER_LATENCY, _LONGEST_STEP)
         return max(top.load * room / self.capacity.nearest_load, 1) if room > 1 else 1
@@ -160,6 +163,8 @@ class Gauge:
         if lowest := min(self.probes, key=lambda each: each.load, default=None):
             excess = self._excess(lowest) if terms.limits and terms.is_closed else 0
             load = max(load, lowest.load / max(_LONGEST_STEP, excess))
+            if excess > 1 and capacity and not capacity.reproduced:  # Then only its real latencies tell how far.
+                load = min(load, lowest.load / min(_LONGEST_STEP, excess))
         least, most = self._bracket
         load = math.sqrt(least * most) if load < least and most < math.inf else load
         load = min(load, most, self.prior.is_rough * _LONGEST_STEP * highest_sent(self.probes) or math.inf)

@@ -145,6 +145,7 @@ def test_a_night_follows_a_tag_that_has_moved_and_says_when_it_cannot(lab, podma
     made = podman.standin("localhost/moved:1", BASE, lines="ENV MOVED=1")
     with podman.registry(made) as (address, digest):
         podman.trust(address)
+        podman("rmi", made)
         podman("tag", STANDIN, name := f"{address}/engine:latest")
         stale, fresh = (ready(lab, name, pull=pull).found.installed.image for pull in (False, True))
     assert stale.pinned != fresh.pinned == f"{name}@{digest}"

@@ -107,9 +107,9 @@ def test_an_embedding_study_finds_the_faster_launch_and_rejects_other_vectors(la
     assert {trial["failure"]["cause"] for trial in result["trials"] if trial["failure"]} == {"quality"}
     assert result["limits"].startswith("e2e_p95=")
     assert result["trials"][0]["best"]["load"] >= 8, "it has room for 16"
-    for text in lab.autotune("show", "study").stdout, lab.autotune("export", "study").stdout:
-        assert "inputs/s" in text
-        assert "tokens/s" not in text
+    shown, exported = (lab.autotune(command, "study").stdout for command in ("show", "export"))
+    assert "inputs/s" in shown and "requests/s" in exported
+    assert "tokens/s" not in shown + exported
     check_report(lab.path / "runs/study/report.html")
 
 

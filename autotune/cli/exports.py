@@ -11,7 +11,7 @@ from autotune.cli import options as o
 from autotune.cli.output import write
 
 Trial = Annotated[int | None, Option(help="This trial instead of the winner.", metavar="N")]
-Baseline = Annotated[str | None, Option(help="Your file, if it has moved since the study.", metavar="FILE")]
+Baseline = Annotated[str | None, Option(help="The file to change. Default: the study's baseline.", metavar="FILE")]
 Chart = Annotated[str | None, Option(help="Its Helm chart, if that has moved.", metavar="CHART")]
 ShedLoad = Annotated[bool, Option("--shed-load", help="Make the engine turn away requests that would be late anyway.")]
 

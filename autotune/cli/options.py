@@ -59,7 +59,11 @@ _SETTINGS: dict[str, dict[str, tuple[Any, str, str]]] = {
         "gpu_price": (str, "PRICE", "The price of one GPU-hour, or of each card's, as in H100=2.5,L40S=1."),
     },
     "Workload": {
-        "workload": (str, "NAME", "chat (default), rag, code, batch, agent, vision, embed, a file or a server's URL."),
+        "workload": (
+            str,
+            "NAME",
+            "chat (default), rag, code, reasoning, batch, agent, vision, embed, a file or a URL.",
+        ),
         "columns": (list[str], "FIELD=COLUMN", "How to read the workload file, as in prompt=question,timestamp=ms."),
         "input_tokens": (int, "N", "The exact length of each prompt."),
         "output_tokens": (int, "N", "The exact length of each answer."),

@@ -34,8 +34,8 @@ def _advice(plan: Advice) -> list[RenderableType]:
         best = plan.fleet[0]
         what = f"{best.gpus:,} x {best.gpu}, as " if best.gpus else ""
         what += f"{layout(best.replicas, best.gpus)}, for {plan.demand:g} requests/s"
-        what += f" with {plan.spare} to spare" if plan.spare else ""
-        what += f" at {money(best.price_per_hour)} an hour" if best.price_per_hour else ""
+        what += f" even with {plan.spare} of them down" if plan.spare else ""
+        what += f". That costs {money(best.price_per_hour)} an hour" if best.price_per_hour else ""
     else:
         what = layout(choice.replicas, choice.replicas * choice.gpus_per_replica if plan.gpus else 0)
         what += f", for about {figure(speed)} output tokens/s" if (speed := choice.expected_tok_per_s) else ""

@@ -146,7 +146,7 @@ class _Plan:
             names = ", ".join(name or f"the {what}" for what, name in changed)
             raise InputError(
                 f"It differs from the study's baseline in {names}. "
-                "Give the file as it was with --baseline, or tune it again."
+                "Tune this file with `autotune run --baseline FILE`, or give the one that was tuned with --baseline."
             )
 
     def _want_gpus(self) -> None:
@@ -177,7 +177,9 @@ class _Plan:
         self.goal[REPLICAS] = [count := replicas if deployment.fleet else max(replicas, held // size)]
         if count * size != held or count != replicas:
             study = self.recipe.result.manifest.gpus
-            self.notes.append(f"The file took {held} GPUs and now takes {count * size}. The study had {study}.")
+            self.notes.append(
+                f"Your deployment used {held} GPUs and now uses {count * size}. The figures are for {study}."
+            )
 
     def _want_shared_memory(self, has_more_processes: bool) -> None:
         """As much as the trials had, where the winner needs more than the baseline did."""

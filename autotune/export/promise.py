@@ -17,7 +17,7 @@ def promise_words(promise: Promise, arrivals: str, has_limits: bool = True) -> s
     if not promise.latencies_ms and promise.requests_per_s == promise.estimate:
         return f"It served {what}. That rests on {basis}."
     interval = f"{_rate(promise.estimate)} (90% interval {_rate(promise.low)} to {_rate(promise.high)})"
-    return f"It serves {what}. That is the safe side of an estimated capacity of {interval}, which rests on {basis}."
+    return f"It serves {what}. Plan with that rate. The best estimate is {interval}, from {basis}."
 
 
 def _rate(requests_per_s: float) -> str:

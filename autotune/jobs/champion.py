@@ -10,12 +10,13 @@ from autotune.export import FILE_NAMES, export
 from autotune.jobs.compare import compare, other_question, score, winning_trial
 from autotune.jobs.run import Tonight, run_study
 from autotune.records import Config, Trial
+from autotune.report.facts import Facts
 from autotune.report.measures import measures_of
 from autotune.spec.study import StudySpec
 from autotune.store.changes import changed, upgrades
 from autotune.store.folder import Folder
 from autotune.store.history import History, Night
-from autotune.store.manifest import Manifest
+from autotune.store.manifest import Manifest, Note
 from autotune.store.result import Result, load
 from autotune.study.prepare.prepared import Prepared
 from autotune.study.setup import Prior
@@ -50,9 +51,14 @@ class Defence:
             self._publish(result)
         if is_crowned:
             night.champion = result.study.name
+            night.detail = " ".join(filter(None, [self._gain(result), Facts(result).promise, night.detail]))
         champion = winning_trial(result) if is_crowned else result.baseline_trial if self._is_defended else None
         if champion and self._deployed:
             night.not_deployed = _differences(self._deployed, champion)
+
+    def _gain(self, result: Result) -> str | None:
+        beaten = "the last champion" if self._is_defended else "the baseline"
+        return f"It scores {result.gain.ratio:.2f}x {beaten}." if result.gain and result.verdict == "better" else None
 
     def _earlier(self) -> Manifest | None:
         """The manifest of the champion's study, or else that of the job's latest study."""
@@ -78,7 +84,8 @@ class Defence:
             domain.changed(champion.config, {}), score(crowned, champion), self._comparable(crowned, manifest)
         )
         reference = then.reference if manifest.model_revision == then.model_revision else None
-        manifest = replace(manifest, limits=then.limits, reference=reference)
+        note = Note(f"The baseline is the job's champion, from the night {crowned.study.name}.", is_warning=False)
+        manifest = replace(manifest, limits=then.limits, reference=reference, notes=[*manifest.notes, note])
         return dataclasses.replace(prepared, manifest=manifest, setup=dataclasses.replace(prepared.setup, prior=prior))
 
     def _comparable(self, crowned: Result, tonight: Manifest) -> list[tuple[Result, float]]:

@@ -77,7 +77,7 @@ def compare(old: Result, new: Result, trial: Trial | None = None) -> Comparison:
     if old.objective in ("goodput", "throughput"):
         after = after.times(max(old.manifest.gpus, 1) / max(new.manifest.gpus, 1))
     moved = change(before, after)
-    reason = f"It scores {moved.ratio:.2f}x as much {_interval(moved)}.{_own_limits(old, new)}"
+    reason = f"By the best estimates, it scores {moved.ratio:.2f}x as much {_interval(moved)}.{_own_limits(old, new)}"
     better = moved.low > 1 and moved.ratio >= LEAST_GAIN
     return Comparison(
         "regression" if is_regression(moved) else "better" if better else "no_clear_change", reason, moved, upgraded

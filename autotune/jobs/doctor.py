@@ -148,7 +148,8 @@ def doctor(
         "The engine's flags and variables: add --command.": not (command or subject.knobs),
         "The engine's own warnings: add --log.": not log,
         "Its queue, its KV cache and the load that it really gets: add --url.": not url,
-        "Its GPUs and its host: run the doctor on that machine, without --gpu-type.": machine is None,
+        f"Its GPUs and its host: run the doctor on that machine{', without --gpu-type' * bool(gpu_type)}.": machine
+        is None,
         "What the requests ask for (JSON schemas, logprobs, images), and any gateway in front.": True,
     }
     return Diagnosis(

@@ -204,8 +204,8 @@ class Sizer:
         kind, (low, high) = "mixtures of experts" if has_experts else "dense models", _ERRORS[has_experts]
         return (
             f"For {kind}, 80% of such estimates were between {low} and {high} times the GPUs that real runs needed. "
-            "The estimator was developed with those same runs in view, so expect a wider error elsewhere: "
-            "they were on H100s and newer, and had a limit on the median TPOT only."
+            "The estimator was tuned on those runs, which had H100s or newer and a limit on the median TPOT only. "
+            "Expect larger errors elsewhere."
         )
 
 

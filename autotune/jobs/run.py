@@ -96,10 +96,9 @@ def run_study(spec: StudySpec, watch: Watcher | None = None, tonight: Tonight | 
             try:
                 if _goes_on(journal, earlier.spec if earlier else spec):
                     _announce(spec, journal.manifest, folder.path, len(journal.trials))
+                    if remote := [each.name for each in prepared.sources if not each.is_local]:
+                        log.info(f"Downloading {', '.join(remote)}, unless it is in the cache.")
                     for node in cluster.nodes.values():
-                        log.info(
-                            f"Downloading {', '.join(each.name for each in prepared.sources)}, unless it is there."
-                        )
                         node.weights.update({each.name: cluster.download(node, each) for each in prepared.sources})
                     cluster.connect()
                     journal.spend(journal.manifest.spent_s + (monotonic() - tonight.began if tonight else 0))
@@ -205,7 +204,7 @@ def _announce(spec: StudySpec, manifest: Manifest, folder: Path, resumed: int) -
     log.info(f"Budget: {format_seconds(spec.budget_s)}. The study ends sooner if the answer is clear.")
     if manifest.gpus and spec.budget_s < _LEAST_GPU_STUDY_S:
         log.warning(
-            "The budget is likely too small: a confirmed answer takes 4 launches of a minute or more. Try --budget 30m."
+            "The budget is likely too small: an answer takes 4 launches of a minute or more. Allow 15m or more."
         )
     for note in manifest.notes:
         (log.warning if note.is_warning else log.info)(note.text)

@@ -145,8 +145,14 @@ class ReportFigures:
     def footnotes(self) -> list[str]:
         """Notes under the table, where its figures differ from those that the reader saw elsewhere."""
         notes = [self._surprise(deployment) for deployment in self.contenders.values()]
-        notes += ["Of the trials that keep the precision, the baseline is the best."] * self._baseline_is_best_lossless
-        return list(filter(None, [*notes, self._other_ratio()]))
+        return list(filter(None, [*notes, self._without_loss(), self._other_ratio()]))
+
+    def _without_loss(self) -> str | None:
+        if not self._baseline_is_best_lossless:
+            return None
+        if sum(not trial.lossy for trial in self.result.trials) > 1:
+            return "Of the trials that keep the precision, the baseline is the best."
+        return "Every candidate that was tried lowers precision. Use --lossless to find the gain without that."
 
     def _surprise(self, deployment: Deployment) -> str | None:
         objective, unit = self.result.objective, self.measures.score_unit(self.result.objective)
@@ -163,4 +169,4 @@ class ReportFigures:
         ratio = before / after if self.result.latency else after / before
         if abs(ratio / self.result.gain.ratio - 1) < _ALIKE:
             return None
-        return f"These figures give {ratio:.2f}x, as each keeps a margin of its own. The gain is that of the estimates."
+        return f"The table shows cautious figures, whose ratio is {ratio:.2f}x. The gain compares the best estimates."

@@ -38,7 +38,7 @@ def fleet_sentences(result: Result) -> list[str]:
         is_other = before and before.price_per_hour != fleet.price_per_hour
         instead = f", in place of {money(before.price_per_hour)}" if before and is_other else ""
         said.append(f"That costs {money(fleet.price_per_hour)} an hour{instead}.")
-    said.append(f"A replica can take {figure(fleet.max_load_per_replica)} requests/s, which keeps some in reserve.")
+    said.append(f"Each replica is counted at {figure(fleet.max_load_per_replica)} requests/s, and none is spare.")
     if rival and not before:
         said.append("No number of the baseline's replicas would do, since it broke the limits at every load.")
     if rival and before and _size(before) < _size(fleet):

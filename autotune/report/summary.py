@@ -63,7 +63,7 @@ def summarise(result: Result) -> list[RenderableType]:
 def _search(result: Result) -> list[RenderableType]:
     many = len(result.trials) > _SHOWN_TRIALS
     title = f"The best of the search's {len(result.trials):,} trials" if many else "The search"
-    caveat = ": one launch each, so the relaunches below are more exact" if result.confirmations else ""
+    caveat = " (rough figures, from one launch each)" if result.confirmations else ""
     shown = result.ranked[:_SHOWN_TRIALS] if many else result.trials
     return [Text.assemble((title, "bold"), caveat), trial_table(result, shown), ""] if shown else []
 
@@ -112,7 +112,8 @@ def _notes(facts: Facts) -> list[RenderableType]:
         f"Report: {result.study / 'report.html'}",
         f"For a pull request: autotune report {study} --format markdown",
     ]
-    steps += [f"To deploy: autotune export {study}"] if result.winner else []
+    has_file = (deployed := result.manifest.spec.deployed) and deployed.file
+    steps += [f"To deploy: autotune {'apply' if has_file else 'export'} {study}"] if result.winner else []
     return [*([""] if notes else []), *notes, "", *map(Text, steps)]
 
 

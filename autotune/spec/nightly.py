@@ -33,6 +33,8 @@ class Notify(BaseModel):
     @classmethod
     def _url(cls, given: object) -> str:
         url = os.path.expandvars(str(given)).strip()
+        if unset := re.fullmatch(r"\$\{?([A-Z_]+)\}?", url):
+            raise InputError(f"The variable {unset[1]} is not set. Set it to the webhook's URL.")
         if not re.fullmatch(r"https?://[^\s/]+\S*", url, re.IGNORECASE):
             raise InputError(
                 f"The webhook is no http or https URL. Check `webhook`, a variable in it, or {WEBHOOK_VARIABLE}."

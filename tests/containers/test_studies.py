@@ -124,7 +124,7 @@ def test_the_baselines_image_comes_first_unless_another_takes_its_place():
 
 
 def test_runtime_host_runs_the_baselines_command_without_its_image():
-    note = "The installed vllm is taken to be that of the baseline's image, a:1."
+    note = "Trials use the installed vllm. The result assumes that it matches the image a:1."
     assert wanted("a:1", runtime="host") == ([], [note])
     assert wanted(runtime="host") == ([], [])
 

@@ -74,6 +74,7 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webh
         "autotune, job broken: failed",
         "autotune, job study: first champion",
     ]
+    assert "x the baseline. It serves " in webhook.texts[1]
     assert "flavour: unset -> fast" in first["not_deployed"] and "is not the champion" in webhook.texts[1]
     assert metrics(lab.path / "nightly", "study").items() >= {"new_champion": 1, "champion_not_deployed": 1}.items()
     assert (broken["status"], first["status"]) == ("failed", "first_champion")

@@ -163,7 +163,7 @@ def test_a_gain_that_is_not_the_ratio_of_the_table_says_why(won):
         return printed(dataclasses.replace(won, manifest=replace(won.manifest, outcome=moved)))
 
     shown = won.winner.output_tok_per_s / won.baseline.output_tok_per_s
-    assert "a margin of its own" not in with_gain(shown) and "a margin of its own" in with_gain(0.9 * shown)
+    assert "cautious figures" not in with_gain(shown) and "cautious figures" in with_gain(0.9 * shown)
 
 
 def test_a_study_of_the_first_release_reads_like_any_other(tmp_path):

@@ -287,7 +287,7 @@ def test_what_is_left_out_is_named_and_counted(read):
         "a.jsonl: 2 of 6 records ask nothing, and were left out.",
         "a.jsonl: Left out, each from so many of 6 records: stop (2), a seed that is not valid (1), audio (1), n (1), "
         "tool_choice (1), tools that are not functions (1).",
-        "a.jsonl: Not read: article (1). If one is part of the request, name it with --columns.",
+        "a.jsonl: Ignored fields: article (1). If one is part of the request, name it, as in --columns prompt=FIELD.",
     )
 
 

@@ -42,7 +42,8 @@ class Tally:
         if self._left_out:
             yield f"Left out, each from so many of {self._records:,} records: {_listed(self._left_out)}."
         if self._unread_in_all:
-            yield f"Not read: {_listed(self._unread_in_all)}. If one is part of the request, name it with --columns."
+            ignored = _listed(self._unread_in_all)
+            yield f"Ignored fields: {ignored}. If one is part of the request, name it, as in --columns prompt=FIELD."
 
 
 def _listed(counts: Counter[str]) -> str:

@@ -37,8 +37,7 @@ class Finalists:
             knobs = self._simplest(leaders[0]).config.knobs
             unproven = sorted({name for each in owed for name, value in each.knobs.items() if knobs.get(name) != value})
             self._journal.remark(
-                f"The search ended before it could try the leader without each of its changes ({', '.join(unproven)}). "
-                "It may do as well with fewer.",
+                f"These changes may not be needed: {', '.join(unproven)}. The search ended before it could test that.",
                 "unproven changes",
             )
         lossless = [trial for trial in leaders if not trial.lossy][:1]

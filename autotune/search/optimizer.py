@@ -124,7 +124,9 @@ class Optimizer:
     ) -> list[Candidate]:
         """The launches that are worth their time, best first. With `insist`, also those that are not."""
         gains = self.gains(allowed, among)
-        wanted = [each for each, gain in gains.items() if insist or is_worth(gain, price(each))]
+        # While another launch promises far more, the leader is about to change, and these can be tried on the new one.
+        least = priors.DETOUR_SHARE * max(self.gains(allowed).values(), default=0) if among and gains else 0
+        wanted = [each for each, gain in gains.items() if insist or (gain >= least and is_worth(gain, price(each)))]
         wanted.sort(key=lambda each: -gains[each] / each.gpus**priors.GPU_COST_POWER)
         if wanted or not insist or among is not None:
             return wanted

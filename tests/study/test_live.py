@@ -84,7 +84,7 @@ def test_a_change_that_there_was_no_time_to_try_without_is_named():
     space = {"flavour": ["fast"], "quantization": ["fp8"]}
     result = study(space, Scripted(by_flavour(fast=2)), budget="8m30s")
     assert result.changes.keys() == space.keys()
-    assert any("before it could try the leader without" in note for note in result.notes)
+    assert any("These changes may not be needed" in note for note in result.notes)
 
 
 def test_the_result_says_where_the_time_went():
@@ -121,3 +121,10 @@ def test_a_few_trials_go_to_what_promises_most_and_not_to_what_is_quickest():
     setup = setup_of(space, own={"enable-prefix-caching": False}, trials=2, workload=SHARING)
     _, rival = run_study(setup, Scripted(live_knobs=(BUDGET,))).trials
     assert rival.config.knobs["enable-prefix-caching"]
+
+
+def test_no_time_goes_into_the_limits_of_a_baseline_that_is_about_to_be_beaten():
+    world = Scripted(live_knobs=(BUDGET, CAP))
+    result = study(BUDGETS | {CAP: [1, 16, 64]}, world, own={CAP: 1})
+    assert result.verdict == "better"
+    assert all(trial.flags[CAP] > 1 for trial in result.trials[1:])

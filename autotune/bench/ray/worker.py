@@ -158,11 +158,13 @@ class Worker:
             status, text = call(endpoint.url + path, endpoint.api_key, json.dumps(body).encode())
             return text if status == 200 else ""
 
+        tiny = [self._prober.tiny(next(sessions(self._workload, 0)), 1)]
         with server.blamed():
             self._prober.settle()
+            endpoint.complete(tiny, self._order.stall_s)  # However slow its steps, it has then dropped all before this.
             server.dials.turn(knobs, send)
             self._is_adjusted = True
-            endpoint.complete([self._prober.tiny(next(sessions(self._workload, 0)), 1)], self._order.stall_s)
+            endpoint.complete(tiny, self._order.stall_s)
         self._check_dials()
 
     def reference(self, prompts: list[list[int]], calibrate: bool) -> Reference | None:

@@ -56,6 +56,7 @@ WATTS = 400  # Of a GPU, until its power is measured.
 CHANGE_CHARGE = 0.012  # What each change from the user's command must gain.
 REQUIRED_GAIN = 0.04  # What it is worth to have tried a value of a knob that the simulation does not know.
 NEIGHBOUR_GAIN = 0.007  # And the least for the leader's neighbours: enough for a live change, but for no launch.
+DETOUR_SHARE = 0.2  # Of what the best launch promises, a live change must promise this much to come first.
 FRESH = 0.1  # Up to this staleness, an earlier night's trial counts as such a try.
 GPU_COST_POWER = 0.5  # A small launch leaves room for others.
 # In standard deviations of its gain: a change stays if it is likely to help, and is tried without unless that is sure.

@@ -80,6 +80,15 @@ class Optimizer:
         mine, theirs = (self.forecast.merit(each, each.steps.model(factors)) for each in both)
         return abs(mine - theirs) > priors.CHANGE_CHARGE
 
+    def differs_idly(self, config: Config, other: Config) -> bool:
+        """Whether they differ only in limits of the scheduler that the simulated traffic never reaches."""
+        space = self.domain.spaces[config.engine]
+        limits = {space.engine.roles.get(role) for role in ("token_budget", "batch")}
+        if config.engine != other.engine or space.differences(config, space.choices(other)) - limits:
+            return False
+        mine, theirs = map(self.domain.candidate, (config, other))
+        return self.forecast.serve_alike(theirs, mine, self.expected_factors(theirs))
+
     def ranked(self, configs: Sequence[Config]) -> list[Config]:
         """Best first. This allows for noise, whereas the top score may be a lucky one."""
         worths = self._posterior(list(map(self.domain.candidate, configs)))[0] if configs else np.zeros(0)
@@ -88,8 +97,7 @@ class Optimizer:
     def gains(self, allowed: Allowed = lambda _: True, among: Iterable[Config] | None = None) -> dict[Candidate, float]:
         """What the launch of each untried candidate is expected to add, as a share of the best score."""
         working = [each for each in self._trials.values() if not each.failure]
-        leaders = self.ranked([each.config for each in working if each.capacity])[:1]
-        found = self._pool.around(leaders) if among is None else map(self.domain.candidate, among)
+        found = self._pool.around(self._leaders()) if among is None else map(self.domain.candidate, among)
         untried = [each for each in found if not (each.ruled_out or self.tried(each.config)) and allowed(each)]
         known = [self.domain.candidate(each.config) for each in working if each.capacity or each.state == "running"]
         # All launches of one way to speculate stand or fall with its acceptance, so the others wait for the first.
@@ -127,6 +135,8 @@ class Optimizer:
         # While another launch promises far more, the leader is about to change, and these can be tried on the new one.
         least = priors.DETOUR_SHARE * max(self.gains(allowed).values(), default=0) if among and gains else 0
         wanted = [each for each, gain in gains.items() if insist or (gain >= least and is_worth(gain, price(each)))]
+        for leader in () if insist else self._leaders():
+            wanted = [each for each in wanted if not self.differs_idly(each.config, leader)]
         wanted.sort(key=lambda each: -gains[each] / each.gpus**priors.GPU_COST_POWER)
         if wanted or not insist or among is not None:
             return wanted
@@ -137,6 +147,10 @@ class Optimizer:
         """Every configuration, or as many at random as a moment allows."""
         scattered = (self.domain.at_random(self._rng) for _ in range(_SCAN))
         return map(self.domain.candidate, self.domain.everything() if self.domain.size <= _SCAN else scattered)
+
+    def _leaders(self) -> list[Config]:
+        """The best so far, if there is one."""
+        return self.ranked([each.config for each in self._trials.values() if each.capacity and not each.failure])[:1]
 
     def _owed_values(self) -> list[tuple[int, int]]:
         """The required values that no launch has had, on an earlier night either: as dimension and code."""

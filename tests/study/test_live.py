@@ -128,3 +128,16 @@ def test_no_time_goes_into_the_limits_of_a_baseline_that_is_about_to_be_beaten()
     result = study(BUDGETS | {CAP: [1, 16, 64]}, world, own={CAP: 1})
     assert result.verdict == "better"
     assert all(trial.flags[CAP] > 1 for trial in result.trials[1:])
+
+
+@pytest.mark.parametrize("sampler", ["guided", "grid"])
+def test_a_limit_that_the_traffic_never_reaches_does_not_win_by_luck(sampler):
+    def lucky(launch):
+        return 1.1 if launch.is_live and launch.flags.get(BUDGET) == 4096 else 1
+
+    setup = setup_of(
+        {BUDGET: [4096, 8192], CAP: [1, 16]}, own={CAP: 1}, workload=preset_workload(64, 24, 0), sampler=sampler
+    )
+    result = run_study(setup, Scripted(lucky, live_knobs=(BUDGET, CAP)))
+    assert result.changes == {CAP: (1, 16)}
+    assert any(trial.flags.get(BUDGET) == 4096 for trial in result.trials) == (sampler == "grid")

@@ -9,7 +9,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from autotune.capacity.load import Point, Terms, best_point
+from autotune.capacity.load import Point, Terms, best_point, point_at
 from autotune.capacity.steps import FACTORS
 from autotune.estimates import Capacity, EngineModel
 from autotune.search.domain import Candidate, Domain
@@ -70,14 +70,24 @@ class Forecast:
 
     def merit(self, candidate: Candidate, model: EngineModel | None = None) -> float:
         """The logarithm of its score. One that holds no load ranks by how far it is from the limits."""
-        model, terms = model or candidate.steps.model(self.factors(candidate)), self.terms(candidate)
+        point = self._best(candidate, model or candidate.steps.model(self.factors(candidate)))
+        score = point.score(self.terms(candidate)) * self.scale(candidate)
+        return math.log(score) - priors.BREACH_POWER * math.log(max(point.excess, 1))
+
+    def serve_alike(self, one: Candidate, other: Candidate, factors: Floats) -> bool:
+        """Whether both would treat the same requests alike, at the capacity of the first."""
+        load = self._best(one, one.steps.model(factors)).load
+        points = (point_at(each.steps.model(factors), self.terms(each), load) for each in (one, other))
+        mine, theirs = ((each.excess, each.in_flight, each.requests_per_s) for each in points)
+        return np.allclose(mine, theirs, rtol=priors.ALIKE)
+
+    def _best(self, candidate: Candidate, model: EngineModel) -> Point:
+        terms = self.terms(candidate)
         if (key := (msgspec.msgpack.encode(model), candidate.replicas, terms.limits)) not in self._points:
             found = self._found[candidate.replicas]
             point = self._points[key] = best_point(model, terms, guess=statistics.median(found) if found else None)
             found += [point.load] if point.holds else []
-        point = self._points[key]
-        score = point.score(terms) * self.scale(candidate)
-        return math.log(score) - priors.BREACH_POWER * math.log(max(point.excess, 1))
+        return self._points[key]
 
 
 def _kin(candidate: Candidate) -> list[object]:

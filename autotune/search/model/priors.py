@@ -61,6 +61,8 @@ FRESH = 0.1  # Up to this staleness, an earlier night's trial counts as such a t
 GPU_COST_POWER = 0.5  # A small launch leaves room for others.
 # In standard deviations of its gain: a change stays if it is likely to help, and is tried without unless that is sure.
 LIKELY, SURE = 0.5, 1.0
+BEYOND_DOUBT = 4.0  # The lead that a limit of the scheduler needs if the simulated traffic never reaches it.
+ALIKE = 0.001  # Two simulations of the same requests differ by less than this if neither reaches its limits.
 
 # Failed starts.
 TIGHT = 0.05  # With less than this share of the GPU to spare, a failure of unknown cause is put down to memory.

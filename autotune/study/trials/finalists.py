@@ -72,6 +72,8 @@ class Finalists:
         assert trial.capacity and simpler.capacity
         ratio = log_ratio(simpler.capacity.score, trial.capacity.score)
         lead = (ratio.value - priors.CHANGE_CHARGE) / max(ratio.error, 1e-9)
+        if self._optimizer.differs_idly(trial.config, simpler.config):
+            return lead > priors.BEYOND_DOUBT
         if lead > PROMISE_Z or lead <= priors.LIKELY * (trial.lossy and not simpler.lossy):
             return lead > PROMISE_Z
         can_matter = lead > priors.LIKELY and self._optimizer.tells_apart(trial.config, simpler.config)
@@ -113,7 +115,8 @@ class Finalists:
 
     def _helps(self, config: Config, simpler: Config, deviations: float) -> bool:
         advantage = self._optimizer.advantage(config, simpler)
-        return advantage.value - deviations * advantage.error > priors.CHANGE_CHARGE
+        is_ahead = advantage.value - deviations * advantage.error > priors.CHANGE_CHARGE
+        return is_ahead and not self._optimizer.differs_idly(config, simpler)
 
     def _home(self, engine: str) -> Config:
         """Where the user has it, as far as that runs."""

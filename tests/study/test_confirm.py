@@ -161,3 +161,9 @@ def test_a_runner_up_that_was_unlucky_in_the_search_gets_a_race_and_wins():
         return {"a": 1.5, "b": 1.7 if launch.nth else 1.48}.get(launch.flags.get("flavour"), 1)
 
     assert study({"flavour": ["a", "b"]}, Scripted(speed)).changes == {"flavour": (None, "b")}
+
+
+def test_the_gain_counts_the_launches_that_the_winner_had_after_the_race():
+    result = study(FAST, Scripted(lambda launch: 2 + launch.at / 10_000 if launch.flags.get("flavour") else 1))
+    assert result.winner.promise.launches > result.baseline.promise.launches
+    assert result.gain.ratio == pytest.approx(result.winner.promise.estimate / result.baseline.promise.estimate)

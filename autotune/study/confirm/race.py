@@ -48,7 +48,17 @@ class Confirmation:
         appraiser, winner = self._relauncher.appraiser, self._journal.numbered(outcome.winner) or self._journal.baseline
         promises = {number: appraiser.promise(arm.served) for number, arm in self._arms.items() if arm.served}
         requests, gaps = appraiser.sample(winner) if winner else ([], [])
-        return replace(outcome, promises=promises, requests=requests, gaps=gaps)
+        gain = (
+            self._restated(outcome.gain, self.arm(winner)) if winner and outcome.verdict == "better" else outcome.gain
+        )
+        return replace(outcome, gain=gain, promises=promises, requests=requests, gaps=gaps)
+
+    def _restated(self, gain: Gain | None, winner: Arm) -> Gain | None:
+        """With the launches that the winner had after the race, unless they show that the host has changed since."""
+        if not (gain and winner.score and self.baseline and self.baseline.score):
+            return gain
+        ratio = winner.score.value / self.baseline.score.value
+        return replace(gain, ratio=ratio) if gain.low < ratio < gain.high else gain
 
     def arm(self, trial: Trial) -> Arm:
         """With the fresh launches that it has had since the search ended."""

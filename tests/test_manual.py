@@ -182,6 +182,7 @@ def test_commands_that_launch_nothing(autotune, line, keys):
     check_keys(autotune(f"{line} --json"), keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [

@@ -23,6 +23,7 @@ def test_a_silent_wait_is_broken_by_lines_that_say_what_it_follows(lab):
     lab.finish(process, code=130)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["bench", pytest.param("run", marks=pytest.mark.slow)])
 def test_closing_the_terminal_is_an_interruption(lab, command):
     lab.engine("vllm", start_s=600)

@@ -97,6 +97,7 @@ def changes(patch):
     return [line for line in patch.splitlines() if re.match(r"[-+](?!(--|\+\+) [ab]/)", line)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALL)
 @settings(max_examples=4, phases=[Phase.generate])
 @given(flags=FLAGS, variables=VARIABLES, ending=st.sampled_from(["\n", "\r\n"]))

@@ -72,6 +72,7 @@ def test_traffic_that_the_model_cannot_serve_is_refused(tmp_path, config, settin
         planned(tmp_path, config, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "offload", "encoder"),
     [

@@ -142,6 +142,7 @@ def simulated_night(tmp_path, webhook, monkeypatch):
     return night
 
 
+@pytest.mark.slow
 def test_people_hear_once_of_a_champion_and_once_of_a_regression(simulated_night, webhook):
     nights = [simulated_night(fast=speed).status for speed in (1.6, 1.6, 1.25)]
     assert nights == ["first_champion", "no_change", "regression"]

@@ -41,6 +41,7 @@ def serving(lab, engine="vllm", flags=None, **script):
             server.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "running_usage"), [("vllm", True), ("vllm", False), ("lmdeploy", False)])
 def test_latencies_are_measured_through_chunks_of_several_tokens_split_anywhere(lab, engine, running_usage):
     script = {"ttft_ms": 300, "tpot_ms": 20, "per_user_ms": 0, "tokens_per_chunk": 4, "split_chunks": True}

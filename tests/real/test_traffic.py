@@ -42,13 +42,8 @@ def studied(lab, **settings):
     return result
 
 
-@pytest.mark.parametrize(
-    ("model", "method"),
-    [
-        pytest.param(EMBEDDER, "vectors", marks=pytest.mark.real),
-        pytest.param(RERANKER, "scores", marks=pytest.mark.verify),
-    ],
-)
+@pytest.mark.verify
+@pytest.mark.parametrize(("model", "method"), [(EMBEDDER, "vectors"), (RERANKER, "scores")])
 def test_a_study_of_a_model_that_embeds_or_reranks(lab, model, method):
     result = studied(lab, model=model, input_tokens=8, concurrency=2, probe_time="2s", set=QUICK)
     baseline, rival = result["trials"]

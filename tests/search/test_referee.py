@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "study.py"
 MODEL = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 MODEL |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
 
 
+@pytest.mark.slow
 def test_a_whole_study_speaks_the_protocol_and_keeps_the_referees_clock(tmp_path):
     budget = "max-num-batched-tokens"
     configs = [{"knobs": {"tensor-parallel-size": tp, budget: tokens}} for tp in (1, 2) for tokens in (512, 2048, 8192)]

@@ -179,6 +179,7 @@ def test_a_half_done_study_keeps_its_trials_and_the_command_that_it_gives_starts
 def test_a_finished_study_gives_its_result_again_until_something_changes(lab):
     copied("99ae378/finished", lab.path / "runs/finished", lab.path)
     lab.engine("vllm", version="0.33.0")
+    lab.environment["OMP_NUM_THREADS"] = "1"  # As when the study was made.
     study = lab.study("c", name="finished", slo="tpot_p95=60ms", trials=2)
     assert (lab.json("run", study)["verdict"], lab.events()) == ("better", [])
     assert "anew.yaml" in lab.autotune("run", study, "--trials", 3, code=2).stderr

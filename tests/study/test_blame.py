@@ -9,6 +9,7 @@ from tests.standin.world import Scripted, study
 FLAVOURS = {"flavour": ["a", "b"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", INSTALL_CAUSES)
 def test_what_the_install_lacks_stops_the_study_only_if_the_baseline_needs_it(cause):
     with pytest.raises(AutotuneError, match=cause):

@@ -27,6 +27,7 @@ def note_on(result, name):
     return note
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["guided", "random"])
 def test_a_sound_checkpoint_wins_and_each_other_is_named_with_its_reason(sampler):
     world = Scripted(
@@ -88,6 +89,7 @@ def test_the_baselines_quantization_flag_is_left_off_for_a_quantized_checkpoint(
     assert "--quantization" not in result.winner.command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["org/model", "/weights/model"])
 @pytest.mark.parametrize("checkpoint", ["org/fp8", "/weights/fp8"])
 def test_every_export_loads_the_checkpoint_under_the_name_of_the_model(model, checkpoint):

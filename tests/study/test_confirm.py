@@ -12,6 +12,7 @@ def is_baseline(launch):
     return "flavour" not in launch.flags
 
 
+@pytest.mark.slow
 def test_on_one_gpu_a_single_pair_settles_a_large_gain_and_a_small_one_takes_more():
     large, small = (study(FAST, Scripted(by_flavour(fast=speed))) for speed in (1.6, 1.1))
     assert (large.verdict, large.baseline.confirmations) == ("better", 1)
@@ -31,6 +32,7 @@ def test_on_several_gpus_each_side_runs_on_all_of_them_in_turn():
     assert baseline.ended_s <= winner.started_s
 
 
+@pytest.mark.slow
 def test_a_rival_that_is_fast_only_beside_idle_gpus_does_not_win():
     def speed(launch):
         hogs = sum(not is_baseline(launch.world.launches[number]) for number in launch.world.live)
@@ -39,6 +41,7 @@ def test_a_rival_that_is_fast_only_beside_idle_gpus_does_not_win():
     assert study(FAST, Scripted(speed), nodes=[4]).verdict == "no_clear_gain"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slows_at", [290, 400, 520, 640])
 def test_a_host_that_slows_down_gives_a_lucky_equal_no_win(slows_at):
     def speed(launch):
@@ -49,6 +52,7 @@ def test_a_host_that_slows_down_gives_a_lucky_equal_no_win(slows_at):
     assert len(result.confirmations) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slows_at", [200, 440])
 def test_a_host_that_slows_down_after_the_baselines_launch_hides_no_gain(slows_at):
     result = study(FAST, Scripted(by_flavour(fast=1.35), slowdown=lambda now: 1.3 if now > slows_at else 1))
@@ -57,11 +61,13 @@ def test_a_host_that_slows_down_after_the_baselines_launch_hides_no_gain(slows_a
     assert any("not steady" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 def test_a_tight_budget_settles_the_verdict_before_it_refines_the_promise():
     result = study(FAST, Scripted(by_flavour(fast=10), start_s=120), budget="11m")
     assert (result.verdict, result.baseline.confirmations, result.winner.confirmations) == ("better", 1, 1)
 
 
+@pytest.mark.slow
 def test_an_equal_rival_does_not_win_because_the_baseline_was_slow_in_the_search():
     result = study(FAST, Scripted(lambda launch: 0.5 if is_baseline(launch) and not launch.nth else 1))
     assert result.verdict == "no_clear_gain"
@@ -102,6 +108,7 @@ def test_when_the_last_gpu_turns_busy_that_is_the_reason_given():
     assert "budget" not in result.outcome.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [[1], pytest.param([4], marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "trouble",
@@ -124,6 +131,7 @@ def test_no_trouble_of_the_baseline_makes_a_slower_rival_better(trouble, nodes):
     assert sum(map(is_baseline, world.launches.values())) > 1
 
 
+@pytest.mark.slow
 def test_a_baseline_that_never_starts_or_never_meets_the_limits_loses_without_a_ratio():
     dead = study(FAST, Scripted(fails=lambda launch, _: "bad_flag" if is_baseline(launch) else None))
     slow = study(FAST, Scripted(lambda launch: 0.01 if is_baseline(launch) else 1))
@@ -132,6 +140,7 @@ def test_a_baseline_that_never_starts_or_never_meets_the_limits_loses_without_a_
     assert "broke them at every load" in slow.outcome.reason
 
 
+@pytest.mark.slow
 def test_a_finalist_that_keeps_crashing_makes_way_for_the_next():
     def fails(launch, load):
         return "crash" if load and launch.nth and launch.flags.get("flavour") == "a" else None
@@ -156,6 +165,7 @@ def test_the_export_of_several_nodes_names_the_gpus_of_one():
     assert "2 machines" in script
 
 
+@pytest.mark.slow
 def test_a_runner_up_that_was_unlucky_in_the_search_gets_a_race_and_wins():
     def speed(launch):
         return {"a": 1.5, "b": 1.7 if launch.nth else 1.48}.get(launch.flags.get("flavour"), 1)

@@ -31,6 +31,7 @@ def domain_of(name, gpus=8, **config):
     return Domain([space], Lengths(1024, 256), [gpus])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["guided", "random"])
 def test_a_bundle_whose_parts_lose_alone_wins_whole(sampler):
     def speed(launch):

@@ -20,6 +20,7 @@ def speed(launch):
     return 1.6 if launch.flags.get(BUDGET) == 2048 else 1
 
 
+@pytest.mark.slow
 def test_limits_are_tried_on_one_launch_and_confirmed_on_plain_ones():
     world = Scripted(speed, live_knobs=(BUDGET,))
     result = study(BUDGETS, world, sampler="grid")
@@ -39,6 +40,7 @@ def test_a_launch_starts_with_limits_that_leave_room_to_lower_them():
     assert [trial.flags[CAP] for trial in result.trials] == [1, 4, 16, 64]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["adjust", "probe"])
 def test_where_a_change_does_not_take_effect_each_trial_gets_a_launch(step):
     def fails(launch, load):
@@ -65,12 +67,14 @@ def test_no_value_that_cannot_bind_is_in_the_winner():
     assert run_study(setup, Scripted(by_flavour(a=2))).changes == {"flavour": (None, "a")}
 
 
+@pytest.mark.slow
 def test_no_gpu_idles_while_the_baseline_starts():
     world = Scripted()
     study({"flavour": list("abcdefghij")}, world, nodes=[8])
     assert sum(launch.at == 0 for launch in world.launches.values()) == 8
 
 
+@pytest.mark.slow
 def test_a_small_budget_buys_the_most_promising_bundle_and_its_confirmation():
     def faster(launch):
         return 1.25 ** (("quantization" in launch.flags) + (launch.flags.get("kv-cache-dtype") == "fp8"))
@@ -116,6 +120,7 @@ def test_sglangs_dials_hold_if_every_scheduler_took_the_cap(tmp_path, answer, ho
     assert dials.hold() is holds
 
 
+@pytest.mark.slow
 def test_a_few_trials_go_to_what_promises_most_and_not_to_what_is_quickest():
     space = BUDGETS | {"enable-prefix-caching": [False, True]}
     setup = setup_of(space, own={"enable-prefix-caching": False}, trials=2, workload=SHARING)
@@ -123,6 +128,7 @@ def test_a_few_trials_go_to_what_promises_most_and_not_to_what_is_quickest():
     assert rival.config.knobs["enable-prefix-caching"]
 
 
+@pytest.mark.slow
 def test_no_time_goes_into_the_limits_of_a_baseline_that_is_about_to_be_beaten():
     world = Scripted(live_knobs=(BUDGET, CAP))
     result = study(BUDGETS | {CAP: [1, 16, 64]}, world, own={CAP: 1})
@@ -130,6 +136,7 @@ def test_no_time_goes_into_the_limits_of_a_baseline_that_is_about_to_be_beaten()
     assert all(trial.flags[CAP] > 1 for trial in result.trials[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["guided", "grid"])
 def test_a_limit_that_the_traffic_never_reaches_does_not_win_by_luck(sampler):
     def lucky(launch):

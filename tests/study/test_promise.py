@@ -56,6 +56,7 @@ def test_at_twice_the_promised_rate_the_requests_that_the_queue_limit_lets_in_ke
     assert shed["served"] > 0.45
 
 
+@pytest.mark.slow
 def test_an_engine_that_the_simulation_cannot_reproduce_is_measured_for_longer_and_the_result_says_so():
     class Erratic(Scripted):
         def engine(self, launch):

@@ -48,6 +48,7 @@ def test_the_first_start_tells_that_the_budget_is_too_small():
     assert probes == 0 and "--budget " in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["model_access", "unsupported_model"])
 def test_a_candidates_failure_never_ends_the_study_even_before_the_first_probe(cause):
     class Early(Scripted):
@@ -59,6 +60,7 @@ def test_a_candidates_failure_never_ends_the_study_even_before_the_first_probe(c
     assert (result.verdict, result.manifest.dropped_engines) == ("better", {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "goal",
     [
@@ -73,6 +75,7 @@ def test_every_objective_finds_the_gain(goal):
     assert result.winner.load_per_replica == goal.get("concurrency", goal.get("rate", result.winner.load_per_replica))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arrivals", ["closed", "poisson"])
 def test_a_candidate_whose_first_probes_flood_it_is_followed_down_to_a_load_that_holds(arrivals):
     class Slow(Scripted):
@@ -123,6 +126,7 @@ def test_candidates_make_way_for_a_baseline_that_needs_more_gpus():
     assert (result.baseline.gpus_per_replica, result.manifest.standard) == (4, result.manifest.baseline)
 
 
+@pytest.mark.slow
 def test_knobs_without_effect_are_undone_and_nothing_lossy_is_kept_for_nothing():
     space = FAST | {"enforce-eager": [False, True], "quantization": ["fp8"], "kv-cache-dtype": ["auto", "fp8"]}
     for nodes in [1], [4]:
@@ -130,6 +134,7 @@ def test_knobs_without_effect_are_undone_and_nothing_lossy_is_kept_for_nothing()
         assert (result.verdict, result.changes, result.winner.lossy) == ("better", {"flavour": (None, "fast")}, False)
 
 
+@pytest.mark.slow
 def test_a_loss_that_buys_something_is_kept_beside_the_same_command_without_it():
     def speed(launch):
         return by_flavour(fast=2)(launch) * (1.3 if "quantization" in launch.flags else 1)
@@ -163,6 +168,7 @@ def test_if_nothing_starts_the_first_failure_is_the_error():
         study(FAST, Scripted(fails=lambda *_: "bad_flag"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["guided", "tpe", "random", "grid"])
 def test_every_sampler_finds_the_gain_and_repeats_no_configuration(sampler):
     space = {"flavour": ["a", "b", "c"], TP: [1, 2, 3]}

@@ -10,6 +10,7 @@ KNOB = "speculative-config"
 NGRAMS = [f'{{"method": "ngram", "num_speculative_tokens": {depth}}}' for depth in (2, 4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workload", "repeated", "wins", "note"),
     [

@@ -65,6 +65,7 @@ def rough_flat_study(seed, gpus):
     return study({"flavour": ["a", "b"]}, world, nodes=[gpus], seed=seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "most"), [(2, 0), pytest.param(100, 5, marks=pytest.mark.verify)])
 def test_flat_worlds_with_faults_drift_and_a_sudden_slowdown_seldom_give_a_win(seeds, most):
     verdicts = [rough_flat_study(seed, gpus).verdict for seed in range(seeds) for gpus in (1, 8)]

@@ -31,7 +31,8 @@ def _doubts(journal: Journal, outcome: Outcome, least_requests: int) -> dict[str
         and f"The GPUs were throttled ({throttled}), so figures may be low. Check cooling and power.",
         "other processes": any(each.other_processes for each in seen)
         and "Another process used the GPUs during the study, so figures may be low. Run it again on idle GPUs.",
-        "busy host": any((probe.telemetry.host_busy or 0) > _SATURATED_HOST for probe in probes)
+        "busy host": journal.manifest.gpus  # An engine on the CPU takes every core by itself.
+        and any((probe.telemetry.host_busy or 0) > _SATURATED_HOST for probe in probes)
         and "Every core of the host was busy while the winner was measured, so other work may have slowed it.",
         "busy client": of_the_client and of_the_client[-1],
         "drift": drift > _DRIFT

@@ -144,12 +144,12 @@ def doctor(
     ceiling = case.ceiling_tok_per_s if sized else None
     beyond_tuning = any(finding.cause in ("environment", "unsupported_setup") for finding in findings)
     settle = name and not beyond_tuning and (target_tok_per_s or any(map(_needs_study, findings)))
+    without = ", without --gpu-type" if gpu_type else ""
     lacks = {
         "The engine's flags and variables: add --command.": not (command or subject.knobs),
         "The engine's own warnings: add --log.": not log,
         "Its queue, its KV cache and the load that it really gets: add --url.": not url,
-        f"Its GPUs and its host: run the doctor on that machine{', without --gpu-type' * bool(gpu_type)}.": machine
-        is None,
+        f"Its GPUs and its host: run the doctor on that machine{without}.": machine is None,
         "What the requests ask for (JSON schemas, logprobs, images), and any gateway in front.": True,
     }
     return Diagnosis(

@@ -52,7 +52,7 @@ def test_an_old_release_is_advised_only_what_it_has(tmp_path):
     own = f"python3 -m sglang.launch_server --model-path {tmp_path} --max-running-requests 4 --stream-interval 2"
     plan = planned(tmp_path, {}, "--gpu-type=L4", "--baseline", f"docker run lmsysorg/sglang:v0.4.9.post6-cu126 {own}")
     assert plan["recommendation"]["command"].startswith("python3 -m sglang.launch_server --model-path")
-    assert plan["recommendation"]["choice"]["flags"].get("max-running-requests") != 4
+    assert plan["recommendation"]["choice"]["flags"].get("max-running-requests", float("inf")) > 4
     old = {"max-running-requests", "mem-fraction-static", "kv-cache-dtype", "quantization", "dtype", "context-length"}
     for each in plan["candidates"]:
         assert each["flags"].keys() - old == {"stream-interval"} and each["flags"]["stream-interval"] == 2

@@ -48,10 +48,9 @@ class Confirmation:
         appraiser, winner = self._relauncher.appraiser, self._journal.numbered(outcome.winner) or self._journal.baseline
         promises = {number: appraiser.promise(arm.served) for number, arm in self._arms.items() if arm.served}
         requests, gaps = appraiser.sample(winner) if winner else ([], [])
-        gain = (
-            self._restated(outcome.gain, self.arm(winner)) if winner and outcome.verdict == "better" else outcome.gain
-        )
-        return replace(outcome, gain=gain, promises=promises, requests=requests, gaps=gaps)
+        if winner and outcome.verdict == "better":
+            outcome = replace(outcome, gain=self._restated(outcome.gain, self.arm(winner)))
+        return replace(outcome, promises=promises, requests=requests, gaps=gaps)
 
     def _restated(self, gain: Gain | None, winner: Arm) -> Gain | None:
         """With the launches that the winner had after the race, unless they show that the host has changed since."""
@@ -118,8 +117,8 @@ class Confirmation:
             return Estimate(found.value, math.hypot(found.error, searched.relative_error, fresh.relative_error))
 
         def worth(arm: Arm) -> float:
-            error = lead(arm).error
-            return expected_excess(lead(arm).value + fallen, error**2 / math.hypot(error, fresh.relative_error))
+            ahead = lead(arm)
+            return expected_excess(ahead.value + fallen, ahead.error**2 / math.hypot(ahead.error, fresh.relative_error))
 
         others = [each for each in arms if each is not winner]
         rival = max(others, key=lambda each: (bool(each.served), worth(each)), default=None)

@@ -25,9 +25,8 @@ def wanted_images(request: Request, pins: Mapping[str, Image]) -> tuple[list[Wan
     if spec.runtime == "host":
         if spec.image:
             raise InputError("--runtime host runs no image. Drop --image, or use --runtime docker or podman.")
-        return [], [
-            f"Trials use the installed {first}. The result assumes that it matches the image {own}."
-        ] if own else []
+        note = f"Trials use the installed {first}. The result assumes that it matches the image {own}."
+        return [], [note] if own else []
     names: dict[str, list[str]] = {engine.name: [] for engine in request.engines}
     for entry in spec.image:
         engine, name = _owner(entry, list(names))

@@ -74,8 +74,10 @@ class Finalists:
         lead = (ratio.value - priors.CHANGE_CHARGE) / max(ratio.error, 1e-9)
         if self._optimizer.differs_idly(trial.config, simpler.config):
             return lead > priors.BEYOND_DOUBT
-        if lead > PROMISE_Z or lead <= priors.LIKELY * (trial.lossy and not simpler.lossy):
-            return lead > PROMISE_Z
+        if lead > PROMISE_Z:
+            return True
+        if lead <= priors.LIKELY * (trial.lossy and not simpler.lossy):
+            return False
         can_matter = lead > priors.LIKELY and self._optimizer.tells_apart(trial.config, simpler.config)
         return can_matter or self._helps(trial.config, simpler.config, priors.LIKELY)
 

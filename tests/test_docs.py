@@ -10,11 +10,10 @@ import subprocess
 
 import pytest
 from typer.testing import CliRunner
+from uv import find_uv_bin
 
 from autotune.cli.main import app
-from tests.standin.lab import ROOT, Lab, write_model
-
-pytestmark = pytest.mark.xdist_group("docs")
+from tests.standin.lab import NVML, ROOT, write_model
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These download gigabytes, so they are not run here. Each names the test or the Makefile that holds it.
@@ -80,37 +79,40 @@ def test_the_manual_stays_short():
     assert sum(len(page.read_text().split()) for page in MANUAL if page.name != "reference.md") <= 13_000
 
 
-def follow(lab, line):
-    """What the command printed. Only a study needs a process of its own."""
-    words = shlex.split(line)
+@pytest.mark.parametrize("page", ["README.md", "docs/first-study.md"])
+def test_only_commands_are_indented(page):
+    """Sample output goes between fences, or it would be run."""
+    assert {line.split()[0] for line in commands(page)} <= {"autotune", "pip", "make", "echo", "cat"}
+
+
+def is_an_install(line):
     if line in INSTALLS:
         file, text = INSTALLS[line]
         assert text in (ROOT / file).read_text()
+    return line in INSTALLS
+
+
+def follow(lab, line):
+    """What the command printed. Only a study needs a process of its own."""
+    words = shlex.split(line)
+    if is_an_install(line):
         return ""
     if words[0] != "autotune":
         return subprocess.check_output(line, shell=True, cwd=lab.path, text=True)
     if words[1] == "run" and "--dry-run" not in words:
-        return lab.autotune(*words[1:], *QUICKLY.split()).stdout
+        return lab.autotune(words[1], *QUICKLY.split(), *words[2:]).stdout
     done = CliRunner().invoke(app, words[1:], catch_exceptions=False)
     assert done.exit_code == 0, f"{line}\n{done.output}"
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def reader(tmp_path_factory):
-    """The folder of a reader who has followed the first study, and what each of its commands printed."""
-    with Lab(tmp_path_factory.mktemp("docs")) as lab, pytest.MonkeyPatch.context() as monkeypatch:
-        for model in "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-32B":
-            write_model(lab.path / model, num_hidden_layers=1, vocab_size=8192)
-        shutil.copytree(ROOT / "studies", lab.path / "studies")
-        lab.engine("vllm", rules=[{"when": {"dtype": "float32"}, "speed": 3}])
-        lab.enter(monkeypatch)
-        yield lab, {line: follow(lab, line) for line in commands("docs/first-study.md")}
-
-
 @pytest.mark.slow
-def test_the_first_study_ends_with_a_changed_script(reader):
-    _, printed = reader
+def test_the_first_study_ends_with_a_changed_script(lab, monkeypatch):
+    write_model(lab.path / "HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=1, vocab_size=8192)
+    shutil.copytree(ROOT / "studies", lab.path / "studies")
+    lab.engine("vllm", rules=[{"when": {"dtype": "float32"}, "speed": 3}])
+    lab.enter(monkeypatch)
+    printed = {line: follow(lab, line) for line in commands("docs/first-study.md")}
     assert "A better configuration was found" in printed["autotune run studies/demo.yaml"]
     assert "Estimates" in next(text for line, text in printed.items() if line.startswith("autotune show demo --slo"))
     written = next(shlex.split(line)[1] for line in printed if line.startswith("echo"))
@@ -118,13 +120,28 @@ def test_the_first_study_ends_with_a_changed_script(reader):
 
 
 @pytest.mark.slow
-def test_the_commands_of_the_readme(reader):
-    """Its studies are dry runs, and it applies the first study's winner to a new copy of that script."""
-    lab, printed = reader
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.verify)])
+def test_the_commands_of_the_readme_in_an_installed_copy(lab, source):
+    def uv(*arguments):
+        subprocess.run([find_uv_bin(), "--quiet", *map(str, arguments)], check=True, cwd=lab.path)
+
+    if source == "wheel":
+        uv("build", "--wheel", "--out-dir", lab.path / "dist", ROOT)
+    uv("venv", "--python", lab.command[0], "venv")
+    package = next(lab.path.glob("dist/*.whl")) if source == "wheel" else f"git+file://{ROOT}"
+    uv("pip", "install", "--python", "venv", "--constraints", ROOT / "requirements/dev.txt", package)
+    lab.command, lab.environment["PYTHONPATH"] = [str(lab.path / "venv/bin/autotune")], str(NVML)
+    lab.environment.pop("PYTHONDONTWRITEBYTECODE", None)
     lab.gpus(8)
-    (lab.path / "deployment.yaml").write_text(MANIFEST)
-    follow(lab, next(line for line in printed if line.startswith("echo")))
-    for line in commands("README.md"):
-        line = line.replace("STUDY", "runs/demo --baseline serve.sh")
-        follow(lab, f"{line} --dry-run" if line.startswith("autotune run") else line)
-    assert (lab.path / "serve.sh").read_text() == printed["cat serve.sh"]
+    lab.engine("vllm", rules=[{"when": {"flavour": "fast"}, "speed": 3}])
+    write_model(lab.path / "Qwen/Qwen3-32B", num_hidden_layers=1, vocab_size=8192)
+    (manifest := lab.path / "deployment.yaml").write_text(MANIFEST)
+    (lab.path / "space.yaml").write_text("flavour: [fast]")
+
+    first, second, apply = (line for line in commands("README.md") if not is_an_install(line))
+    assert "The baseline's command" in follow(lab, f"{first} --trials 1")
+    # The stand-in is on the host, and not in the manifest's image.
+    printed = follow(lab, f"{second} --runtime host --space space.yaml")
+    study = re.search(r"To deploy: autotune apply (.*)", printed)[1]
+    lab.autotune(*shlex.split(apply.replace("STUDY", study))[1:])
+    assert "--flavour" in manifest.read_text()

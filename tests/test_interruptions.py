@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.standin.lab import NVML, until
+from tests.standin.lab import until
 
 pytestmark = pytest.mark.slow
 STUCK = [{"when": {"flavour": "a"}, "fault": "stubborn", "start_s": 600}]
@@ -83,22 +83,3 @@ def test_a_study_with_a_local_model_attempts_no_connection_beyond_loopback(lab):
     calls = re.findall(r'(\w+)\(\d+, .*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text())
     assert ("connect", "127.0.0.1") in calls
     assert {address for _, address in calls} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-
-
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.verify)])
-def test_an_installed_copy_runs_a_study_outside_the_checkout(lab, source, pytestconfig):
-    from uv import find_uv_bin
-
-    def uv(*arguments):
-        subprocess.run([find_uv_bin(), "--quiet", *map(str, arguments)], check=True, cwd=lab.path)
-
-    root, venv = pytestconfig.rootpath, lab.path / "venv"
-    if source == "wheel":
-        uv("build", "--wheel", "--out-dir", lab.path / "dist", root)
-    uv("venv", "--python", lab.command[0], venv)
-    package = next(lab.path.glob("dist/*.whl")) if source == "wheel" else f"git+file://{root}"
-    uv("pip", "install", "--python", venv, "--constraints", root / "requirements/dev.txt", package)
-    lab.command = [str(venv / "bin/autotune")]
-    lab.environment["PYTHONPATH"] = str(NVML)
-    lab.environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    assert lab.json("run", lab.study(trials=1, slo="tpot_p95=200ms"))["winner"]["output_tok_per_s"] > 0

@@ -7,8 +7,9 @@ export AUTOTUNE_HOME := $(CURDIR)/.engines
 LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 PACKAGES := catatonit chromium docker-compose iproute2 nginx-light podman postgresql runc strace systemd zsh
 TOOLS := catatonit chromium docker-compose ip nginx pg_createcluster podman runc strace systemd-analyze zsh
-# One worker for each core. conftest.py says which tests share a worker.
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --durations 10
+# The tests often wait for an engine, so there is one worker more than cores. conftest.py says which tests share one.
+WORKERS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n + 1 : 4)))
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --durations 10
 export PATH := $(PATH):/usr/sbin
 # Each process would otherwise keep a busy thread on every core.
 export OPENBLAS_NUM_THREADS := 1

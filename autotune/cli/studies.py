@@ -18,20 +18,21 @@ def list_studies(dir: o.Dir = Path("runs"), json: o.Json = False) -> None:
     """List the studies.
 
     autotune list
-    autotune list --dir nightly/chat/nights --json
+    autotune list --dir nightly --json
     """
     from autotune.report.summary import list_table
     from autotune.store.result import load, studies
 
-    results = []
-    for folder in studies(dir):
+    results = {}
+    for name in studies(dir):
         try:
-            results.append(load(folder))
+            results[name] = load(dir / name)
         except InputError as error:
             print(f"warning: {error}", file=sys.stderr)
     if json:
         keys = "study", "model", "verdict", "gain", "gpu_minutes"
-        print_json({"studies": [{key: each[key] for key in keys} for each in (result.to_dict() for result in results)]})
+        summaries = (result.to_dict() for result in results.values())
+        print_json({"studies": [{key: each[key] for key in keys} for each in summaries]})
     else:
         print_parts(list_table(results) if results else f"There are no studies under {dir}. `autotune run` makes one.")
 

@@ -17,6 +17,7 @@ from autotune.records import Config, Installed, Knobs
 from autotune.search.goal import Goal
 from autotune.spec.deployed.record import SHARED_MEMORY_GIB, Deployed, Mount
 from autotune.spec.limits import parse_limits
+from autotune.store.manifest import CHAMPION
 from autotune.store.result import Deployment, Result
 
 MODEL_MOUNT, CACHE_MOUNT = "/model", "/root/.cache"
@@ -222,6 +223,7 @@ class Recipe:
             + (f"with {size} x {manifest.device} per replica." if size else "on the CPU."),
             self._capacity(),
             *self._standing(),
+            *(note.text for note in manifest.notes if note.key == CHAMPION),
             *demand_notes(deployment, self.machines if one_machine else []),
         ]
         if image := self.installed.image:

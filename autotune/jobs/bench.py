@@ -199,6 +199,8 @@ def _serving(
             workload = for_adapters(prepare(spec, traffic, tokens, task=task), endpoint.adapters, endpoint.model)
             for note in workload.notes:
                 log.warning(note)
+            for remark in workload.remarks:
+                log.info(remark)
             if traffic.served and endpoint.context and (fitting := workload.within(endpoint.context)).items:
                 if too_long := len(workload.items) - len(fitting.items):
                     log.warning(f"{too_long} estimated requests are longer than the context, and were left out.")

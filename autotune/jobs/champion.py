@@ -16,7 +16,7 @@ from autotune.spec.study import StudySpec
 from autotune.store.changes import changed, upgrades
 from autotune.store.folder import Folder
 from autotune.store.history import History, Night
-from autotune.store.manifest import Manifest, Note
+from autotune.store.manifest import CHAMPION, Manifest, Note
 from autotune.store.result import Result, load
 from autotune.study.prepare.prepared import Prepared
 from autotune.study.setup import Prior
@@ -84,7 +84,7 @@ class Defence:
             domain.changed(champion.config, {}), score(crowned, champion), self._comparable(crowned, manifest)
         )
         reference = then.reference if manifest.model_revision == then.model_revision else None
-        note = Note(f"The baseline is the job's champion, from the night {crowned.study.name}.", is_warning=False)
+        note = Note(f"The baseline is the job's champion, from the night {crowned.study.name}.", False, CHAMPION)
         manifest = replace(manifest, limits=then.limits, reference=reference, notes=[*manifest.notes, note])
         return dataclasses.replace(prepared, manifest=manifest, setup=dataclasses.replace(prepared.setup, prior=prior))
 

@@ -69,7 +69,7 @@ class Premises:
         longest = min(workload.longest_tokens, request.stated_context() or model.max_context or 10**9)
         context = request.context(model, longest)
         checkpoints, unused = read_checkpoints(spec, source, model, context, {})
-        notes = [*request.notes, *workload.notes, *unused, *about_images]
+        notes = [*request.notes, *workload.notes, *workload.remarks, *unused, *about_images]
         return cls(request, model, workload, facts, context, checkpoints, derivatives, versions, images, notes)
 
     def spaces(self, card: Card, gpus: int) -> list[Space]:

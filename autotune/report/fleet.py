@@ -1,8 +1,12 @@
 """What a result says of its demand: the GPUs and the money that it takes, beside the baseline's."""
 
+import math
+
 from autotune.report.words import MISSING, counted, figure, layout
 from autotune.store.fleet import Fleet
 from autotune.store.result import Deployment, Result
+
+_CAUTIOUS = 0.85
 
 
 def money(price: float | None) -> str:
@@ -39,6 +43,8 @@ def fleet_sentences(result: Result) -> list[str]:
         instead = f", in place of {money(before.price_per_hour)}" if before and is_other else ""
         said.append(f"That costs {money(fleet.price_per_hour)} an hour{instead}.")
     said.append(f"Each replica is counted at {figure(fleet.max_load_per_replica)} requests/s, and none is spare.")
+    if rival and before and (fewer := _at_best_estimate(rival, before)) < _CAUTIOUS * _size(before):
+        said.append(f"The baseline was measured less exactly, so its count is cautious: {fewer:,} may do for it.")
     if rival and not before:
         said.append("No number of the baseline's replicas would do, since it broke the limits at every load.")
     if rival and before and _size(before) < _size(fleet):
@@ -48,6 +54,13 @@ def fleet_sentences(result: Result) -> list[str]:
     if not winner.confirmations:
         said.append("This rests on one launch in the search, which no relaunch checked.")
     return said + unpriced
+
+
+def _at_best_estimate(deployment: Deployment, fleet: Fleet) -> int:
+    """The fleet's size, were it counted by the estimate of its capacity and not by its promise."""
+    assert deployment.promise
+    replicas = math.ceil(fleet.demand * deployment.replicas / deployment.promise.estimate)
+    return replicas * max(deployment.gpus_per_replica, 1)
 
 
 def _size(fleet: Fleet) -> int:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
@@ -46,13 +47,20 @@ def trial_table(result: Result, trials: Sequence[Trial]) -> Table:
             trial.number,
             state_words(trial),
             figure(in_units(trial.score, result.objective)),
-            f"{trial.promise.load:.3g}" if trial.promise else MISSING,
+            f"{load:.3g}" if (load := _scored_load(trial)) else MISSING,
             running if trial.state == "running" else remark(trial, goal, trial.best),
             f"{trial.config.engine} {moved}" if several else moved,
         ]
 
     unit, load = measures_of(result).score_unit(result.objective), f"{capitalised(result.load_unit)} per replica"
     return table(["Trial", "State", unit, load, "Bottleneck or failure", "Changes from the baseline"], map(row, trials))
+
+
+def _scored_load(trial: Trial) -> float | None:
+    """The load on one replica that goes with the trial's score. Its promise is lower."""
+    if trial.best is None:
+        return None
+    return trial.capacity.nearest_load if trial.capacity else trial.best.load
 
 
 def summarise(result: Result) -> list[RenderableType]:
@@ -136,13 +144,13 @@ def what_if_table(result: Result, found: Sequence["WhatIf"]) -> RenderableType:
     return Group(Text(caveat, "bold"), table(header, map(row, found[:_SHOWN_TRIALS])))
 
 
-def list_table(results: Sequence[Result]) -> Table:
-    def row(result: Result) -> list[object]:
+def list_table(results: dict[str, Result]) -> Table:
+    def row(name: str, result: Result) -> list[object]:
         gain = f"{result.gain.ratio:.2f}x" if result.gain and result.verdict == "better" else MISSING
         when = result.manifest.created[:16].replace("T", " ")
-        return [result.study.name, result.verdict, gain, len(result.trials), result.model, when]
+        return [name, result.verdict, gain, len(result.trials), result.model, when]
 
-    return table(["Study", "Verdict", "Gain", "Trials", "Model", "Started (UTC)"], map(row, results))
+    return table(["Study", "Verdict", "Gain", "Trials", "Model", "Started (UTC)"], starmap(row, results.items()))
 
 
 def probe_summary(probe: Probe, goal: Goal) -> RenderableType:

@@ -26,6 +26,9 @@ from autotune.spec.study import StudySpec
 from autotune.spec.workload import Rates
 from autotune.store.migrations import FORMAT, migrated
 
+# The key of the note in a night whose baseline is the job's champion.
+CHAMPION = "champion"
+
 
 class Note(Struct, frozen=True, omit_defaults=True):
     text: str

@@ -124,7 +124,7 @@ class Result:
     @property
     def candidates(self) -> int:
         """How many rivals of the baseline were measured, or failed by a fault of their own."""
-        baseline = next((trial.config.engine for trial in self.trials if trial.number == self.manifest.baseline), None)
+        baseline = self.baseline_trial and self.baseline_trial.config.engine
         rivals = [trial for trial in self.trials if trial.role == "candidate" or trial.config.engine != baseline]
         return sum(bool(trial.probes) or trial.blame is Blame.CONFIGURATION for trial in rivals)
 
@@ -307,8 +307,11 @@ def _flat(trial: Trial) -> dict[str, Any]:
     return fields | {"engine": trial.config.engine, "knobs": trial.config.knobs}
 
 
-def studies(directory: Path) -> list[Path]:
-    return sorted(file.parent for file in directory.expanduser().glob("*/study.json"))
+def studies(directory: Path) -> list[str]:
+    """The names by which `load` finds the studies in this folder, and the nights of its nightly jobs."""
+    root = directory.expanduser()
+    files = (file for pattern in ("*", "nights/*", "*/nights/*") for file in root.glob(f"{pattern}/study.json"))
+    return sorted(str(file.parent.relative_to(root)) for file in files)
 
 
 def load(study: str | Path, dir: str | Path = "runs") -> Result:
@@ -316,7 +319,7 @@ def load(study: str | Path, dir: str | Path = "runs") -> Result:
     places = (Folder(path.expanduser().absolute()) for path in (Path(study), Path(dir, study)))
     folder = next((place for place in places if place.exists), None)
     if folder is None:
-        remedy = suggest(str(study), (path.name for path in studies(Path(dir))), "`autotune list` shows the studies.")
+        remedy = suggest(str(study), studies(Path(dir)), "`autotune list` shows the studies.")
         raise InputError(f"There is no study {study}, as a folder or under {dir}. {remedy}")
     records = folder.read()
     return Result(folder.path, records.manifest, records.trials, records.confirmations)

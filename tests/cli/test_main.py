@@ -113,6 +113,13 @@ def test_a_study_is_shown_exported_and_reported_by_name(tmp_path):
         invoke("show", "onr", "--dir", tmp_path)
 
 
+def test_the_nights_of_a_job_are_listed_under_names_that_open_them(tmp_path):
+    samples.study(tmp_path / "chat/nights/first")
+    assert "chat/nights/first" in invoke("list", "--dir", tmp_path).stdout
+    assert len(json.loads(invoke("list", "--dir", tmp_path / "chat", "--json").stdout)["studies"]) == 1
+    assert "The search" in invoke("show", "chat/nights/first", "--dir", tmp_path).stdout
+
+
 def test_a_stored_study_is_sized_for_another_demand_and_price(tmp_path):
     study = samples.study(tmp_path).study
     fleets = [

@@ -5,9 +5,11 @@ import math
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from autotune.export import export
 from autotune.report import render
+from autotune.report.fleet import fleet_sentences
 from autotune.spec.study import StudySpec
 from autotune.store.folder import Folder
 from autotune.store.result import load
@@ -39,6 +41,14 @@ def test_a_result_gives_its_gpus_and_cost_beside_the_baselines(tmp_path):
         assert f"takes {new.gpus} GPUs in place of {old.gpus}" in said
         assert "Requests/s" in said
     assert json.loads(invoke("show", tmp_path, "--json").stdout)["winner"]["fleet"]["gpus"] == new.gpus
+
+
+def test_a_baseline_that_was_measured_roughly_does_not_inflate_the_saving_in_silence(tmp_path):
+    result = study(tmp_path, demand=500)
+    assert "cautious" not in " ".join(fleet_sentences(result))
+    baseline, gpus = result.baseline, result.baseline.fleet.gpus
+    result.outcome.promises[baseline.trial] = replace(baseline.promise, estimate=2 * baseline.promise.low)
+    assert f"its count is cautious: {math.ceil(gpus / 2)} may do for it" in " ".join(fleet_sentences(result))
 
 
 def test_a_price_for_another_card_is_not_used(tmp_path):

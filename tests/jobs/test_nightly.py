@@ -102,6 +102,7 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webh
     assert "study" in (lab.path / "nightly/trend.html").read_text()
     assert metrics(lab.path / "nightly", "study")["regression"] == 1
     nights = lab.path / "nightly/study/nights"
+    assert "The baseline is the job's champion" in lab.autotune("export", nights / second["study"]).stdout
     assert lab.json("compare", nights / first["study"], nights / third["study"], code=4)["change"]["high"] < 1
     with locked(lab.path / "nightly", "A test"):
         assert "already running" in lab.autotune("nightly", file, code=1).stderr

@@ -107,7 +107,7 @@ def test_a_long_trace_keeps_its_peak_and_tells_its_rates(read, small_samples):
     rows = np.random.default_rng(0).permutation([(1.7e9 + at, 100 + at // 100, 5) for at in times])
     traffic = read(table("timestamp,input_tokens,output_tokens", rows), "a.csv", arrivals="trace")
     assert (traffic.rates.mean_per_s, traffic.rates.peak_per_s) == pytest.approx((22_200 / 86_400, 10.25), rel=0.01)
-    assert "22,200 requests in 24h: 0.257 requests/s on average, and 10.2 in the busiest minute" in said(traffic)
+    assert str(traffic.rates) == "22,200 requests in 24h: 0.257 requests/s on average, and 10.2 in the busiest minute"
     kept = np.array([row.at_s for row in traffic.rows])
     assert (kept.searchsorted(kept + 60) - np.arange(len(kept))).max() == pytest.approx(615, abs=1)
     assert statistics.fmean(row.input_tokens for row in traffic.rows) == pytest.approx(rows[:, 1].mean(), rel=0.05)

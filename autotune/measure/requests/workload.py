@@ -158,6 +158,11 @@ class Workload:
             drawn.__dict__.update(requests=self.requests, conversations=self.conversations)
         return drawn
 
+    @property
+    def remarks(self) -> list[str]:
+        """What is good to know of it. Unlike its notes, these cast no doubt on a result."""
+        return [f"The workload's file has {self.rates}."] if self.rates else []
+
     def __str__(self) -> str:
         lengths, inputs = self.lengths, self.mean_input_tokens
         size = "" if self.name in PRESETS else f" ({len(self.items):,} requests)"

@@ -40,7 +40,6 @@ def read_file(path: Path, batches: Callable[[], Iterable[Batch]], seed: int, col
         try:
             arrivals = Arrivals.of(times, clock, spellings, block_tokens != TRACE_BLOCK_TOKENS)
             entries, rates = _in_order(entries, own, arrivals, is_sample, notes), arrivals.rates
-            notes += [f"It has {rates}."] if rates else []
         except InputError as error:
             notes.append(f"Its times were left out: {(why_untimed := str(error))}")
     rows = _with_delays(_in_sessions(entries), reader, spellings, notes)

@@ -154,7 +154,7 @@ def prepare(request: Request, cluster: Cluster, begun: Begun) -> Prepared:
 
     others = {name: (space, rivals[space.engine.name][name]) for space in spaces for name in space.setting.images}
     domain = Domain(spaces, workload.lengths, sizes, {name: e.flags for name, (_, e) in others.items()}, workload)
-    remarks = untried + domain.notes + cluster.notes
+    remarks = untried + workload.remarks + domain.notes + cluster.notes
     manifest = Manifest(
         autotune_version=__version__,
         created=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -64,7 +64,11 @@ _SETTINGS: dict[str, dict[str, tuple[Any, str, str]]] = {
             "NAME",
             "chat (default), rag, code, reasoning, batch, agent, vision, embed, a file or a URL.",
         ),
-        "columns": (list[str], "FIELD=COLUMN", "How to read the workload file, as in prompt=question,timestamp=ms."),
+        "columns": (
+            list[str],
+            "FIELD=COLUMN",
+            "How to read the workload file, as in prompt=question. A time takes a unit: timestamp=sent_at:ms.",
+        ),
         "input_tokens": (int, "N", "The exact length of each prompt."),
         "output_tokens": (int, "N", "The exact length of each answer."),
         "think_time": (str, "TIME", "A user's pause before each request, as in 5s."),
@@ -75,7 +79,7 @@ _SETTINGS: dict[str, dict[str, tuple[Any, str, str]]] = {
             "KIND",
             "How requests arrive: poisson, bursty, trace, or closed (each user waits for an answer).",
         ),
-        "concurrency": (int, "N", "Keep this many requests in flight."),
+        "concurrency": (int, "N", "The number of requests in flight at once."),
         "rate": (float, "R", "Send this many requests per second."),
         "tokenizer": (str, "MODEL", "A hub id or a folder, if not the model's own."),
         "seed": (int, "N", "Seeds the workload and the search."),
@@ -93,7 +97,7 @@ _SETTINGS: dict[str, dict[str, tuple[Any, str, str]]] = {
         "namespace": (str, "NAME", "Default: that of the context."),
         "kube_context": (str, "NAME", "Default: the current one."),
         "kubeconfig": (Path, "FILE", "Default: as for kubectl."),
-        "deadline": (str, "TIME", "When the cluster takes the GPUs back. Default: the budget and 1h."),
+        "deadline": (str, "TIME", "How long the pods may run. Default: the budget plus 1h."),
     },
 }
 _SHORT = {"namespace": ["-n"]}

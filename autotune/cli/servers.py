@@ -68,7 +68,12 @@ def doctor(
     target_tok_per_s: Annotated[float | None, Option(help="The speed that you want for it.", metavar="N")] = None,
     gpu_use: Annotated[float | None, Option(help="The GPU use that nvidia-smi shows.", metavar="PERCENT")] = None,
     speed_ups: Annotated[
-        list[float] | None, Option("--speed-up", help="One comparison's ratio. Repeat it to judge noise.", metavar="X")
+        list[float] | None,
+        Option(
+            "--speed-up",
+            help="A speed-up that you measured, such as 1.08. Give several to learn if it is noise.",
+            metavar="X",
+        ),
     ] = None,
     probe_device: Annotated[bool, Option(help="Skip the speed test of idle GPUs.")] = True,
     *,

@@ -60,9 +60,9 @@ def _fleet(plan: Advice) -> list[RenderableType]:
             "Layout": layout(each.replicas, each.gpus) + ", lossy" * each.lossy,
             "Engine": each.engine if len(plan.space) > 1 else MISSING,
             "Checkpoint": str(each.knobs.get(CHECKPOINT) or MISSING),
-            "Price an hour": money(each.price_per_hour),
+            "Price per hour": money(each.price_per_hour),
             **{f"{name}, ms": figure(ms) for name, ms in latencies.items()},
-            "Most requests/s": figure(each.max_requests_per_s),
+            "Requests/s with all replicas up": figure(each.max_requests_per_s),
             "GPUs if quantized": f"{each.gpus_if_quantized:,}" if each.gpus_if_quantized else MISSING,
         }
 
@@ -128,7 +128,7 @@ def _candidates(plan: Advice) -> list[RenderableType]:
         "",
         table(header, (row(*entry) for entry in entries)),
         Text(
-            "\nAll figures are estimates. GPUs is replicas x size, and memory is GiB for each GPU. "
+            "\nAll figures are estimates. 2x1 means 2 replicas of 1 GPU each. Memory is in GiB for each GPU. "
             "Decode (one stream), Prefill and Link are the ceilings in tokens/s that memory bandwidth, compute and "
             "the interconnect set. Total is the output tokens/s expected of all replicas within the limits."
         ),
@@ -157,7 +157,7 @@ def _dry_run(run: "DryRun") -> list[RenderableType]:
     needed, budget = format_seconds(60 * round(run.expected_s / 60)), format_seconds(run.budget_s)
     ending = f"The study goes on while it finds gains, for at most {budget}."
     if run.expected_s > run.budget_s:
-        ending = f"A budget of {budget} may end the study before it has an answer: try --budget {needed}."
+        ending = f"A budget of {budget} may end the study before it has an answer. Raise it to {needed}."
     return [
         Text(f"Would {'resume' if run.resumes else 'start'} the study of {run.model} in {run.study}.", "bold"),
         Text(f"Hardware: {f'{run.gpus} x {run.gpu}' if run.gpus else 'the CPU'}, with {engines}."),
@@ -186,7 +186,7 @@ def comparison_parts(found: "Comparison") -> list[RenderableType]:
             "Price of a GPU-hour": money(cost.gpu_price),
             "Cost per million tokens": figure(cost.cost_per_million_tokens),
             f"For {found.demand or 0:g} requests/s": layout(fleet.replicas, fleet.gpus) if fleet else MISSING,
-            "Their price an hour": money(fleet.price_per_hour if fleet else None),
+            "Their price per hour": money(fleet.price_per_hour if fleet else None),
         }
 
     rows = [[name, *cells] for name, cells in by_field(map(column, found.costs)).items()]

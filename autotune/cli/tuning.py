@@ -113,7 +113,7 @@ def nightly(
 
     with redirect_stdout(sys.stderr):
         nights = nightly(file, accept, job or (), **where)
-    lines = [f"{night.job}: {night.status}. {night.account}" for night in nights]
+    lines = [f"{night.job}: {night.status}. " + "\n  ".join(night.facts) for night in nights]
     print_json({"jobs": nights}) if json else print(*lines, sep="\n")
     codes = {"regression": REGRESSION, "failed": FAILED, "skipped": FAILED, "none_feasible": NONE_FEASIBLE}
     raise Exit(next((code for status, code in codes.items() if any(night.status == status for night in nights)), 0))

@@ -29,16 +29,18 @@ def start_findings(case: Case) -> Iterator[Finding]:
     model, shape, memory = case.setting.model, case.shape, case.fit.memory
     if reason := case.fit.ruled_out:
         evidence, more = f"It will not start: {reason}.", f"use more GPUs with {case.flag('tp')}"
+        likely = f"It is unlikely to start: {reason}."
         if shape.gpus > (case.gpus or shape.gpus) or reason == indivisible(model, shape):
             yield Finding("bad_parallelism", evidence, f"Choose another {case.flag('tp')}; `autotune plan` lists them.")
         elif reason == case.engine.objection(case.assumed | case.knobs, case.setting):
             cause = "unsupported_dtype" if re.search("float16|fp8|quantized", reason) else "bad_flag"
             yield Finding(cause, evidence, "Change that, or see what `autotune plan` suggests.")
         elif memory.weights_gib > memory.total_gib:
-            yield Finding("out_of_memory", evidence, f"Take a quantized checkpoint, or {more}.", basis="suspected")
+            yield Finding("out_of_memory", likely, f"Take a quantized checkpoint, or {more}.", basis="suspected")
         else:
-            remedy = f"Lower --{case.engine.context_flag}, raise {case.flag('memory')}, or {more}."
-            yield Finding("kv_too_small", evidence, remedy, basis="suspected")
+            smaller = f"lower --{case.engine.context_flag}" if memory.kv_cache_gib > 0 else "quantize the weights"
+            remedy = f"Raise {case.flag('memory')}, {smaller}, or {more}."
+            yield Finding("kv_too_small", likely, remedy, basis="suspected")
     stretched = any(name.startswith(("rope", "hf-overrides", "json-model-override")) for name in case.knobs)
     if model.known and model.max_context and shape.context > model.max_context and not stretched:
         yield Finding(

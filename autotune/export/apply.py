@@ -172,7 +172,10 @@ class _Plan:
         if len(self.draft.sites) > 1 or isinstance(site.set_replicas, str):
             if replicas != len(self.draft.sites) * (site.replicas or 1):
                 why = site.set_replicas if len(self.draft.sites) == 1 else "this file starts them one by one"
-                self.notes.append(f"To do: the winner has {replicas} replicas, each on GPUs of its own, but {why}.")
+                self.notes.append(
+                    f"To do: the result is for {replicas} replicas, each on GPUs of its own, but {why}. "
+                    "Start that many behind a load balancer, as `autotune export` does."
+                )
             return
         self.goal[REPLICAS] = [count := replicas if deployment.fleet else max(replicas, held // size)]
         if count * size != held or count != replicas:

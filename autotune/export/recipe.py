@@ -294,8 +294,10 @@ class Recipe:
             return "This trial failed, or broke the limits at every load."
         if deployment.promise:
             promised = promise_words(deployment.promise, self.result.manifest.spec.pattern, bool(limits))
+            if (measured_on := self.result.trial(deployment.trial).replicas) > 1:
+                promised += f" One replica serves {deployment.promise.requests_per_s / measured_on:.3g} requests/s."
             if deployment.fleet:
-                promised = f"The study measured {self.result.trial(deployment.trial).replicas} of them. {promised}"
+                promised = f"The study measured {measured_on} of them. {promised}"
             return f"{promised} The limits: {limits}." if limits else promised
         items = "output tokens" if self.result.manifest.task == "generate" else "inputs"
         measured = (

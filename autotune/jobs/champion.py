@@ -51,7 +51,8 @@ class Defence:
             self._publish(result)
         if is_crowned:
             night.champion = result.study.name
-            night.detail = " ".join(filter(None, [self._gain(result), Facts(result).promise, night.detail]))
+            lossy = "It lowers precision, so its answers can differ." if result.winner and result.winner.lossy else None
+            night.detail = " ".join(filter(None, [self._gain(result), lossy, Facts(result).promise, night.detail]))
         champion = winning_trial(result) if is_crowned else result.baseline_trial if self._is_defended else None
         if champion and self._deployed:
             night.not_deployed = _differences(self._deployed, champion)

@@ -203,8 +203,8 @@ class Sizer:
         has_experts = self._setting.model.expert_count > 0
         kind, (low, high) = "mixtures of experts" if has_experts else "dense models", _ERRORS[has_experts]
         return (
-            f"For {kind}, 80% of such estimates were between {low} and {high} times the GPUs that real runs needed. "
-            "The estimator was tuned on those runs, which had H100s or newer and a limit on the median TPOT only. "
+            f"For {kind}, in 80% of past cases the estimate was {low} to {high} times the GPUs really needed. "
+            "The estimator was tuned on those cases, which had H100s or newer and a limit on the median TPOT only. "
             "Expect larger errors elsewhere."
         )
 

@@ -1,5 +1,6 @@
 """`autotune nightly`: tune several jobs in one budget, each from its own history."""
 
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -43,6 +44,9 @@ def nightly(file: Path, accept: bool = False, only: Sequence[str] = (), **overri
             budget_s = min(share_s, job.budget_s) if "budget" in job.model_fields_set else share_s
             night = nights[name] = _run_job(job, histories[name], budget_s, accept)
             log.info(f"Job {name} has ended: {night.status.replace('_', ' ')}. {night.detail}")
+            if night.not_deployed and night.champion:
+                study = shlex.quote(str(histories[name].studies / night.champion))
+                log.info(f"To deploy its champion: autotune apply {study}")
             if night.status != "no_change" and (failures := notify(night, spec.notify, file.parent)):
                 night.not_notified = failures
                 with suppress(AutotuneError, OSError):  # The night has already failed for that.

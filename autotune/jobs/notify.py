@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 def notify(night: Night, how: Notify, folder: Path) -> list[str]:
     """Returns why each notification that failed did so. The command runs in `folder`."""
-    text = f"autotune, job {night.job}: {night.status.replace('_', ' ')}. {night.account}"
+    text = f"autotune, job {night.job}: {night.status.replace('_', ' ')}. " + "\n".join(night.facts)
     failures = []
     if how.webhook and (why := _post(how.webhook.get_secret_value(), text)):
         failures.append(f"The webhook was not told: {why}. Check its URL, and that this machine can reach it.")

@@ -184,7 +184,7 @@ def _warn_if_slow(setup: Setup, journal: Journal) -> bool:
         space.engine, baseline.config.knobs, setting, model.tokens_per_step / model.lone_step_s
     ):
         if finding.severity != "note":
-            journal.note(f"The baseline is suspiciously slow. {finding.evidence} {finding.remedy}")
+            journal.note(f"The baseline is suspiciously slow. {finding.evidence} Run `autotune doctor` to learn why.")
     return True
 
 
@@ -203,9 +203,7 @@ def _announce(spec: StudySpec, manifest: Manifest, folder: Path, resumed: int) -
     log.info(f"Goal: {_GOALS[spec.objective].format(spec.latency)}. Limits: {limits}.")
     log.info(f"Budget: {format_seconds(spec.budget_s)}. The study ends sooner if the answer is clear.")
     if manifest.gpus and spec.budget_s < _LEAST_GPU_STUDY_S:
-        log.warning(
-            "The budget is likely too small: an answer takes 4 launches of a minute or more. Allow 15m or more."
-        )
+        log.warning("The budget is likely too small for the 4 launches of an answer. --dry-run estimates the time.")
     for note in manifest.notes:
         (log.warning if note.is_warning else log.info)(note.text)
     for reason in manifest.dropped_engines.values():

@@ -53,7 +53,9 @@ def command_diff(result: Result) -> list[DiffLine]:
 def _lines(result: Result, deployment: Deployment) -> list[tuple[str, str]]:
     """Each with a key, which a line shares with the one that replaces it."""
     recipe = Recipe(result, deployment)
-    start, *flags = flag_lines(recipe.argv(recipe.port))
+    # Every export has an address of its own, and `apply` keeps the file's.
+    address = f"--{recipe.engine.host_flag} ", f"--{recipe.engine.port_flag} "
+    start, *flags = (line for line in flag_lines(recipe.argv(recipe.port)) if not line.startswith(address))
     replicas = deployment.for_the_demand().replicas
     size = f"# {layout(replicas, replicas * deployment.gpus_per_replica)}"
     lines = [("layout", size)] if result.manifest.gpus > 1 or result.demand else []

@@ -13,7 +13,7 @@ from autotune.report.words import MISSING, by_field, capitalised, counted, figur
 from autotune.spec.limits import Statistic
 from autotune.store.result import Deployment, Result
 
-_ALIKE = 0.05  # Of the gain, and the ratio of two figures in the table.
+_ALIKE = 0.02  # Of the gain, and the ratio of two figures in the table.
 _SURPRISE = 1.15  # Between a trial's figure in the search and in its relaunches.
 _BURSTY = 1.1  # The gap between chunks, over TPOT.
 
@@ -100,7 +100,7 @@ class ReportFigures:
         seen = probe.telemetry if probe else Telemetry()
         basis = counted(launches, "relaunch", "relaunches") if launches else "one launch, unconfirmed"
         scores = [figure(in_units(each.score, result.objective)) for each in result.relaunches(trial)]
-        promise, unit = deployment.promise, "users" if result.manifest.load_as_users else result.load_unit
+        promise, unit = deployment.promise, "requests in flight" if result.manifest.load_as_users else result.load_unit
         interval = promise and promise.latencies_ms and f"{figure(promise.low)} to {figure(promise.high)}"
         rate, energy = capitalised(measures.full_rate), f"{capitalised(measures.items)} per joule"
         column = {
@@ -118,7 +118,7 @@ class ReportFigures:
             "GPUs per replica": f"{size or MISSING}",
             **fleet_rows(deployment),
             "Bottleneck": bottleneck_words(trial.bottleneck, self.tradeoff.goal, probe) or MISSING,
-            "Precision": "lowered (lossy)" if deployment.lossy else "kept" if result.best_lossless else MISSING,
+            "Precision": "lowered (lossy)" if deployment.lossy else "unchanged" if result.best_lossless else MISSING,
             "Figures from": basis if probe else "failed" if trial.failure else "no load met the limits",
             "Real requests": f"{promise.requests:,}" if promise else MISSING,
             f"Each relaunch, {measures.score_unit(result.objective)}": " / ".join(scores) if launches > 1 else MISSING,

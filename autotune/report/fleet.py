@@ -20,7 +20,7 @@ def fleet_rows(deployment: Deployment) -> dict[str, str]:
     return {
         "Replicas for the demand": f"{fleet.replicas:,}" if fleet else MISSING,
         "GPUs for the demand": f"{fleet.gpus:,}" if fleet and fleet.gpus else MISSING,
-        "Their price an hour": money(fleet.price_per_hour if fleet else None),
+        "Their price per hour": money(fleet.price_per_hour if fleet else None),
     }
 
 
@@ -44,7 +44,7 @@ def fleet_sentences(result: Result) -> list[str]:
         said.append(f"That costs {money(fleet.price_per_hour)} an hour{instead}.")
     said.append(f"Each replica is counted at {figure(fleet.max_load_per_replica)} requests/s, and none is spare.")
     if rival and before and (fewer := _at_best_estimate(rival, before)) < _CAUTIOUS * _size(before):
-        said.append(f"The baseline was measured less exactly, so its count is cautious: {fewer:,} may do for it.")
+        said.append(f"The baseline's figure is less certain, and it may need only {fewer:,}.")
     if rival and not before:
         said.append("No number of the baseline's replicas would do, since it broke the limits at every load.")
     if rival and before and _size(before) < _size(fleet):

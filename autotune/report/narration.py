@@ -42,9 +42,9 @@ class Narrator(Listener):
     def probed(self, launch: Trial) -> None:
         result, probe = self._so_far(), launch.probes[-1]
         goal = goal_of(result)
-        why = breach(goal, probe)
+        why, speed = breach(goal, probe), _speed(result, launch, probe)
         state = f", but {why}" if why else ", within the limits" if goal.limits else ""
-        self._say(f"{_name(result, launch)} at {_load(result, launch, probe)}: {_speed(result, launch, probe)}{state}.")
+        self._say(f"{_name(result, launch)}, under a load of {_load(result, launch, probe)}: {speed}{state}.")
 
     def stumbled(self, launch: Trial, failure: Finding) -> None:
         what = "lost a replica" if launch.role == "confirmation" else "failed, and will be tried again"
@@ -63,9 +63,8 @@ class Narrator(Listener):
             )
             held = bottleneck_words(launch.bottleneck, goal, best)
             rate = launch.capacity.requests_per_s.value * launch.replicas if launch.capacity else best.requests_per_s
-            self._say(
-                f"{name} is done: {score} at about {figure(rate)} requests/s{f'; bottleneck: {held}' * bool(held)}."
-            )
+            load = f"{figure(rate)} requests/s" + f" on {launch.replicas} replicas" * (launch.replicas > 1)
+            self._say(f"{name} is done: {score} at about {load}{f'; bottleneck: {held}' * bool(held)}.")
         else:
             lowest = first_miss(goal, launch.probes)
             why = f": at {_load(result, launch, lowest)}, {text}" if lowest and (text := breach(goal, lowest)) else ""
@@ -96,7 +95,7 @@ def leader_words(result: Result) -> str:
     if baseline and number == baseline.number:
         return "Leader: the baseline."
     if baseline and scores[baseline.number]:
-        return f"Leader: trial {number}, {scores[number] / scores[baseline.number]:.2f}x the baseline."
+        return f"Leader: trial {number}, estimated at {scores[number] / scores[baseline.number]:.2f}x the baseline."
     return f"Leader: trial {number}, {figure(in_units(scores[number], result.objective))} {_unit(result)}."
 
 

@@ -44,7 +44,7 @@ def _summary(nights: list[Night]) -> str:
             night.status.replace("_", " "),
             f"{figure(night.output_tok_per_s)} {night.unit}" if night.output_tok_per_s else MISSING,
             figure(night.gpu_minutes),
-            night.account,
+            " ".join(night.facts),
         ]
         lines.append(
             "| " + " | ".join(re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", " ".join(cell.split())) for cell in cells) + " |"

@@ -33,11 +33,11 @@ class Night(msgspec.Struct):
     not_notified: list[str] = []
 
     @property
-    def account(self) -> str:
+    def facts(self) -> list[str]:
         """All that a person should know of it."""
         changes = [f"Changed: {change}." for change in self.what_changed]
         stale = [f"What is deployed is not the champion ({'; '.join(self.not_deployed)})."] if self.not_deployed else []
-        return " ".join([self.detail, *changes, *stale, *self.warnings, *self.not_notified])
+        return [self.detail, *changes, *stale, *(f"Warning: {each}" for each in self.warnings), *self.not_notified]
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,9 @@ def test_a_dry_run_shows_the_study_and_leaves_nothing(lab, monkeypatch):
     baseline = f"MY_LOGIN=hunter2 vllm serve {lab.model} --max-num-seqs 1"
     study = lab.study(["a", "b"], baseline=baseline, budget="2m")
     said = invoke("run", study, "--dry-run").stdout
-    for part in "2 x H100", "vllm 0.33.0", "32 tokens in", "tpot_p95=20ms", "--max-num-seqs 1", "flavour=a", "--budget":
+    for part in "2 x H100", "vllm 0.33.0", "32 tokens in", "tpot_p95=20ms", "--max-num-seqs 1", "flavour=a":
         assert part in said
+    assert "A budget of 2m may end the study before it has an answer. Raise it to" in said
     assert "hunter2" not in said
     with pytest.raises(InputError, match="2 are free"):
         invoke("run", study, "--dry-run", "--gpus", 4)

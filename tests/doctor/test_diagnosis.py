@@ -1,7 +1,9 @@
 import pytest
 
+from autotune.doctor.case import Case
 from autotune.doctor.diagnosis import Diagnosis, describe, speed_findings, worst_first
 from autotune.doctor.host import device_finding
+from autotune.doctor.launch import start_findings
 from autotune.doctor.log import load_findings
 from autotune.doctor.speed import repeat_findings
 from autotune.engines import ENGINES
@@ -34,6 +36,13 @@ LLAMA = read_model(
 def test_speed_is_graded_against_the_roofline(speed, cause, severity):
     (finding,) = speed_findings(VLLM, {}, Setting(LLAMA, H100, VLLM.version), speed)
     assert (finding.cause, finding.severity) == (cause, severity)
+
+
+@pytest.mark.parametrize(("share", "helps"), [(0.15, False), (0.23, True)])
+def test_a_shorter_context_is_advised_only_where_the_weights_leave_some_cache(share, helps):
+    knobs = {"gpu-memory-utilization": share, "max-model-len": 131072}
+    (finding,) = start_findings(Case(VLLM, knobs, Setting(LLAMA, H100, VLLM.version)))
+    assert (finding.cause, "--max-model-len" in finding.remedy) == ("kv_too_small", helps)
 
 
 def test_a_speed_that_the_flags_explain_is_not_blamed_on_the_machine():

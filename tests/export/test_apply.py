@@ -144,7 +144,7 @@ def test_a_manifest_changes_only_where_it_must(result, tmp_path):
 def test_a_script_has_its_variables_changed_where_they_are_defined(result, tmp_path):
     patch = patch_of(result, saved(tmp_path, ALL["continued"]), TODAY | {"max-num-seqs": 8, "enforce-eager": True})
     assert changes(patch) == ['-: "${BATCH:=64}"', '+: "${BATCH:=8}"', "+  --enforce-eager \\"]
-    assert "the winner has 4 replicas" in patch
+    assert "the result is for 4 replicas" in patch
 
 
 def test_a_variable_that_fills_in_two_flags_is_left_alone(result, tmp_path):

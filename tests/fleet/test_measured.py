@@ -45,10 +45,10 @@ def test_a_result_gives_its_gpus_and_cost_beside_the_baselines(tmp_path):
 
 def test_a_baseline_that_was_measured_roughly_does_not_inflate_the_saving_in_silence(tmp_path):
     result = study(tmp_path, demand=500)
-    assert "cautious" not in " ".join(fleet_sentences(result))
+    assert "less certain" not in " ".join(fleet_sentences(result))
     baseline, gpus = result.baseline, result.baseline.fleet.gpus
     result.outcome.promises[baseline.trial] = replace(baseline.promise, estimate=2 * baseline.promise.low)
-    assert f"its count is cautious: {math.ceil(gpus / 2)} may do for it" in " ".join(fleet_sentences(result))
+    assert f"it may need only {math.ceil(gpus / 2)}." in " ".join(fleet_sentences(result))
 
 
 def test_a_price_for_another_card_is_not_used(tmp_path):

@@ -127,9 +127,9 @@ def simulated_night(tmp_path, webhook, monkeypatch):
     job = {"name": "chat", "model": "model", "budget": "1h"}
     (file := tmp_path / "nightly.yaml").write_text(json.dumps({"jobs": [job], "notify": {"webhook": webhook.url}}))
 
-    def night(accept=False, **speeds):
+    def night(accept=False, space=None, **speeds):
         def run_study(spec, tonight):
-            setup = setup_of({"flavour": ["fast"]})
+            setup = setup_of(space or {"flavour": ["fast"]})
             prepared = tonight.recall(Prepared(setup, None, None, None, simulation.manifest_of(setup)))
             journal = Journal(prepared.manifest)
             result = simulate(simulation.study(prepared.setup, Scripted(by_flavour(**speeds)), journal))
@@ -150,6 +150,13 @@ def test_people_hear_once_of_a_champion_and_once_of_a_regression(simulated_night
     told = [text.partition(".")[0] for text in webhook.texts]
     assert told == ["autotune, job chat: first champion", "autotune, job chat: regression"]
     assert [simulated_night(accept, fast=1.25).status for accept in (True, False)] == ["no_change", "no_change"]
+
+
+@pytest.mark.slow
+def test_people_hear_that_a_champion_lowers_precision(simulated_night, webhook):
+    space = {"small": {"bundle": True, "values": [{"flavour": "fast", "kv-cache-dtype": "fp8"}]}}
+    assert simulated_night(space=space, fast=1.6).status == "first_champion"
+    assert "x the baseline. It lowers precision" in webhook.texts[0]
 
 
 def test_the_new_measure_is_no_regression_and_sets_the_standard_for_the_next_night(simulated_night, tmp_path):

@@ -48,11 +48,15 @@ def test_each_event_is_one_line_with_the_time_left_the_leader_and_the_broken_lim
     assert "[1h left] Trial 0 (the baseline) is starting on GPU 0: vllm with " in lines[0]
     assert "warning: [58m left] Trial 0 (the baseline) failed, and will be tried again (port in use)" in lines[1]
     assert f"--slo {result.manifest.limits}" in text and "failed (out of memory)" in text
-    assert len(re.findall(r" at [\d.]+ (?:users?|requests/s): ", text)) == sum(len(each.probes) for each in launches)
+    assert len(re.findall(r" load of [\d.]+ (?:users?|requests/s): ", text)) == sum(
+        len(each.probes) for each in launches
+    )
     limit_ms = parse_limits(result.manifest.limits)[-1].max_ms
     broken = [probe for each in launches for probe in each.probes if probe.judged_ms["tpot_p95"] > limit_ms]
     assert len(re.findall(rf"p95 TPOT is [\d.,]+ ms, over its limit of {limit_ms:g} ms", text)) == len(broken) > 0
-    assert lines[-1].endswith(f"Leader: trial {result.winner.trial}, {result.gain.ratio:.2f}x the baseline.")
+    assert lines[-1].endswith(
+        f"Leader: trial {result.winner.trial}, estimated at {result.gain.ratio:.2f}x the baseline."
+    )
 
 
 @pytest.mark.slow

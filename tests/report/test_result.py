@@ -109,8 +109,6 @@ def test_a_diff_pairs_each_flag_whatever_the_order_and_gives_the_defaults(tmp_pa
         "-   --seed 1",
         "+   --seed 2",
         "-   --max-num-batched-tokens 512  # now the default, 8192",
-        "    --host 127.0.0.1",
-        "    --port 8000",
     ]
 
 

@@ -272,7 +272,8 @@ def read_rows(spec: TrafficSpec, served: Served | None = None) -> Traffic:
         traffic = read_traffic(spec.workload_url or spec.workload, spec.seed, spec.columns, served)
     rows = traffic.rows
     if spec.pattern == "trace" and (not rows[-1].at_s or any(row.is_conversation for row in rows)):
-        why = traffic.why_untimed or "It has none. Use --arrivals poisson."
+        remedy = "Name their column, as in --columns timestamp=sent_at:ms, or use --arrivals poisson."
+        why = traffic.why_untimed or f"It has none. {remedy}"
         raise InputError(f"Trace arrivals need the time of each request in {spec.workload}. {why}")
     if spec.images_per_request and not (preset and preset.turns == 1 and not preset.texts):
         raise InputError(f"--images-per-request adds none to {spec.workload}. Use it with --workload vision.")

@@ -138,7 +138,7 @@ def read_manifest(stored: dict[str, Any], launches: list[Trial], source: object)
     try:
         current = migrated(dict(stored), launches) if stored["format"] < FORMAT else stored
         return msgspec.convert(current, Manifest, dec_hook=lambda _, spec: StudySpec.of_stored(spec), str_keys=True)
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise unreadable(source, f"it lacks {error}" if isinstance(error, KeyError) else error) from None
 
 

@@ -88,7 +88,6 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webh
     assert (second["status"], second["not_deployed"], len(webhook.texts)) == ("no_change", [], 2)
     assert metrics(lab.path / "nightly", "broken")["failed"] == 1, "a job that did not run keeps its last night"
     file.write_text(json.dumps({"budget": "10m", "jobs": [job]}))
-    assert second["gpu_minutes"] <= first["gpu_minutes"] / 2
 
     lab.engine("vllm", **slower, version="0.34.0", rules=[{"when": {"flavour": "fast"}, "speed": 1.2}])
     (third,) = lab.json("nightly", file, code=4)["jobs"]
@@ -150,6 +149,12 @@ def test_people_hear_once_of_a_champion_and_once_of_a_regression(simulated_night
     told = [text.partition(".")[0] for text in webhook.texts]
     assert told == ["autotune, job chat: first champion", "autotune, job chat: regression"]
     assert [simulated_night(accept, fast=1.25).status for accept in (True, False)] == ["no_change", "no_change"]
+
+
+@pytest.mark.slow
+def test_a_second_night_does_not_search_again_and_takes_at_most_half_the_time(simulated_night):
+    first, second = (simulated_night(space={"flavour": ["fast", "a", "b"]}, fast=1.6) for _ in range(2))
+    assert second.status == "no_change" and second.gpu_minutes <= first.gpu_minutes / 2
 
 
 @pytest.mark.slow

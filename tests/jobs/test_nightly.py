@@ -66,9 +66,12 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webh
     del job["budget"]
     file = lab.path / "nightly.yaml"
     file.write_text(json.dumps({"budget": "10m", "jobs": [{"name": "broken", "model": "./gone/model"}, job]}))
-    slower = {"tpot_ms": 24, "per_user_ms": 1}
-    lab.engine("vllm", **slower, version="0.33.0", rules=[{"when": {"flavour": "fast"}, "speed": 2}])
 
+    def install(version, speed):
+        rules = [{"when": {"flavour": "fast"}, "speed": speed}]
+        lab.engine("vllm", tpot_ms=24, per_user_ms=1, version=version, rules=rules)
+
+    install("0.33.0", 2)
     broken, first = lab.json("nightly", file, code=1)["jobs"]
     assert [text.partition(".")[0] for text in webhook.texts] == [
         "autotune, job broken: failed",
@@ -84,12 +87,13 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webh
 
     job["baseline"] = shlex.join(json.loads(script.with_name("deployment.json").read_text())["command"])
     file.write_text(json.dumps({"budget": "10m", "jobs": [{"name": "broken"}, job]}))
+    install("0.33.0", 2.6)  # At an equal speed, the tests beside this one could cause a real regression.
     (second,) = lab.json("nightly", file, "--job", "study")["jobs"]
     assert (second["status"], second["not_deployed"], len(webhook.texts)) == ("no_change", [], 2)
     assert metrics(lab.path / "nightly", "broken")["failed"] == 1, "a job that did not run keeps its last night"
     file.write_text(json.dumps({"budget": "10m", "jobs": [job]}))
 
-    lab.engine("vllm", **slower, version="0.34.0", rules=[{"when": {"flavour": "fast"}, "speed": 1.2}])
+    install("0.34.0", 1.2)
     (third,) = lab.json("nightly", file, code=4)["jobs"]
     assert (third["status"], third["what_changed"]) == ("regression", ["vllm: 0.33.0 -> 0.34.0"])
     assert script.read_text() == exported

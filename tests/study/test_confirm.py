@@ -1,9 +1,16 @@
 """The confirmation, through the real loop on the simulated bench."""
 
+from dataclasses import replace
+
+import msgspec
 import pytest
 
+from autotune.bench.loop import simulate
 from autotune.export import export
-from tests.standin.world import TP, Scripted, by_flavour, study, true_capacity
+from autotune.records import Telemetry
+from autotune.store.journal import Journal
+from benchmarks import simulation
+from tests.standin.world import TP, Scripted, by_flavour, setup_of, study, true_capacity
 
 FAST = {"flavour": ["fast"]}
 
@@ -59,6 +66,19 @@ def test_a_host_that_slows_down_after_the_baselines_launch_hides_no_gain(slows_a
     assert result.verdict == "better"
     assert result.gain.low < 1.5 < result.gain.high * 1.1
     assert any("not steady" in warning for warning in result.warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpus", "busy", "warns"), [(1, 1.0, True), (1, 0.6, False), (0, 1.0, False)])
+def test_a_saturated_host_casts_doubt_unless_the_engine_runs_on_its_cores(gpus, busy, warns):
+    class Busy(Scripted):
+        def probe(self, *what):
+            return replace(super().probe(*what), telemetry=Telemetry(host_busy=busy))
+
+    setup = setup_of(FAST)
+    journal = Journal(msgspec.structs.replace(simulation.manifest_of(setup), gpus=gpus))
+    result = simulate(simulation.study(setup, Busy(by_flavour(fast=1.6)), journal))
+    assert any("Every core was busy" in warning for warning in result.warnings) == warns
 
 
 @pytest.mark.slow

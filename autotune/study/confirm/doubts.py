@@ -33,7 +33,7 @@ def _doubts(journal: Journal, outcome: Outcome, least_requests: int) -> dict[str
         and "Another process used the GPUs during the study, so figures may be low. Run it again on idle GPUs.",
         "busy host": journal.manifest.gpus  # An engine on the CPU takes every core by itself.
         and any((probe.telemetry.host_busy or 0) > _SATURATED_HOST for probe in probes)
-        and "Every core of the host was busy while the winner was measured, so other work may have slowed it.",
+        and "Every core was busy while the winner was measured, so figures may be low. Run it again on an idle host.",
         "busy client": of_the_client and of_the_client[-1],
         "drift": drift > _DRIFT
         and "The baseline's speed changed between its launches by more than noise explains, so the host is not steady.",

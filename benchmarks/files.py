@@ -1,4 +1,7 @@
-"""The memory and the processor time that `plan` takes for a workload file of 1 GB, in each of several forms."""
+"""The memory and the processor time that `plan` takes for a workload file of 1 GB, in each of several forms.
+
+The form `record.jsonl` is small, but one of its records has 15 MB, which is just under the limit.
+"""
 
 import argparse
 import base64
@@ -16,8 +19,9 @@ from pathlib import Path
 from typing import Any
 
 FORMS = ("chat.jsonl", "chat.json", "chat.parquet", "conversations.jsonl", "agents.jsonl", "images.jsonl")
+RECORD = "record.jsonl"
 MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-BYTES, ROW_GROUP_BYTES = 10**9, 250 * 10**6
+BYTES, ROW_GROUP_BYTES, RECORD_BYTES = 10**9, 250 * 10**6, 15 * 10**6
 
 
 def records(kind: str) -> Iterator[dict[str, Any]]:
@@ -47,6 +51,12 @@ def write(path: Path) -> None:
             while path.stat().st_size < BYTES - ROW_GROUP_BYTES / 2:
                 writer.write_table(group)
         return
+    if path.name == RECORD:
+        some = list(itertools.islice(made, 100))
+        text = some[0]["messages"][0]["content"]
+        long = {"messages": [{"role": "user", "content": text * (RECORD_BYTES // len(json.dumps(text)))}]}
+        path.write_text("".join(json.dumps(each) + "\n" for each in [*some, long]))
+        return
     opening, between, closing = ("[", ",", "]") if path.suffix == ".json" else ("", "\n", "")
     with path.open("w") as file:
         size = file.write(opening + json.dumps(next(made)))
@@ -67,11 +77,11 @@ def measure(form: str, model: str = MODEL) -> None:
             _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
         peak, cpu_s = f"{usage.ru_maxrss / 1000:.0f} MB", usage.ru_utime + usage.ru_stime
-        print(f"{path.stat().st_size / 1e9:.1f} GB of {form}: {peak} at most, {cpu_s:.0f} CPU-seconds", flush=True)
+        print(f"{path.stat().st_size / 1e6:,.0f} MB of {form}: {peak} at most, {cpu_s:.0f} CPU-seconds", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("forms", nargs="*", default=FORMS, help=", ".join(FORMS))
+    parser.add_argument("forms", nargs="*", default=(*FORMS, RECORD), help=", ".join((*FORMS, RECORD)))
     for name in parser.parse_args().forms:
         measure(name)

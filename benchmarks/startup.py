@@ -1,4 +1,4 @@
-"""How long `--help` and a plan for a dense model take, from the shell's point of view.
+"""How long `--help` and a plan for a dense model take, also from a manifest of 10,000 documents.
 
 Usage: python benchmarks/startup.py. It exits with 1 if a median misses its target. Run it on an idle machine.
 """
@@ -30,7 +30,14 @@ _COMMANDS = {
     "run --help": 0.4,
     "plan --model MODEL --gpu-type H100 --gpus 8": 2,
     "plan --model MODEL --gpu-type H100 --demand 50 --slo ttft_p95=1s,tpot_p95=40ms": None,
+    "plan --model MODEL --gpu-type H100 --gpus 8 --baseline MODEL/many.yaml": None,
 }
+_CONFIG_MAP = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: map-%d}\n---\n"
+_POD = """apiVersion: v1
+kind: Pod
+metadata: {name: chat}
+spec: {containers: [{name: engine, image: "vllm/vllm-openai:v0.35.0", args: [%s]}]}
+"""
 
 
 def seconds(words: list[str]) -> float:
@@ -43,6 +50,7 @@ def main() -> None:
     missed = False
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(_CONFIG))
+        Path(model, "many.yaml").write_text("".join(_CONFIG_MAP % n for n in range(10_000)) + _POD % model)
         for command, target in _COMMANDS.items():
             words = command.replace("MODEL", model).split()
             first, *later = (seconds(words) for _ in range(1 + _RUNS))  # The first run after an install compiles.

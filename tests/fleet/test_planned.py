@@ -42,7 +42,7 @@ def test_cards_are_ranked_by_cost_and_the_first_has_a_command_that_run_takes(tmp
     said = invoke(*arguments).stdout
     assert said.startswith(f"Recommended: {fleet[0]['gpus']} x H100")
     assert made["recommendation"]["run"] in said
-    assert made["fleet_accuracy"] in said
+    assert made["fleet_accuracy"] in said and "was tuned on those cases" in said
 
 
 def test_a_fleet_is_quantized_only_where_nothing_else_serves(tmp_path):

@@ -18,7 +18,7 @@ from autotune.report.charts import charts
 from autotune.report.commands import command_diff
 from autotune.report.facts import Facts
 from autotune.report.summary import summarise
-from autotune.report.words import figure
+from autotune.report.words import figure, load_words
 from tests import samples
 from tests.standin.world import Scripted, by_flavour, study
 
@@ -64,6 +64,17 @@ def test_every_chart_shows_the_figures_of_the_table(request, name):
             assert len(table["Each relaunch, tokens/s"][place].split(" / ")) == deployment.confirmations
     ends = [each * result.gain.ratio / facts.compared[1].output_tok_per_s for each in front["95% interval"]["y"]]
     assert ends == pytest.approx([result.gain.low, result.gain.high])
+
+
+def test_the_timeline_paints_each_start_over_its_launch(won):
+    *_, on_top = charts(Facts(won))["timeline"][0]["data"]
+    lanes = sum(len(each.devices) for each in won.trials + won.confirmations if each.startup)
+    assert on_top["name"] == "Starting" and on_top["x"] == pytest.approx([Scripted.start_s / 60] * lanes, abs=0.001)
+
+
+def test_small_figures_keep_their_digits_and_their_grammar():
+    assert [figure(each) for each in (1.7, 0.0421, 12345.6)] == ["1.70", "0.0421", "12,346"]
+    assert [load_words(each, "users") for each in (1, 2)] == ["1 user", "2 users"]
 
 
 def test_a_figure_of_the_search_that_is_far_from_the_tables_is_explained(unlucky, won):

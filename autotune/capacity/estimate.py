@@ -67,10 +67,11 @@ def estimate(
         )
 
     # The probes that correct the simulation are those nearest to its answer.
-    guess = best_point(corrected(fitted.factors), terms, SHORT, centre).load
-    centre = min((each.observed.load for each in reversed(alike)), key=lambda load: abs(math.log(load / guess)))
+    guess = best_point(corrected(fitted.factors), terms, SHORT, centre)
+    centre = min((each.observed.load for each in reversed(alike)), key=lambda load: abs(math.log(load / guess.load)))
     model = corrected(fitted.factors)
-    rough = best_point(model, terms, SHORT, guess)
+    # A correction fades under its probe. So a poor fit may hold nothing there, though the probe itself really held.
+    rough = best_point(model, terms, SHORT, guess.load if guess.holds else centre)
     best = best_point(model, terms, size, rough.load)
 
     # What matters is how much slower it may be; or if it holds no load, how much faster.

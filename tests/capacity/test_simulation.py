@@ -83,6 +83,20 @@ def test_a_short_probe_gives_the_capacity_of_an_engine_that_the_roofline_misjudg
     assert found.reproduced and found.load.low < truth < found.load.high
 
 
+def test_a_fit_that_misses_a_probe_which_held_does_not_say_that_no_load_holds():
+    domain, requests = setup_of({}).domain, Requests.of([(32, 12, 0, 0, 0)] * 200)
+    prior = domain.candidate(domain.first_configs("vllm")[0]).steps
+
+    def probe(users, step_s):
+        times = simulate(engine(step_s), requests, np.zeros(users), True)
+        return Observed(users, True, requests, times, times.sent < 0, 0, times.sent[-1], times.last.max())
+
+    terms = Terms(requests, "closed", LIMITS, most_load=20)
+    seen = [probe(3, 0.01), probe(60, 0.04), probe(40, 0.04), probe(30, 0.04)]
+    found = estimate(prior, np.zeros(len(FACTORS)), terms, seen, GPU_NOISE)
+    assert not found.reproduced and found.load.low <= 3 <= found.load.value
+
+
 def test_launches_that_disagree_widen_the_error():
     assert Estimate.mean([Estimate(10, 1)] * 4) == Estimate(10, 0.5)
     assert Estimate.mean([Estimate(8, 0.1), Estimate(12, 0.1)]).error == pytest.approx(2)

@@ -117,8 +117,8 @@ def test_an_embedding_study_finds_the_faster_launch_and_rejects_other_vectors(la
 @pytest.mark.slow
 def test_conversations_with_think_time_get_more_users_and_stay_on_their_replica(lab):
     lab.gpus(2)
-    result = lab.json("run", lab.study(workload="agent", think_time="300ms", trials=1, slo="tpot_p95=8ms"))
-    best = result["trials"][0]["best"]
+    study = lab.study(workload="agent", think_time="300ms", probe_time="1.5s", trials=1, slo="tpot_p95=8ms")
+    best = lab.json("run", study)["trials"][0]["best"]
     assert best["load"] > 2 * best["telemetry"]["running"] > 2
     assert "hash $http_x_session_id consistent" in lab.autotune("export", "study", "--trial", 0).stdout
 

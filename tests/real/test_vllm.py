@@ -50,12 +50,13 @@ def exported(lab, study, kind="shell", trial=None):
 
 @contextmanager
 def worker_on(lab, model, spec, **flags):
-    tokens = Tokens.of(locate(model))
+    download(source := locate(model))  # A worker starts its engine offline, at the revision that was downloaded.
+    tokens = Tokens.of(source)
     workload = prepare(spec, read_rows(spec), tokens)
     installed = find(ENGINES["vllm"], None, lab.environment).installed
     worker = Worker(workload, tokens)
     try:
-        launch = render("vllm", SMALL_VLLM | flags, model, None, installed)
+        launch = render("vllm", SMALL_VLLM | flags, model, source.revision, installed)
         command = worker.start(Order(launch, installed, lab.environment, 300))
         worker.wait_until_ready(0)
         yield worker, f"http://127.0.0.1:{command[-1]}", workload, tokens

@@ -55,8 +55,8 @@ def latency_curve(
     if not (model and promise and result.outcome.requests):
         return []
     terms = _terms(result, tuple(Limit(each, 1) for each in statistics), result.manifest.spec.pattern)
-    loads = [share * promise.load * promise.estimate / promise.requests_per_s for share in _CURVE]
-    loads = sorted({max(round(load), 1) for load in loads}) if terms.is_closed else loads
+    users = sorted({max(round(share * promise.load), 1) for share in _CURVE})
+    loads = users if terms.is_closed else [share * promise.estimate / trial.replicas for share in _CURVE]
     return [(load, point_at(model, terms, load, LONG).latencies_ms) for load in loads]
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 PROMISE_Z = 1.645
 _WORTH_PER_MINUTE, _LEAST_WORTH = 0.006, 0.004
 _REACH = 0.5
+_VAGUE = 0.25
 
 
 def is_worth(gain: float, seconds: float) -> bool:
@@ -49,6 +50,11 @@ class Estimate(Struct, frozen=True):
     @property
     def relative_error(self) -> float:
         return self.error / self.value if self.value else math.inf
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether its error is too large to build on."""
+        return self.relative_error > _VAGUE
 
     def updated(self, seen: "Estimate") -> "Estimate":
         """After an independent measurement of the same thing."""

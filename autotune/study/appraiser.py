@@ -19,7 +19,6 @@ from autotune.search.sampler import Sampler
 from autotune.store.journal import Journal
 
 _SAMPLED_ROWS = 1000
-_KNOWN = 0.25  # A later launch begins where an earlier one ended, if that knew its capacity this well.
 _PROBES_IN_A_ROUND, _REPLICAS_IN_A_PROBE = 100, 4096
 
 
@@ -51,7 +50,8 @@ class Appraiser:
         """`earlier` are the attempts at this configuration so far. Loads that killed two of them are too high."""
         optimizer = self.sampler.read(self.journal.study)
         candidate = optimizer.domain.as_started(config, startup)
-        known = [each.capacity for each in earlier if each.capacity and each.capacity.load.relative_error < _KNOWN]
+        # A later launch begins where an earlier one ended.
+        known = [each.capacity for each in earlier if each.capacity and not each.capacity.load.is_vague]
         expected = np.array(known[-1].factors) if known else optimizer.expected_factors(candidate)
         probes = [probe for each in earlier for probe in each.probes]
         crashes = sorted(load for each in earlier for load in each.crashed_at if load > highest_sent(probes))

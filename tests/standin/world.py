@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import itertools
 import math
 import random
 from collections import deque
@@ -77,6 +78,42 @@ class SmallEngine:
     def settle(self):
         for _, (began, _), sample in self.running:
             sample.last, sample.tokens, sample.chunks = self.now, *[self.steps - began + 1] * 2
+
+
+class UnbatchedEngine:
+    """Unlike the simulation: it has no steps, and a first token waits for no other request's token."""
+
+    def __init__(self, ttft_s, tpot_s, batch):
+        """Both times are given the number of running requests."""
+        self.ttft_s, self.tpot_s, self.batch = ttft_s, tpot_s, batch
+        self.now, self.waiting, self.running, self.numbers = 0.0, deque(), [], itertools.count()
+
+    def submit(self, sample):
+        self.waiting.append(sample)
+        self._admit()
+
+    def advance(self, until):
+        while self.running and self.running[0][0] <= until:
+            self.now, _, sample = heapq.heappop(self.running)
+            sample.first, sample.last = sample.first if sample.chunks else self.now, self.now
+            sample.tokens = sample.chunks = sample.chunks + 1
+            if sample.tokens == sample.asked_tokens:
+                sample.done = True
+                self._admit()
+                return 1
+            self._run(sample, self.tpot_s)
+        self.now = until
+        return 0
+
+    def settle(self):
+        pass
+
+    def _admit(self):
+        while self.waiting and len(self.running) < self.batch:
+            self._run(self.waiting.popleft(), self.ttft_s)
+
+    def _run(self, sample, seconds):
+        heapq.heappush(self.running, (self.now + seconds(len(self.running) + 1), next(self.numbers), sample))
 
 
 def step_s(speed, decodes, prompt_tokens):

@@ -148,7 +148,10 @@ class _Relaunch:
         if is_thorough:
             share = _BRIEF_SHARE if gauge.terms.load else 1  # No probe can raise a load that the user has fixed.
             return count < _MOST_PROBES and gauge.is_worth_more(share, self._appraiser.least_requests)
-        return count < (_BRIEF_PROBES if gauge.has_measured else _MOST_PROBES) and gauge.is_worth_more(_BRIEF_SHARE)
+        # One vague score would widen the error of its whole arm, and no later round could make up for that.
+        score = self._launch.capacity.score if self._launch.capacity else None
+        is_unsettled = score is None or (score.value > 0 and score.is_vague)
+        return count < (_MOST_PROBES if is_unsettled else _BRIEF_PROBES) and gauge.is_worth_more(_BRIEF_SHARE)
 
     async def probe(self) -> None:
         """Each replica gets other requests. In one round, both arms get the same."""

@@ -62,7 +62,8 @@ def holds(folder, text):
 @pytest.mark.slow
 def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webhook):
     lab.environment["AUTOTUNE_WEBHOOK_URL"] = webhook.url
-    job = json.loads(lab.study(["fast"], slo="tpot_p95=60ms", baseline=f"vllm serve {lab.model}").read_text())
+    baseline = f"vllm serve {lab.model} --max-num-seqs 16"  # Or its first probes would flood a busy machine.
+    job = json.loads(lab.study(["fast"], slo="tpot_p95=60ms", baseline=baseline).read_text())
     del job["budget"]
     file = lab.path / "nightly.yaml"
     file.write_text(json.dumps({"budget": "10m", "jobs": [{"name": "broken", "model": "./gone/model"}, job]}))
@@ -73,6 +74,7 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webh
 
     install("0.33.0", 2)
     broken, first = lab.json("nightly", file, code=1)["jobs"]
+    assert (broken["status"], first["status"]) == ("failed", "first_champion"), first["detail"]
     assert [text.partition(".")[0] for text in webhook.texts] == [
         "autotune, job broken: failed",
         "autotune, job study: first champion",
@@ -80,7 +82,6 @@ def test_three_nights_give_a_champion_then_no_change_then_a_regression(lab, webh
     assert "x the baseline. It serves " in webhook.texts[1]
     assert "flavour: unset -> fast" in first["not_deployed"] and "is not the champion" in webhook.texts[1]
     assert metrics(lab.path / "nightly", "study").items() >= {"new_champion": 1, "champion_not_deployed": 1}.items()
-    assert (broken["status"], first["status"]) == ("failed", "first_champion")
     script = lab.path / "nightly/study/champion/serve.sh"
     exported = script.read_text()
     assert "--flavour fast" in exported

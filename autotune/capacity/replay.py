@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,7 @@ _TAIL_LEAST = 8
 _UNEXPLAINED, _GROWTH = 3, 0.1
 _OUTLIER = 2.0  # In standard deviations.
 _TTFT_REPRODUCED, _REPRODUCED = 0.5, 0.15  # How far the logarithm of a request's latency may be off.
+_cost = attrgetter("cost")
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,18 +149,16 @@ def fit(
     def solved(start: Floats, scales: list[float]) -> OptimizeResult:
         return least_squares(scaled, start, slopes, args=(scales,), ftol=0.02, xtol=1e-3, max_nfev=12)
 
-    def best_from(*starts: Floats) -> Floats:
-        scales = [_SCATTER[metric] * noise for metric in _METRICS]
-        return np.asarray(min((solved(each, scales) for each in starts), key=lambda found: found.cost).x)
-
     # A launching time or a cache that does not bind has no slope, so the fit also starts from where each may bind.
     deviations = np.sqrt(prior.covariance.diagonal())
     starts = [expected + deviations * [binding.get(name, 0) for name in FACTORS] for binding in _STARTS]
+    scales = [_SCATTER[metric] * noise for metric in _METRICS]
     if start is None:
-        start = best_from(*starts)
-    # Nor has a decode's own cost, which the roofline takes to be tiny. It may show only in a later probe's load.
-    if np.abs(whiten @ start).max() > _SURPRISE:
-        start = best_from(start, deviations * [2 * _SURPRISE * (name == "decode") for name in FACTORS])
+        found = [solved(each, scales) for each in starts]
+        # Nor has a decode's own cost, which the roofline takes to be tiny.
+        if np.abs(whiten @ min(found, key=_cost).x).max() > _SURPRISE:
+            found.append(solved(deviations * [2 * _SURPRISE * (name == "decode") for name in FACTORS], scales))
+        start = min(found, key=_cost).x
     factors = solved(start, scatters(start)).x
     scales = scatters(factors)
     jacobian = slopes(factors, scales)

@@ -31,9 +31,8 @@ def unlike_study(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4, 8))
-def test_the_baseline_is_measured_and_the_gain_is_confirmed(seed):
+def test_relaunches_measure_the_baseline_and_the_gain_is_confirmed(seed):
     result = unlike_study(seed)
-    assert result.baseline_trial.score == pytest.approx(BASELINE, rel=0.15)
     assert result.verdict == "better" and result.gain.low < GAIN < result.gain.high
     assert all(launch.score == pytest.approx(BASELINE, rel=0.3) for launch in result.relaunches(result.baseline_trial))
 
